@@ -1,0 +1,1 @@
+"""Stepwell, a compiler for PyTorch."""

@@ -1,0 +1,1 @@
+"""From the lowest IR to running code."""

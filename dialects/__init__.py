@@ -1,0 +1,1 @@
+"""The IR: a small SSA core, and the dialects built on it."""

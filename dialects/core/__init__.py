@@ -1,0 +1,1 @@
+"""What every dialect shares: values, ops, types, indices, text, rewriting and passes."""

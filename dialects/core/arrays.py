@@ -1,0 +1,69 @@
+"""NumPy arrays, which are what the reference interpreters compute on."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import ml_dtypes
+import numpy as np
+
+from stepwell.dialects.core.types import DType
+
+if TYPE_CHECKING:
+    import torch
+
+Array: TypeAlias = np.ndarray[Any, Any]
+
+DTYPE_NAMES = {
+    DType.BOOL: "bool",
+    DType.U8: "uint8",
+    DType.I8: "int8",
+    DType.I16: "int16",
+    DType.I32: "int32",
+    DType.I64: "int64",
+    DType.F16: "float16",
+    DType.BF16: "bfloat16",
+    DType.F32: "float32",
+    DType.F64: "float64",
+}
+"""The name of each dtype in both NumPy and torch."""
+
+NUMPY: dict[DType, np.dtype[Any]] = {
+    dtype: np.dtype(ml_dtypes.bfloat16 if dtype is DType.BF16 else name)
+    for dtype, name in DTYPE_NAMES.items()
+}
+
+
+def convert(array: Any, dtype: DType) -> Array:
+    """A cast as torch does it: to 16-bit floats by way of float32, to narrow integers by way of int64."""
+    source = np.asarray(array)
+    with np.errstate(all="ignore"):
+        if dtype.is_half or source.dtype == NUMPY[DType.BF16]:
+            source = source.astype(np.float32)
+        if source.dtype.kind == "f" and not dtype.is_float and dtype is not DType.BOOL:
+            source = source.astype(np.int64)
+        return source.astype(NUMPY[dtype])
+
+
+def strided(base: Array, shape: Sequence[int], strides: Sequence[int], offset: int = 0) -> Array:
+    """A view of the memory that starts at the first element of `base`. Distances count elements."""
+    flat = np.lib.stride_tricks.as_strided(base, (offset + 1,), (base.itemsize,))[offset:]
+    return np.lib.stride_tricks.as_strided(flat, shape, [stride * base.itemsize for stride in strides])
+
+
+def from_torch(tensor: "torch.Tensor") -> Array:
+    """The tensor's memory as an array."""
+    import torch
+
+    if tensor.dtype is torch.bfloat16:
+        return tensor.detach().view(torch.int16).numpy().view(NUMPY[DType.BF16])
+    return tensor.detach().numpy()
+
+
+def to_torch(array: Any) -> "torch.Tensor":
+    """A contiguous copy of the array."""
+    import torch
+
+    copy = np.array(array, order="C")
+    if copy.dtype == NUMPY[DType.BF16]:
+        return torch.from_numpy(copy.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(copy)

@@ -1,0 +1,9 @@
+"""The errors that Stepwell raises on purpose."""
+
+
+class StepwellError(RuntimeError):
+    """Something that Stepwell cannot do. The message names the cause."""
+
+
+class IRError(StepwellError):
+    """IR that breaks a rule of its dialect, or text that is not IR."""

@@ -1,0 +1,50 @@
+"""What the printer and the parser agree on.
+
+An op's text is `%results = name clauses {attributes} : types { region }`. Its `syntax` lists the
+clauses, in which `$field` stands for a field and `$body` for the arguments of the region. A clause that
+starts with a word is left out when its fields have their defaults, and so is any attribute.
+"""
+
+import dataclasses
+import re
+from functools import cache
+from typing import Any
+
+from stepwell.dialects.core.ir import Block, Op
+
+FORMAT_VERSION = 1
+
+FIELD = re.compile(r"\$(\w+)")
+IDENTIFIER = re.compile(r"[A-Za-z_][\w.]*")
+
+
+class Module(Block):
+    """The ops of one `.sw` file. `str(module)` is its text."""
+
+    __slots__ = ()
+
+    def __init__(self, *ops: Op) -> None:
+        super().__init__()
+        for op in ops:
+            self.insert(op)
+
+    def __str__(self) -> str:
+        from stepwell.dialects.core.printer import print_ops
+
+        return print_ops(self)
+
+
+@cache
+def defaults(kind: Any) -> dict[str, object]:
+    return {f.name: f.default for f in dataclasses.fields(kind) if f.default is not dataclasses.MISSING}
+
+
+@cache
+def braced_fields(kind: Any) -> tuple[str, ...]:
+    """The fields that no clause names, which go between braces."""
+    named = {"type", "types", "body", *kind.implied, *FIELD.findall(" ".join(kind.syntax))}
+    return tuple(field for field in kind.hints if field not in named)
+
+
+def is_optional(clause: str) -> bool:
+    return clause[:1].isalpha() and "$" in clause

@@ -1,0 +1,211 @@
+"""Graph ops that combine many elements into each result.
+
+Their references compute floats in float64 and round once.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from stepwell.dialects.core.arrays import Array, convert
+from stepwell.dialects.core.index import Index
+from stepwell.dialects.core.ir import Value, op
+from stepwell.dialects.core.types import DType, Tensor
+from stepwell.dialects.graph.ops import Sizes, TensorOp, concrete
+from stepwell.dialects.scalar.functions import FLOATS, Combiner
+
+
+def _exact(array: Array, value: Value) -> Array:
+    return convert(array, DType.F64) if value.dtype.is_float else array
+
+
+def _collapsed(x: Value, dims: tuple[int, ...]) -> Tensor:
+    return x.tensor.with_shape([1 if dim in dims else size for dim, size in enumerate(x.shape)])
+
+
+@op("graph.reduce", "$combiner $x")
+class Reduce(TensorOp):
+    """Combines along `dims`, which stay with size 1."""
+
+    combiner: Combiner
+    x: Value
+    dims: tuple[int, ...]
+
+    def infer(self) -> Tensor:
+        self.require_dims(self.dims, self.x.rank)
+        self.require(not self.x.dtype.is_half, "takes 16-bit floats only once widened")
+        return _collapsed(self.x, self.dims)
+
+    def evaluate(self, sizes: Sizes, *operands: Array) -> Any:
+        x, identity = _exact(operands[0], self.x), self.combiner.identity(self.x.dtype)
+        return self.combiner.ufunc.reduce(x, self.dims, x.dtype, keepdims=True, initial=identity)
+
+
+@op("graph.scan", "$combiner $x")
+class Scan(TensorOp):
+    """Each element combined with all before it along `dim`."""
+
+    combiner: Combiner
+    x: Value
+    dim: int
+
+    def infer(self) -> Tensor:
+        self.require_dims([self.dim], self.x.rank)
+        self.require(not self.x.dtype.is_half, "takes 16-bit floats only once widened")
+        return self.x.tensor.with_shape(self.x.shape)
+
+    def evaluate(self, sizes: Sizes, *operands: Array) -> Any:
+        x = _exact(operands[0], self.x)
+        return self.combiner.ufunc.accumulate(x, self.dim, x.dtype)
+
+
+@op("graph.moments")
+class Moments(TensorOp):
+    """The mean along `dims`, and the mean squared distance from it. The dimensions stay with size 1."""
+
+    x: Value
+    dims: tuple[int, ...]
+
+    def infer(self) -> tuple[Tensor, Tensor]:
+        self.require_dims(self.dims, self.x.rank)
+        self.require(self.x.dtype in FLOATS, "takes f32 or f64")
+        return _collapsed(self.x, self.dims), _collapsed(self.x, self.dims)
+
+    def evaluate(self, sizes: Sizes, *operands: Array) -> Any:
+        x = _exact(operands[0], self.x)
+        count = np.prod([x.shape[dim] for dim in self.dims])
+        mean = x.sum(self.dims, keepdims=True) / count
+        return mean, np.square(x - mean).sum(self.dims, keepdims=True) / count
+
+
+@op("graph.softmax")
+class Softmax(TensorOp):
+    """A row that is all -inf gives NaN, or zeros if `empty_rows_are_zero`."""
+
+    x: Value
+    dim: int
+    empty_rows_are_zero: bool = False
+
+    def infer(self) -> Tensor:
+        self.require_dims([self.dim], self.x.rank)
+        self.require(self.x.dtype in FLOATS, "takes f32 or f64")
+        return self.x.tensor.with_shape(self.x.shape)
+
+    def evaluate(self, sizes: Sizes, *operands: Array) -> Any:
+        return _softmax(_exact(operands[0], self.x), self.dim, self.empty_rows_are_zero)[0]
+
+
+def _softmax(x: Array, dim: int, empty_rows_are_zero: bool) -> tuple[Array, Array]:
+    peak = x.max(dim, keepdims=True, initial=np.finfo(x.dtype).min)
+    weights = np.exp(x - peak)
+    mass = weights.sum(dim, keepdims=True)
+    if empty_rows_are_zero:
+        peak, mass = np.where(mass == 0, 0, peak), np.where(mass == 0, 1, mass)
+    return weights / mass, peak + np.log(mass)
+
+
+@op("graph.matmul")
+class Matmul(TensorOp):
+    """`[..., m, k] @ [..., k, n]`, with equal leading sizes. 16-bit floats give float32."""
+
+    a: Value
+    b: Value
+
+    def infer(self) -> Tensor:
+        a, b = self.a.shape, self.b.shape
+        self.require(
+            len(a) == len(b) >= 2 and a[:-2] == b[:-2] and a[-1] == b[-2], f"cannot multiply {a} by {b}"
+        )
+        self.require(self.a.dtype is self.b.dtype, "its operands differ in dtype")
+        return self.a.tensor.with_shape((*a[:-1], b[-1])).with_dtype(self.a.dtype.widened)
+
+    def evaluate(self, sizes: Sizes, *operands: Array) -> Any:
+        return _exact(operands[0], self.a) @ _exact(operands[1], self.b)
+
+
+@op("graph.convolution")
+class Convolution(TensorOp):
+    """`x[batch, channels, ...]` with `weight[filters, channels / groups, ...]`. 16-bit floats give float32.
+
+    Output position `o` and tap `t` read `x` at `stride*o + dilation*t - padding`, and zero outside it.
+    The result's type says how many positions there are.
+    """
+
+    x: Value
+    weight: Value
+    stride: tuple[int, ...]
+    padding: tuple[Index, ...]
+    dilation: tuple[int, ...]
+    type: Tensor
+    groups: Index = 1
+
+    def infer(self) -> Tensor:
+        spatial = {self.x.rank - 2, self.weight.rank - 2, len(self.type.shape) - 2}
+        self.require(
+            len(spatial | {len(self.stride), len(self.padding), len(self.dilation)}) == 1, "ranks differ"
+        )
+        self.require(self.x.dtype is self.weight.dtype, "its operands differ in dtype")
+        shape = (self.x.shape[0], self.weight.shape[0], *self.type.shape[2:])
+        return self.x.tensor.with_shape(shape).with_dtype(self.x.dtype.widened)
+
+    def evaluate(self, sizes: Sizes, *operands: Array) -> Any:
+        x, weight = _exact(operands[0], self.x), _exact(operands[1], self.weight)
+        (groups,), shape = concrete([self.groups], sizes), concrete(self.type.shape, sizes)
+        x = np.pad(x, [(0, 0)] * 2 + [(0, 1)] * (x.ndim - 2))  # the zero that reads outside get
+        result = np.zeros((shape[0], groups, shape[1] // groups, int(np.prod(shape[2:]))), x.dtype)
+        for taps in np.ndindex(weight.shape[2:]):
+            window = x
+            geometry = zip(taps, self.stride, concrete(self.padding, sizes), self.dilation, strict=True)
+            for dim, (tap, stride, padding, dilation) in enumerate(geometry, 2):
+                places = stride * np.arange(shape[dim]) + dilation * tap - padding
+                window = window.take(np.where((places >= 0) & (places < x.shape[dim]), places, -1), dim)
+            filters = weight[:, :, *taps].reshape(groups, result.shape[2], weight.shape[1])
+            result += filters @ window.reshape(shape[0], groups, weight.shape[1], result.shape[3])
+        return result.reshape(shape)
+
+
+@op("graph.attention", "$query, $key, $value scale $scale", "bias $bias", "mask $mask")
+class Attention(TensorOp):
+    """`softmax(query @ key^T * scale + bias) @ value`, and the log of each row's softmax denominator.
+
+    The operands are `[..., rows, d]`, `[..., keys, d]` and `[..., keys, e]`, with equal leading sizes.
+    `bias` and `mask` are `[..., rows, keys]`. Scores, `scale`, `bias` and both results have the widened
+    dtype. A row sees the keys where `mask` holds, and if `causal` none past its own position. A row that
+    sees none gives NaN, or zeros in both results if `empty_rows_are_zero`.
+    """
+
+    query: Value
+    key: Value
+    value: Value
+    scale: Value
+    bias: Value | None = None
+    mask: Value | None = None
+    causal: bool = False
+    empty_rows_are_zero: bool = False
+
+    def infer(self) -> tuple[Tensor, Tensor]:
+        q, k, v, dtype = self.query.shape, self.key.shape, self.value.shape, self.query.dtype
+        fits = len(q) == len(k) >= 2 and q[:-2] == k[:-2] and q[-1] == k[-1] and k[:-1] == v[:-1]
+        self.require(fits, f"the shapes {q}, {k} and {v} do not fit")
+        self.require(dtype.is_float and dtype is self.key.dtype is self.value.dtype, "needs one float dtype")
+        scores = (*q[:-1], k[-2])
+        for operand, wanted in (
+            (self.scale, (dtype.widened, ())),
+            (self.bias, (dtype.widened, scores)),
+            (self.mask, (DType.BOOL, scores)),
+        ):
+            self.require(operand is None or (operand.dtype, operand.shape) == wanted, f"needs {wanted}")
+        wide = self.query.tensor.with_dtype(dtype.widened)
+        return wide.with_shape((*q[:-1], v[-1])), wide.with_shape(q[:-1])
+
+    def evaluate(self, sizes: Sizes, *operands: Array) -> Any:
+        query, key, value, scale = (convert(operand, DType.F64) for operand in operands[:4])
+        scores = query @ key.swapaxes(-1, -2) * scale
+        if self.bias:
+            scores = scores + operands[4]
+        if self.mask:
+            scores = np.where(operands[-1], scores, -np.inf)
+        if self.causal:
+            scores = np.where(np.tri(*scores.shape[-2:], dtype=bool), scores, -np.inf)
+        weights, log_mass = _softmax(scores, -1, self.empty_rows_are_zero)
+        return weights @ value, log_mass[..., 0]

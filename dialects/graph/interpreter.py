@@ -1,0 +1,60 @@
+"""The reference semantics of a graph function, one whole tensor at a time."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from stepwell.dialects.core.arrays import Array, convert, from_torch, to_torch
+from stepwell.dialects.core.function import Return
+from stepwell.dialects.core.ir import Value
+from stepwell.dialects.graph.ops import Func, Materialize, TensorOp, Update, concrete
+from stepwell.dialects.host.calls import TORCH, Caller
+from stepwell.dialects.host.ops import Alias, Call
+from stepwell.dialects.scalar.ops import Check, Elementwise
+
+
+def interpret(func: Func, sizes: Sequence[int], inputs: Sequence[Any]) -> tuple[list[Any], list[int]]:
+    """Run `func` on CPU tensors. Buffers are torch tensors, and other values are arrays."""
+    symbols = dict(zip(func.sizes, sizes, strict=True))
+    values: dict[Value, Any] = dict(zip(func.body.arguments, inputs, strict=True))
+    updates: list[tuple[torch.Tensor, torch.Tensor]] = []
+
+    def array(value: Value) -> Array:
+        held = values[value]
+        return from_torch(held) if isinstance(held, torch.Tensor) else held  # type: ignore[no-any-return]
+
+    for op in func.body:
+        results: Any = ()
+        match op:
+            case TensorOp() | Elementwise():
+                with np.errstate(all="ignore"):
+                    computed = op.evaluate(symbols, *map(array, op.operands))
+                results = [
+                    np.broadcast_to(convert(held, result.dtype), concrete(result.shape, symbols))
+                    for result, held in zip(
+                        op.results, computed if op.results[1:] else [computed], strict=True
+                    )
+                ]
+            case Check():
+                op.evaluate(symbols, array(op.condition))
+            case Materialize(x, type):
+                geometry = concrete(type.shape, symbols), concrete(type.strides or (), symbols)
+                results = [torch.empty_strided(*geometry, dtype=TORCH[type.dtype]).copy_(to_torch(array(x)))]
+            case Alias(buffer, type, offset):
+                geometry = concrete(type.shape, symbols), concrete(type.strides or (), symbols)
+                start = values[buffer].storage_offset() + concrete([offset], symbols)[0]
+                results = [values[buffer].as_strided(*geometry, start)]
+            case Call():
+                results = Caller(op)([values[operand] for operand in op.inputs], symbols)
+            case Update(argument, x):
+                updates.append((values[argument], to_torch(array(x))))
+            case Return():
+                for argument_tensor, update in updates:
+                    argument_tensor.detach().copy_(update)
+                return [values[value] for value in op.values], concrete(op.sizes, symbols)
+            case _:
+                op.require(False, "does not belong in a graph function")
+        values.update(zip(op.results, results, strict=True))
+    raise AssertionError("a verified function ends with a return")

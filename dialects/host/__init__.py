@@ -1,0 +1,1 @@
+"""The host dialect: buffers, launches and calls of ATen, in the order that they run."""

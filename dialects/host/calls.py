@@ -1,0 +1,100 @@
+"""Running `host.call`.
+
+Its `arguments` are the text of a Python argument list, which is parsed and never executed. It holds
+literals, lists, `inf`, `nan`, `complex(a, b)`, `device("cpu")`, constants such as `torch.float32`,
+`input[n]` for an operand and `size[n]` for one of the op's sizes.
+
+The op's results are the leaves of what the operator returns. A symbol that it `binds` takes its value
+from the first size or stride of a result that is just that symbol, or else from a result that is a number.
+"""
+
+import ast
+import math
+from collections.abc import Callable, Sequence
+from functools import reduce
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_leaves
+
+from stepwell.dialects.core.arrays import DTYPE_NAMES
+from stepwell.dialects.core.errors import IRError, StepwellError
+from stepwell.dialects.core.index import Symbol, evaluate
+from stepwell.dialects.core.types import DType, Tensor
+from stepwell.dialects.host.ops import Call
+
+TORCH: dict[DType, torch.dtype] = {dtype: getattr(torch, name) for dtype, name in DTYPE_NAMES.items()}
+
+Argument = Callable[[dict[str, Sequence[Any]]], Any]
+
+
+def _argument(node: ast.expr) -> Argument:
+    match node:
+        case ast.Subscript(ast.Name("input" | "size" as group), ast.Constant(int(position))):
+            return lambda given: given[group][position]
+        case ast.List(items) | ast.Tuple(items):
+            parts = [_argument(item) for item in items]
+            return lambda given: [part(given) for part in parts]
+    constant = _constant(node)
+    return lambda given: constant
+
+
+def _constant(node: ast.expr) -> Any:
+    match node:
+        case ast.Constant(value):
+            return value
+        case ast.Name("inf" | "nan" as name):
+            return getattr(math, name)
+        case ast.UnaryOp(ast.USub(), operand):
+            return -_constant(operand)
+        case ast.Call(ast.Name("device" | "complex" as name), parts):
+            return (torch.device if name == "device" else complex)(*map(_constant, parts))
+        case ast.Attribute(ast.Name("torch"), name) if isinstance(
+            getattr(torch, name, None), torch.dtype | torch.layout | torch.memory_format
+        ):
+            return getattr(torch, name)
+    raise IRError(f"host.call: `{ast.unparse(node)}` is not an argument that it can pass")
+
+
+class Caller:
+    """A `host.call`, ready to run."""
+
+    def __init__(self, call: Call) -> None:
+        self.call = call
+        self.operator: Any = reduce(getattr, call.target.split("."), torch.ops)
+        parsed = ast.parse(f"f({call.arguments})", mode="eval").body
+        assert isinstance(parsed, ast.Call)
+        self.positional = [_argument(node) for node in parsed.args]
+        self.keywords = {str(keyword.arg): _argument(keyword.value) for keyword in parsed.keywords}
+
+    def __call__(self, inputs: Sequence[Any], symbols: dict[Symbol, int]) -> list[Any]:
+        """The results, with the strides that their types state. Adds what the op binds to `symbols`."""
+        given = {"input": inputs, "size": [evaluate(size, symbols) for size in self.call.sizes]}
+        returned = self.operator(
+            *(argument(given) for argument in self.positional),
+            **{name: argument(given) for name, argument in self.keywords.items()},
+        )
+        results = tree_leaves(returned) if self.call.types else []
+        for symbol in self.call.binds:
+            symbols[symbol] = self._value_of(symbol, results)
+        return [
+            self._laid_out(result, type, symbols) if isinstance(type, Tensor) else result
+            for result, type in zip(results, self.call.types, strict=True)
+        ]
+
+    def _value_of(self, symbol: Symbol, results: Sequence[Any]) -> int:
+        for result, type in zip(results, self.call.types, strict=True):
+            if isinstance(type, Tensor) and symbol in (stated := (*type.shape, *(type.strides or ()))):
+                return int((*result.shape, *result.stride())[stated.index(symbol)])
+        return int(next(result for result in results if isinstance(result, int)))
+
+    def _laid_out(self, result: torch.Tensor, type: Tensor, symbols: dict[Symbol, int]) -> torch.Tensor:
+        shape = tuple(evaluate(size, symbols) for size in type.shape)
+        strides = tuple(evaluate(stride, symbols) for stride in type.strides or ())
+        if result.shape != shape or result.dtype is not TORCH[type.dtype]:
+            found = f"{result.dtype}{list(result.shape)}"
+            raise StepwellError(f"{self.call.target} returned {found}, but was traced as returning {type}")
+        result = result.resolve_neg()
+        if result.stride() == strides:
+            return result
+        return torch.empty_strided(shape, strides, dtype=result.dtype, device=result.device).copy_(result)

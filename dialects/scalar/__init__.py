@@ -1,0 +1,1 @@
+"""Arithmetic on elements. The same ops serve tensors, loop bodies and tiles."""

@@ -1,0 +1,132 @@
+"""The functions of elements: what each accepts, and its reference semantics.
+
+No function but `select` takes 16-bit floats. Arithmetic on them is a cast, the function in float32 and
+a cast back, so every rounding is visible in the IR.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from enum import Enum
+from typing import Any
+
+import numpy as np
+
+from stepwell.dialects.core.arrays import NUMPY, Array
+from stepwell.dialects.core.types import DType
+
+FLOATS = frozenset({DType.F32, DType.F64})
+INTEGERS = frozenset(dtype for dtype in DType if not dtype.is_float and dtype is not DType.BOOL)
+NUMBERS = FLOATS | INTEGERS
+BITS = INTEGERS | {DType.BOOL}
+
+
+@dataclass(frozen=True)
+class Signature:
+    arity: int
+    dtypes: frozenset[DType]
+    reference: Callable[..., Any]
+    compares: bool = False
+
+
+def _quotient(a: Array, b: Array) -> Any:
+    """Integers round towards zero, and give 0 for a divisor of 0."""
+    return a / b if a.dtype.kind == "f" else (a - np.fmod(a, b)) // b
+
+
+def _through_math(function: Callable[[float], float], at_pole: float = math.inf) -> Callable[[Array], Array]:
+    def total(x: float) -> float:
+        try:
+            return function(x)
+        except (ValueError, OverflowError):
+            return at_pole
+
+    return np.vectorize(total, otypes=[np.float64])
+
+
+def _fused_multiply_add(a: Array, b: Array, c: Array) -> Any:
+    return a.astype(np.float64) * b + c
+
+
+_FLOAT_UNARY: dict[str, Callable[..., Any]] = {
+    **{name: getattr(np, name) for name in ("exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "sqrt")},
+    **{name: getattr(np, name) for name in ("sin", "cos", "tan", "asin", "acos", "atan")},
+    **{name: getattr(np, name) for name in ("sinh", "cosh", "tanh", "asinh", "acosh", "atanh")},
+    **{name: getattr(np, name) for name in ("floor", "ceil", "trunc", "rint")},
+    **{name: _through_math(getattr(math, name)) for name in ("erf", "erfc", "lgamma")},
+    "rsqrt": lambda x: 1 / np.sqrt(x),
+}
+
+FUNCTIONS: dict[str, Signature] = {
+    **{name: Signature(1, FLOATS, reference) for name, reference in _FLOAT_UNARY.items()},
+    **{
+        name: Signature(2, FLOATS, getattr(np, name))
+        for name in ("pow", "atan2", "copysign", "hypot", "nextafter")
+    },
+    "fma": Signature(3, FLOATS, _fused_multiply_add),
+    "neg": Signature(1, NUMBERS, np.negative),
+    "abs": Signature(1, NUMBERS, np.abs),
+    "sub": Signature(2, NUMBERS, np.subtract),
+    "div": Signature(2, NUMBERS, _quotient),
+    "rem": Signature(2, NUMBERS, np.fmod),
+    # On bools these four are or, and, or, and. `max` and `min` pass NaN on.
+    "add": Signature(2, NUMBERS | BITS, np.add),
+    "mul": Signature(2, NUMBERS | BITS, np.multiply),
+    "max": Signature(2, NUMBERS | BITS, np.maximum),
+    "min": Signature(2, NUMBERS | BITS, np.minimum),
+    "eq": Signature(2, NUMBERS | BITS, np.equal, compares=True),
+    "ne": Signature(2, NUMBERS | BITS, np.not_equal, compares=True),
+    "lt": Signature(2, NUMBERS | BITS, np.less, compares=True),
+    "le": Signature(2, NUMBERS | BITS, np.less_equal, compares=True),
+    "not": Signature(1, BITS, np.invert),
+    "and": Signature(2, BITS, np.bitwise_and),
+    "or": Signature(2, BITS, np.bitwise_or),
+    "xor": Signature(2, BITS, np.bitwise_xor),
+    # A count that is negative, or the width or more, shifts every bit out.
+    "shl": Signature(2, INTEGERS, np.left_shift),
+    "shr": Signature(2, INTEGERS, np.right_shift),
+    "select": Signature(3, frozenset(DType), np.where),
+}
+
+
+class Combiner(Enum):
+    """How a reduction, a scan or a scatter joins two elements. The value names the function."""
+
+    ADD = "add"
+    MUL = "mul"
+    MAX = "max"
+    MIN = "min"
+
+    @property
+    def ufunc(self) -> Any:
+        return FUNCTIONS[self.value].reference
+
+    def identity(self, dtype: DType) -> int | float:
+        if self in (Combiner.ADD, Combiner.MUL):
+            return int(self is Combiner.MUL)
+        if dtype.is_float:
+            return -math.inf if self is Combiner.MAX else math.inf
+        if dtype is DType.BOOL:
+            return self is Combiner.MIN
+        limits = np.iinfo(NUMPY[dtype])
+        return int(limits.min if self is Combiner.MAX else limits.max)
+
+
+class Fault(Enum):
+    """What a running kernel can find wrong with its data."""
+
+    INDEX = "index"
+    DIVISION = "division"
+    ASSERTION = "assertion"
+
+    def error(self) -> Exception:
+        """The exception that eager raises."""
+        if self is Fault.INDEX:
+            return OutOfRange("index out of range in a compiled kernel")
+        return RuntimeError(
+            "ZeroDivisionError" if self is Fault.DIVISION else "an assertion on a tensor failed"
+        )
+
+
+class OutOfRange(IndexError, RuntimeError):
+    """Eager raises one or the other, depending on the op."""

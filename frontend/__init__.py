@@ -1,0 +1,1 @@
+"""From Dynamo and FX to the graph dialect."""

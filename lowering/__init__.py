@@ -1,0 +1,1 @@
+"""From one level of IR to the next: schedules, targets and the pipeline."""
