@@ -1,0 +1,31 @@
+"""The passes of the graph level, and their order."""
+
+from collections.abc import Callable
+
+from stepwell.dialects.core.ir import Block
+from stepwell.dialects.core.passes import Pass, PassManager
+from stepwell.dialects.core.rewriter import merge_common_subexpressions, remove_dead_code
+from stepwell.dialects.core.text import Module
+from stepwell.dialects.graph.attention import find_masks
+from stepwell.dialects.graph.canonicalize import canonicalize
+from stepwell.dialects.graph.ops import Func
+
+
+def _on_functions(*steps: Callable[[Block], None]) -> Callable[[Module], None]:
+    def run(module: Module) -> None:
+        for func in module.find(Func):
+            for step in steps:
+                step(func.body)
+
+    return run
+
+
+PASSES: PassManager[Module] = PassManager(
+    "graph",
+    [
+        Pass("canonicalize", _on_functions(canonicalize)),
+        Pass("find_masks", _on_functions(find_masks, canonicalize), after=("canonicalize",)),
+        Pass("cse", _on_functions(merge_common_subexpressions), after=("find_masks",)),
+        Pass("dead_code", _on_functions(remove_dead_code), after=("cse",)),
+    ],
+)

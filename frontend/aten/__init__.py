@@ -1,0 +1,18 @@
+"""The op table: how each ATen operator is built from graph ops, in one file for each family."""
+
+from stepwell.frontend.aten import (  # noqa: F401  (importing a family fills the table)
+    activations,
+    attention,
+    creation,
+    indexing,
+    linear,
+    norms,
+    pointwise,
+    pooling,
+    random,
+    reductions,
+    views,
+)
+from stepwell.frontend.aten.table import LOWERINGS, lowering_of
+
+__all__ = ["LOWERINGS", "lowering_of"]

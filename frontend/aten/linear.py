@@ -1,0 +1,132 @@
+"""Matrix products and convolutions. A bias joins the wide result, so the whole op rounds once."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from stepwell.dialects.core.index import Index
+from stepwell.dialects.core.ir import Value
+from stepwell.dialects.core.types import DType, Shape
+from stepwell.dialects.graph.algebra import Convolution
+from stepwell.frontend.aten.builder import Number, OpBuilder, static
+from stepwell.frontend.aten.table import lowers
+
+
+@lowers("mm", "bmm", "mv", "dot", "vdot")
+def product(b: OpBuilder, left: Value, right: Value) -> Value:
+    if left.shape[-1] == 0:
+        return b.full(0, b.dtype.widened)
+    if right.rank == 1:
+        left, right = b.reshape(left, (1, *left.shape)[-2:]), b.unsqueeze(right, 1)
+    return b.reshape(b.matmul(left, right), b.shape)
+
+
+@lowers("_int_mm")
+def widening_product(b: OpBuilder, left: Value, right: Value) -> Value:
+    return product(b, b.cast(left, DType.I32), b.cast(right, DType.I32))
+
+
+@lowers("addmm", "baddbmm", "addmv")
+def add_product(
+    b: OpBuilder, bias: Value, left: Value, right: Value, *, beta: Number, alpha: Number
+) -> Value:
+    """With `beta=0` the bias is ignored, even where it is NaN."""
+    scaled = b.scaled(product(b, left, right), alpha)
+    return scaled if beta == 0 else b.add(scaled, b.scaled(b.cast(bias, scaled.dtype), beta))
+
+
+@lowers("addbmm")
+def add_summed_products(
+    b: OpBuilder, bias: Value, left: Value, right: Value, *, beta: Number, alpha: Number
+) -> Value:
+    batch, rows, depth = left.shape
+    left, right = (
+        b.reshape(b.swap(left, 0, 1), (rows, batch * depth)),
+        b.reshape(right, (batch * depth, b.shape[1])),
+    )
+    return add_product(b, bias, left, right, beta=beta, alpha=alpha)
+
+
+@dataclass(frozen=True)
+class _Window:
+    """The geometry of a convolution. It relates three tensors, and gives any one from the other two."""
+
+    stride: tuple[int, ...]
+    padding: tuple[Index, ...]
+    dilation: tuple[int, ...]
+    groups: Index
+
+    @classmethod
+    def of(
+        cls,
+        x: Value,
+        stride: Sequence[Index],
+        padding: Sequence[Index],
+        dilation: Sequence[Index],
+        groups: Index,
+    ) -> "_Window":
+        """One number may stand for all dimensions."""
+        stride, padding, dilation = (tuple(n) * ((x.rank - 2) // len(n)) for n in (stride, padding, dilation))
+        return cls(static(*stride), padding, static(*dilation), groups)
+
+    def output(self, b: OpBuilder, x: Value, weight: Value, shape: Shape) -> Value:
+        type = x.tensor.with_shape(shape).with_dtype(x.dtype.widened)
+        return b.emit(Convolution(x, weight, self.stride, self.padding, self.dilation, type, self.groups))
+
+    def input(self, b: OpBuilder, output: Value, weight: Value, shape: Shape) -> Value:
+        """The transposed convolution: spread `output` out by the stride, and slide the mirrored taps."""
+        for dim, stride in enumerate(self.stride, 2):
+            output = b.pad(output, dim, 0, (output.shape[dim] - 1) * stride + 1, stride)
+            weight = b.flip(weight, dim)
+        filters, channels, *taps = weight.shape
+        weight = b.swap(b.reshape(weight, (self.groups, filters // self.groups, channels, *taps)), 1, 2)
+        weight = b.reshape(weight, (self.groups * channels, filters // self.groups, *taps))
+        padding = tuple(d * (n - 1) - p for d, n, p in zip(self.dilation, taps, self.padding, strict=True))
+        return _Window((1,) * len(taps), padding, self.dilation, self.groups).output(b, output, weight, shape)
+
+    def weight(self, b: OpBuilder, x: Value, output: Value, shape: Shape) -> Value:
+        """`output` slides over `x`. Batch and channels trade places, and so do stride and dilation."""
+        batch, _, *extent = x.shape
+        filters, channels, *taps = shape
+        x = b.swap(b.reshape(x, (batch, self.groups, channels, *extent)), 0, 2)
+        x = b.reshape(x, (channels, self.groups * batch, *extent))
+        window = _Window(self.dilation, self.padding, self.stride, self.groups)
+        return b.swap(window.output(b, x, b.swap(output, 0, 1), (channels, filters, *taps)), 0, 1)
+
+
+@lowers("convolution")
+def convolution(
+    b: OpBuilder,
+    x: Value,
+    weight: Value,
+    bias: Value | None,
+    stride: Sequence[Index],
+    padding: Sequence[Index],
+    dilation: Sequence[Index],
+    transposed: bool,
+    *,
+    groups: Index,
+) -> Value:
+    window = _Window.of(x, stride, padding, dilation, groups)
+    result = (window.input if transposed else window.output)(b, x, weight, b.shape)
+    return b.add(result, b.along(b.cast(bias, result.dtype), 1, x.rank)) if bias else result
+
+
+@lowers("convolution_backward")
+def convolution_backward(
+    b: OpBuilder,
+    grad: Value,
+    x: Value,
+    weight: Value,
+    *,
+    stride: Sequence[Index],
+    padding: Sequence[Index],
+    dilation: Sequence[Index],
+    transposed: bool,
+    groups: Index,
+) -> tuple[Value, Value, Value]:
+    window = _Window.of(x, stride, padding, dilation, groups)
+    return (
+        (window.output if transposed else window.input)(b, grad, weight, x.shape),
+        window.weight(b, *((grad, x) if transposed else (x, grad)), weight.shape),
+        b.reshape(b.sum(grad, [0, *range(2, x.rank)]), grad.shape[1:2]),
+    )

@@ -1,0 +1,180 @@
+"""Pooling. Windows are views of a padded tensor, so a pool is a reduction."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import reduce
+
+from stepwell.dialects.core.index import LARGEST_SIZE, Index, ceil_div, is_multiple, product
+from stepwell.dialects.core.ir import Value
+from stepwell.dialects.core.types import Shape
+from stepwell.dialects.graph.movement import Slice
+from stepwell.dialects.scalar.functions import Combiner
+from stepwell.frontend.aten.builder import OpBuilder, static
+from stepwell.frontend.aten.indexing import by_element, by_slice
+from stepwell.frontend.aten.table import lowers
+
+Sizes = Sequence[Index]
+_NOWHERE = LARGEST_SIZE
+"""The position of padding."""
+
+
+@dataclass(frozen=True)
+class _Sliding:
+    """Windows at even steps along one dimension."""
+
+    taps: Index
+    stride: Index
+    padding: Index
+    dilation: Index = 1
+
+    def windows(self, b: OpBuilder, x: Value, dim: int, count: Index, fill: float) -> Value:
+        """`x` with `[count, taps]` in the place of `dim`."""
+        reach = (count - 1) * self.stride + (self.taps - 1) * self.dilation + 1
+        overhang = reach - x.shape[dim]
+        if self.padding != 0 or not (isinstance(overhang, int) and overhang <= 0):
+            x = b.pad(x, dim, self.padding, reach, fill=fill)
+        return b.emit(Slice(x, dim, 0, (count, self.taps), (self.stride, self.dilation)))
+
+    def coverage(self, b: OpBuilder, count: Index, size: Index, with_padding: bool) -> Value:
+        """How many elements each window averages. One that overhangs the padding is cut short."""
+        margin = self.padding if with_padding else 0
+        start = b.sub(b.mul(b.iota(count), self.stride), self.padding)
+        return b.sub(b.apply("min", b.add(start, self.taps), size + margin), b.apply("max", start, -margin))
+
+
+class _Adaptive:
+    """Windows that share a dimension as evenly as they can."""
+
+    def windows(self, b: OpBuilder, x: Value, dim: int, count: Index, fill: float) -> Value:
+        size = x.shape[dim]
+        if is_multiple(size, count):
+            return b.reshape(x, (*x.shape[:dim], count, size // count, *x.shape[dim + 1 :]))
+        start, end = (b.unsqueeze(limit, 1) for limit in self._limits(b, count, size))
+        positions = b.add(start, b.iota(ceil_div(size, count) + 1))
+        picked = by_slice(b, x, dim, b.apply("min", positions, size - 1)).read(x)
+        return b.where(b.unsqueeze(b.less(positions, end), 2, x.rank - dim - 1), picked, fill)
+
+    def coverage(self, b: OpBuilder, count: Index, size: Index, with_padding: bool) -> Value:
+        start, end = self._limits(b, count, size)
+        return b.sub(end, start)
+
+    def _limits(self, b: OpBuilder, count: Index, size: Index) -> tuple[Value, Value]:
+        scaled = b.mul(b.iota(count), size)
+        return b.div(scaled, count), b.div(b.add(scaled, size + count - 1), count)
+
+
+Geometry = Sequence[_Sliding | _Adaptive]
+"""An entry for each of a tensor's last dimensions."""
+
+
+def _sliding(rank: int, taps: Sizes, stride: Sizes, padding: Sizes, dilation: Sizes = (1,)) -> list[_Sliding]:
+    """One number may stand for all dimensions, and the stride is by default the size of the window."""
+    columns = (
+        list(numbers) * (rank // len(numbers)) for numbers in (taps, stride or taps, padding, dilation)
+    )
+    return [_Sliding(*row) for row in zip(*columns, strict=True)]
+
+
+def _windows(b: OpBuilder, x: Value, geometry: Geometry, shape: Shape, fill: float) -> tuple[Value, range]:
+    """The elements that each point of `shape` pools, and the dimensions along which they lie."""
+    first = x.rank - len(geometry)
+    for place in reversed(range(len(geometry))):
+        x = geometry[place].windows(b, x, first + place, shape[place - len(geometry)], fill)
+    return x, range(first + 1, x.rank, 2)
+
+
+def _window_sums(b: OpBuilder, x: Value, geometry: Geometry) -> Value:
+    return b.reshape(b.sum(*_windows(b, x, geometry, b.shape, 0)), b.shape)
+
+
+def _divisor(
+    b: OpBuilder, geometry: Geometry, pooled: Shape, source: Shape, with_padding: bool = False
+) -> Value:
+    rank = len(geometry)
+    counts = (geometry[d].coverage(b, pooled[d - rank], source[d - rank], with_padding) for d in range(rank))
+    return b.cast(reduce(b.mul, (b.along(n, d, rank) for d, n in enumerate(counts))), b.dtype.widened)
+
+
+def _maxima(b: OpBuilder, x: Value, geometry: Geometry) -> tuple[Value, Value]:
+    """Each window's maximum and its position in the plane: the first of equals, or the last NaN."""
+    windows, dims = _windows(b, x, geometry, b.shape, Combiner.MAX.identity(x.dtype))
+    windows, plane = b.widen(windows), x.shape[-len(geometry) :]
+    positions, _ = _windows(b, b.reshape(b.iota(product(plane)), plane), geometry, b.shape, _NOWHERE)
+    peak = b.reduce(Combiner.MAX, windows, dims)
+    ranks = b.where(
+        b.is_nan(windows), b.sub(-1, positions), b.where(b.equal(windows, peak), positions, _NOWHERE)
+    )
+    best = b.reduce(Combiner.MIN, ranks, dims)
+    return b.reshape(peak, b.shape), b.reshape(b.where(b.less(best, 0), b.sub(-1, best), best), b.shape)
+
+
+def _scatter_to_maxima(b: OpBuilder, grad: Value, positions: Value, rank: int) -> Value:
+    batch, plane = b.shape[:-rank], product(b.shape[-rank:])
+    grad, positions = (b.reshape(x, (*batch, product(x.shape[-rank:]))) for x in (grad, positions))
+    zeros = b.full(0, b.dtype, (*batch, plane))
+    return b.reshape(by_element(b, zeros, -1, positions).write(zeros, grad, Combiner.ADD), b.shape)
+
+
+def _declare_pools(rank: int) -> None:
+    @lowers(f"max_pool{rank}d_with_indices")
+    def max_pool(
+        b: OpBuilder, x: Value, taps: Sizes, stride: Sizes, padding: Sizes, dilation: Sizes
+    ) -> tuple[Value, Value]:
+        return _maxima(b, x, _sliding(rank, taps, stride, padding, dilation))
+
+    @lowers(f"adaptive_max_pool{rank}d")
+    def adaptive_max_pool(b: OpBuilder, x: Value) -> tuple[Value, Value]:
+        return _maxima(b, x, [_Adaptive()] * rank)
+
+    @lowers(f"max_pool{rank}d_with_indices_backward", f"adaptive_max_pool{rank}d_backward")
+    def max_pool_backward(b: OpBuilder, grad: Value, *, indices: Value) -> Value:
+        return _scatter_to_maxima(b, grad, indices, rank)
+
+    @lowers(f"avg_pool{rank}d")
+    def average_pool(
+        b: OpBuilder,
+        x: Value,
+        taps: Sizes,
+        stride: Sizes,
+        padding: Sizes,
+        *,
+        count_include_pad: bool,
+        divisor_override: int | None,
+    ) -> Value:
+        geometry = _sliding(rank, taps, stride, padding)
+        divisor = divisor_override or _divisor(b, geometry, b.shape, x.shape, count_include_pad)
+        return b.div(_window_sums(b, x, geometry), divisor)
+
+    @lowers(f"avg_pool{rank}d_backward")
+    def average_pool_backward(
+        b: OpBuilder,
+        grad: Value,
+        *,
+        kernel_size: Sizes,
+        stride: Sizes,
+        padding: Sizes,
+        count_include_pad: bool,
+        divisor_override: int | None,
+    ) -> Value:
+        """Spread out by the stride, the windows that cover an element form a window themselves."""
+        geometry = _sliding(rank, kernel_size, stride, padding)
+        divisor = divisor_override or _divisor(b, geometry, grad.shape, b.shape, count_include_pad)
+        shares = b.div(b.widen(grad), divisor)
+        for dim, sliding in enumerate(geometry, grad.rank - rank):
+            shares = b.pad(shares, dim, 0, grad.shape[dim] * sliding.stride, *static(sliding.stride))
+        return _window_sums(b, shares, [_Sliding(s.taps, 1, s.taps - 1 - s.padding) for s in geometry])
+
+    @lowers(f"_adaptive_avg_pool{rank}d")
+    def adaptive_average_pool(b: OpBuilder, x: Value) -> Value:
+        geometry = [_Adaptive()] * rank
+        return b.div(_window_sums(b, x, geometry), _divisor(b, geometry, b.shape, x.shape))
+
+    @lowers(f"_adaptive_avg_pool{rank}d_backward")
+    def adaptive_average_pool_backward(b: OpBuilder, grad: Value) -> Value:
+        """The windows that cover an element are those of pooling the other way round."""
+        geometry = [_Adaptive()] * rank
+        return _window_sums(b, b.div(b.widen(grad), _divisor(b, geometry, grad.shape, b.shape)), geometry)
+
+
+_declare_pools(2)
+_declare_pools(3)

@@ -1,0 +1,145 @@
+"""Random numbers from Philox2x32-10, a counter-based generator.
+
+Each call of a graph draws one seed from torch's generator. An element's bits are then a pure function of
+that seed, the op and the element's position, so a kernel may compute them in any order, or twice.
+"""
+
+import math
+
+from stepwell.dialects.core.index import Index
+from stepwell.dialects.core.ir import Value
+from stepwell.dialects.core.types import DType, Tensor
+from stepwell.dialects.host.ops import Call
+from stepwell.frontend.aten.builder import Number, OpBuilder, Operand
+from stepwell.frontend.aten.table import lowers
+
+_ROUNDS, _MULTIPLIER, _KEY_STEP = 10, 0xD256D193, 0x9E3779B9
+_WORD = 32
+_COUNTERS_PER_OP = 1 << 44
+_SIGNIFICAND_BITS = {DType.BF16: 8, DType.F16: 11, DType.F32: 24, DType.F64: 53}
+
+
+def _unsigned(b: OpBuilder, word: Value) -> Value:
+    return b.apply("and", b.cast(word, DType.I64), (1 << _WORD) - 1)
+
+
+def _halves(b: OpBuilder, x: Value) -> tuple[Value, Value]:
+    return b.cast(b.apply("shr", x, _WORD), DType.I32), b.cast(x, DType.I32)
+
+
+def _philox(b: OpBuilder, counter: Value, key: Value) -> tuple[Value, Value]:
+    """Two 32-bit words for each 64-bit counter."""
+    right, left = _halves(b, counter)
+    for _ in range(_ROUNDS):
+        high, low = _halves(b, b.mul(_unsigned(b, left), _MULTIPLIER))
+        left, right = b.apply("xor", b.apply("xor", high, key), right), low
+        key = b.add(key, _KEY_STEP)
+    return left, right
+
+
+def _seed(b: OpBuilder) -> Value:
+    """A key and a first counter. They are drawn on entry, so that no ATen call comes between kernels."""
+    if b.on_host not in b.state.seeds:
+        type = Tensor(DType.I64, (2,), (1,), b.on_host)
+        device = "cpu" if b.on_cpu else str(b.memory.device)
+        arguments = f"{1 << 62}, [2], dtype=torch.int64, device=device({device!r})"
+        draw = Call("aten.randint.default", (), (type,), arguments, computes=False)
+        b.state.seeds[b.on_host] = b.block.insert(draw, b.block.first).result
+    return b.state.seeds[b.on_host]
+
+
+def _words(b: OpBuilder) -> tuple[Value, Value]:
+    key, first = (b.select(_seed(b), 0, place) for place in (0, 1))
+    first = b.add(first, b.state.draws * _COUNTERS_PER_OP)
+    b.state.draws += 1
+    return _philox(b, b.add(b.reshape(b.iota(b.type.numel), b.shape), first), b.cast(key, DType.I32))
+
+
+def _bits(b: OpBuilder, count: int) -> Value:
+    """Integers below `2 ** count`."""
+    left, right = _words(b)
+    if count >= _WORD:
+        left = b.apply("or", b.apply("shl", b.cast(left, DType.I64), _WORD), _unsigned(b, right))
+    return b.apply("and", left, (1 << count) - 1)
+
+
+def _unit(b: OpBuilder, dtype: DType) -> Value:
+    """Uniform in [0, 1), and exact in `dtype`, so that rounding to it never gives 1."""
+    count = _SIGNIFICAND_BITS.get(dtype, _SIGNIFICAND_BITS[DType.F32])
+    bits = _bits(b, count)
+    return b.mul(b.cast(bits, DType.F64 if dtype is DType.F64 else DType.F32), 2.0**-count)
+
+
+def _open_unit(b: OpBuilder, dtype: DType) -> Value:
+    """Uniform in (0, 1), which has a logarithm."""
+    return b.apply("max", _unit(b, dtype.widened), 2.0 ** -(_SIGNIFICAND_BITS[dtype.widened] + 1))
+
+
+@lowers("rand", "rand_like")
+def rand(b: OpBuilder) -> Value:
+    return _unit(b, b.dtype)
+
+
+@lowers("uniform")
+def uniform(b: OpBuilder, _: Value, low: Number, high: Number) -> Value:
+    start, end = b.rounded(low, b.dtype), b.rounded(high, b.dtype)
+    drawn = b.rounded(b.add(b.mul(_unit(b, b.dtype), b.sub(end, start)), start), b.dtype)
+    return b.where(b.equal(drawn, end), start, drawn)
+
+
+@lowers("randint", "randint_like")
+def randint(b: OpBuilder, *, low: Index = 0, high: Operand) -> Value:
+    return b.add(b.apply("rem", _bits(b, 63), b.sub(b.operand(high, DType.I64), low)), low)
+
+
+@lowers("randn", "randn_like")
+def randn(b: OpBuilder) -> Value:
+    """The Box-Muller transform."""
+    radius = b.apply("sqrt", b.mul(b.apply("log", _open_unit(b, b.dtype)), -2))
+    return b.mul(radius, b.apply("cos", b.mul(_unit(b, b.dtype.widened), 2 * math.pi)))
+
+
+@lowers("normal", "normal_functional")
+def normal(b: OpBuilder, *, mean: Operand, std: Operand) -> Value:
+    return b.add(b.mul(randn(b), b.opmath(std)), b.opmath(mean))
+
+
+@lowers("log_normal")
+def log_normal(b: OpBuilder, *, mean: Number, std: Number) -> Value:
+    return b.apply("exp", normal(b, mean=mean, std=std))
+
+
+@lowers("exponential")
+def exponential(b: OpBuilder, *, lambd: Number) -> Value:
+    return b.div(b.apply("neg", b.apply("log", _open_unit(b, b.dtype))), lambd)
+
+
+@lowers("cauchy")
+def cauchy(b: OpBuilder, *, median: Number, sigma: Number) -> Value:
+    return b.add(b.mul(b.apply("tan", b.mul(b.sub(_open_unit(b, b.dtype), 0.5), math.pi)), sigma), median)
+
+
+@lowers("geometric")
+def geometric(b: OpBuilder, *, p: float) -> Value:
+    unit = _open_unit(b, DType.F64 if b.dtype is DType.F64 else DType.F32)
+    return b.apply("ceil", b.div(b.apply("log", unit), math.log1p(-p)))
+
+
+@lowers("bernoulli.p", "bernoulli.Tensor")
+def bernoulli(b: OpBuilder, *, p: Operand) -> Value:
+    unit = _unit(b, b.dtype.widened)
+    return b.less(unit, b.operand(p, unit.dtype))
+
+
+@lowers("bernoulli.default")
+def bernoulli_of(b: OpBuilder, chances: Value) -> Value:
+    return bernoulli(b, p=chances)
+
+
+@lowers("native_dropout")
+def dropout(b: OpBuilder, x: Value, p: float, train: bool | None) -> tuple[Value, Value]:
+    if train is False:
+        return x, b.full(True, DType.BOOL)
+    kept = b.apply("le", p, _unit(b, DType.F32))
+    x = b.widen(x)
+    return b.mul(b.mul(x, b.cast(kept, x.dtype)), 1 / (1 - p) if p < 1 else 0), kept

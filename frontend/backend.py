@@ -1,0 +1,47 @@
+"""The backend that `torch.compile` calls."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from torch import fx
+
+from stepwell.backends.compiler import Executable, compile_module
+from stepwell.frontend import fallback
+from stepwell.frontend.decompositions import decompositions
+from stepwell.frontend.importer import import_graph
+from stepwell.frontend.internals import BoxedCall, trace_to_aten
+from stepwell.frontend.options import Options
+from stepwell.frontend.program import Imported
+from stepwell.lowering.settings import Settings
+
+Backend = Callable[[fx.GraphModule, Sequence[Any]], Callable[..., Any]]
+CompileGraph = Callable[[Imported, Settings], Executable]
+
+
+def compile_imported(imported: Imported, settings: Settings) -> Executable:
+    return compile_module(imported.module, settings)
+
+
+def make_backend(options: Options, compile_graph: CompileGraph = compile_imported) -> Backend:
+    """A backend for `torch.compile` that gives each graph it imports to `compile_graph`."""
+
+    def compile_aten(graph: fx.GraphModule, kind: str) -> BoxedCall:
+        imported = import_graph(graph, kind)
+        settings = options.settings(imported.device)
+        (fallback.refuse if options.fallback == "error" else fallback.log_once)(imported.fallbacks)
+        return imported.convention.wrap(compile_graph(imported, settings))
+
+    def stepwell(graph: fx.GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
+        return trace_to_aten(graph, example_inputs, decompositions(), compile_aten)
+
+    return stepwell
+
+
+def stepwell_backend(
+    gm: fx.GraphModule,
+    example_inputs: Sequence[Any],
+    mode: str | None = None,
+    options: Mapping[str, Any] | None = None,
+) -> Callable[..., Any]:
+    """What `torch.compile(..., backend="stepwell")` finds through the package's entry point."""
+    return make_backend(Options.parse(mode, options))(gm, example_inputs)

@@ -1,0 +1,215 @@
+"""From AOTAutograd's graph of ATen ops to a `graph.func`, in one forward walk."""
+
+from functools import reduce
+from operator import getitem
+from typing import Any
+
+import torch
+from torch import fx
+
+from stepwell.dialects.core.errors import StepwellError
+from stepwell.dialects.core.function import Return
+from stepwell.dialects.core.index import Expr, Symbol
+from stepwell.dialects.core.ir import Block, Value
+from stepwell.dialects.core.text import Module
+from stepwell.dialects.core.types import Tensor
+from stepwell.dialects.graph.ops import Func, Update
+from stepwell.dialects.host.ops import Call
+from stepwell.dialects.scalar.ops import Constant
+from stepwell.frontend.aten import lowering_of
+from stepwell.frontend.aten.builder import GraphState, OpBuilder, Unsupported
+from stepwell.frontend.aten.numbers import Symbolic
+from stepwell.frontend.fallback import CallArguments, Fallback, source_of
+from stepwell.frontend.internals import SymbolicNumber, expression_of, leaves, operator_name
+from stepwell.frontend.memory import Memory, example_of, main_device
+from stepwell.frontend.program import Convention, Imported
+from stepwell.frontend.sizes import Sizes
+
+aten = torch.ops.aten
+
+
+def import_graph(graph: fx.GraphModule, kind: str) -> Imported:
+    return _Importer(graph).run(kind)
+
+
+def _is_used(node: fx.Node, result: int) -> bool:
+    return any(user.target is not getitem or (user.args[1] == result and user.users) for user in node.users)
+
+
+class _Importer:
+    def __init__(self, graph: fx.GraphModule) -> None:
+        self.graph = graph
+        self.placeholders = [node for node in graph.graph.nodes if node.op == "placeholder"]
+        self.body = Block()
+        self.sizes = Sizes([example_of(node) for node in self.placeholders])
+        self.memory = Memory(self.body, self.sizes, main_device(graph.graph.nodes))
+        self.state = GraphState(self.body, self.memory)
+        self.values = self.memory.values
+        self.inputs: list[int] = []
+        self.constants: list[Any] = []
+        self.updates: dict[Value, Value] = {}
+        self.fallbacks: list[Fallback] = []
+        self.called: set[fx.Node] = set()
+        """The nodes whose several results ATen computes."""
+
+    def run(self, kind: str) -> Imported:
+        for place, node in enumerate(self.placeholders):
+            if node.users:
+                self._placeholder(node, place)
+        *nodes, output = self.graph.graph.nodes
+        for node in nodes:
+            if node.op == "get_attr":
+                self._attribute(node)
+            elif node.op != "placeholder":
+                self._operation(node)
+        convention = self._return(output)
+        func = Func(kind, self.body, tuple(self.sizes.parameters), self.sizes.hints)
+        return Imported(Module(func), kind, self.memory.device, tuple(self.fallbacks), convention)
+
+    def _placeholder(self, node: fx.Node, place: int) -> None:
+        example = example_of(node)
+        if isinstance(example, int | torch.SymInt) or self._is_known_number(example):
+            self.values[node] = self._number(example)
+            return
+        self.inputs.append(place)
+        argument = self.body.add_argument(self.memory.type_of(example))
+        self._define(node, self._received(example, argument), in_memory=True)
+        if any(self._is_update(user) and user.args[0] is node for user in node.users):
+            self.memory.overwritten.add(argument)
+
+    def _attribute(self, node: fx.Node) -> None:
+        held: Any = reduce(getattr, str(node.target).split("."), self.graph)
+        type = self.memory.type_of(held)
+        is_literal = all(user.target is aten.lift_fresh_copy.default for user in node.users)
+        if isinstance(type, Tensor) and type.numel in (0, 1) and is_literal:
+            self.values[node] = self.body.insert(
+                Constant(held.sum().item(), type.with_shape(type.shape))
+            ).result
+        else:
+            self._define(node, self._pass_object(held), in_memory=True)
+        node.meta.setdefault("val", held)
+
+    def _pass_object(self, constant: Any) -> Value:
+        self.inputs.append(len(self.placeholders) + len(self.constants))
+        self.constants.append(constant)
+        return self.body.add_argument(self.memory.type_of(constant))
+
+    def _define(self, node: fx.Node, value: Any, in_memory: bool) -> None:
+        self.values[node] = value
+        if in_memory and isinstance(value, Value):
+            self.memory.buffers[node] = value
+        elif in_memory and isinstance(value, list):
+            self.called.add(node)
+
+    def _is_known_number(self, example: Any) -> bool:
+        if not isinstance(example, SymbolicNumber):
+            return False
+        return all(s in self.state.floats or self.sizes.knows(s) for s in expression_of(example).free_symbols)
+
+    def _number(self, example: Any) -> Any:
+        if isinstance(example, torch.SymInt):
+            return self.sizes.index(example)
+        return Symbolic.of(example) if isinstance(example, SymbolicNumber) else example
+
+    def _received(self, example: Any, value: Value) -> Any:
+        """What stands for a value that Python or ATen hands to the function."""
+        if isinstance(example, torch.SymFloat) and expression_of(example).is_Symbol:
+            self.state.floats[expression_of(example)] = self.memory.from_python(value)
+        return self._number(example) if isinstance(example, SymbolicNumber | int | float | None) else value
+
+    def _is_update(self, node: fx.Node) -> bool:
+        if node.target is not aten.copy_.default:
+            return False
+        target = node.all_input_nodes[0]
+        return target.op == "placeholder" and isinstance(self.memory.type_of(example_of(target)), Tensor)
+
+    def _operation(self, node: fx.Node) -> None:
+        example, name = example_of(node), operator_name(node.target)
+        if node.target is getitem:
+            source = node.all_input_nodes[0]
+            self._define(node, self.values[source][node.args[1]], in_memory=source in self.called)
+        elif self._is_known_number(example) or (name is None and isinstance(example, int | float)):
+            self.values[node] = self._number(example)
+        elif name is None:
+            raise StepwellError(
+                f"Stepwell cannot compile {node.target} at {source_of(node)}: it is no operator"
+            )
+        elif self._is_update(node):
+            self._update(node)
+        else:
+            new_sizes = self.sizes.declare_new(leaves(example))
+            try:
+                self.values[node] = self._lower(node, new_sizes)
+            except Unsupported as reason:
+                self.fallbacks.append(Fallback(name, source_of(node), str(reason)))
+                self._define(node, self._call(node, name, new_sizes), in_memory=True)
+
+    def _update(self, node: fx.Node) -> None:
+        argument, source = (self.values[operand] for operand in node.args[:2])  # type: ignore[index]
+        b = OpBuilder(self.state, node, ())
+        self.values[node] = self.updates[argument] = b.conform(self.memory.moved(source, b.on_host), b.type)
+
+    def _lower(self, node: fx.Node, new_sizes: tuple[Symbol, ...]) -> Any:
+        lowering, example = lowering_of(node.target), example_of(node)
+        if lowering is None:
+            raise Unsupported("it has no lowering")
+        b = OpBuilder(self.state, node, new_sizes)
+        is_list = isinstance(example, list | tuple)
+        examples = example if is_list else [example]
+        wanted = [
+            isinstance(e, torch.Tensor) and (not is_list or _is_used(node, i)) for i, e in enumerate(examples)
+        ]
+        for result, is_wanted in zip(examples, wanted, strict=True):
+            if is_wanted:
+                b.require_representable(result)
+        if not is_list and wanted[0] and b.type.numel == 0:
+            return b.full(0, b.dtype, b.shape)
+        returned = lowering(b, node)
+        if b.unread_sizes:
+            raise Unsupported("the size of its result depends on data")
+        made = list(returned) if is_list else [returned]
+        results = []
+        for place, (result, type) in enumerate(zip(examples, b.types, strict=True)):
+            if not wanted[place]:
+                results.append(None if isinstance(result, torch.Tensor) else self._number(result))
+            elif place >= len(made) or made[place] is None:
+                raise Unsupported(f"its result {place} has no lowering")
+            else:
+                results.append(b.conform(made[place], type))
+        return results if is_list else results[0]
+
+    def _call(self, node: fx.Node, name: str, new_sizes: tuple[Symbol, ...]) -> Any:
+        arguments = CallArguments(self._in_python, self._pass_object)
+        text, example = arguments.spell(node), example_of(node)
+        types = () if example is None else tuple(map(self.memory.type_of, leaves(example)))
+        inputs, sizes = tuple(arguments.inputs), tuple(arguments.sizes)
+        call = self.body.insert(Call(name, inputs, types, text, sizes, new_sizes, source=source_of(node)))
+        results = iter(call.results)
+
+        def regroup(part: Any) -> Any:
+            if isinstance(part, list | tuple):
+                return [regroup(item) for item in part]
+            return self._received(part, next(results))
+
+        return None if example is None else regroup(example)
+
+    def _in_python(self, node: fx.Node) -> Any:
+        """What stands for the node where it leaves the function: a buffer, an index or a constant."""
+        value = self.values[node]
+        if isinstance(value, Symbolic):
+            b = OpBuilder(self.state, node, ())
+            return self.memory.to_python(b.operand(value, value.dtype))
+        return self.memory.buffer(node) if isinstance(value, Value) else value
+
+    def _return(self, output: fx.Node) -> Convention:
+        results = [self._in_python(r) if isinstance(r, fx.Node) else r for r in leaves(output.args[0])]
+        buffers = list(dict.fromkeys(result for result in results if isinstance(result, Value)))
+        ints = list(dict.fromkeys(result for result in results if isinstance(result, Expr)))
+        places: dict[object, int] = {result: place for place, result in enumerate([*buffers, *ints])}
+        literals = [result for result in results if not isinstance(result, Value | Expr)]
+        later = iter(range(len(places), len(places) + len(literals)))
+        outputs = [places[result] if isinstance(result, Value | Expr) else next(later) for result in results]
+        for argument, value in self.updates.items():
+            self.body.insert(Update(argument, value))
+        self.body.insert(Return(tuple(buffers), tuple(ints)))
+        return Convention(self.sizes.reader(), self.constants, self.inputs, literals, outputs)

@@ -1,0 +1,100 @@
+"""Every use of torch's private APIs, so that a new release of torch is one file to review."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+from torch._decomp import _core_aten_decompositions_post_autograd, get_decompositions
+from torch._dynamo.backends.common import aot_autograd
+from torch._functorch import config as aot_config
+from torch._functorch.partitioners import min_cut_rematerialization_partition
+from torch._ops import OpOverload
+from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._pytree import tree_leaves
+
+Decompositions = dict[Any, Callable[..., Any]]
+BoxedCall = Callable[[list[Any]], Sequence[Any]]
+"""Takes its arguments as one list, and may empty it to let them be freed."""
+
+SymbolicNumber = torch.SymInt | torch.SymFloat | torch.SymBool
+
+
+def trace_to_aten(
+    graph: fx.GraphModule,
+    example_inputs: Sequence[Any],
+    decompositions: Decompositions,
+    compile_aten: Callable[[fx.GraphModule, str], BoxedCall],
+) -> Callable[..., Any]:
+    """Run AOTAutograd, which hands `compile_aten` an "inference" graph, or a "forward" and a "backward"."""
+
+    def compiler(kind: str) -> Callable[[fx.GraphModule, Sequence[Any]], BoxedCall]:
+        def compile_boxed(aten: fx.GraphModule, inputs: Sequence[Any]) -> BoxedCall:
+            with _disable_current_modes():
+                call = compile_aten(aten, kind)
+            call._boxed_call = True  # type: ignore[attr-defined]
+            return call
+
+        return compile_boxed
+
+    backend = aot_autograd(
+        inference_compiler=compiler("inference"),
+        fw_compiler=compiler("forward"),
+        bw_compiler=compiler("backward"),
+        partition_fn=min_cut_rematerialization_partition,
+        decompositions=decompositions,
+        keep_inference_input_mutations=True,
+    )
+    # Autocast is meant to end before `.backward()`. Left on, it narrows the gradients of float32 regions.
+    with aot_config.patch(backward_pass_autocast="off"):
+        return backend(graph, example_inputs)
+
+
+def stock_decompositions(beyond_core: Iterable[str]) -> Decompositions:
+    """torch's decompositions into core ATen, and those that it has for the named operators."""
+    named = [getattr(torch.ops.aten, name) for name in beyond_core if hasattr(torch.ops.aten, name)]
+    return {**_core_aten_decompositions_post_autograd(), **get_decompositions(named)}
+
+
+def operator_name(target: Any) -> str | None:
+    """The path under `torch.ops`, such as "aten.add.Tensor"."""
+    if isinstance(target, torch._ops.HigherOrderOperator):
+        return f"higher_order.{target.name()}"
+    return str(target) if isinstance(target, OpOverload) else None
+
+
+def is_functional(target: Any) -> bool:
+    return isinstance(target, OpOverload) and not target._schema.is_mutable
+
+
+def named_arguments(target: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """Every argument of an operator in the order of its schema, defaults included."""
+    return {
+        formal.name: args[place] if place < len(args) else kwargs.get(formal.name, formal.default_value)
+        for place, formal in enumerate(target._schema.arguments)
+    }
+
+
+def leaves(tree: Any) -> list[Any]:
+    return tree_leaves(tree)
+
+
+def share_storage(first: Any, second: Any) -> bool:
+    tensors = [t for t in (first, second) if isinstance(t, torch.Tensor) and t.layout is torch.strided]
+    return len(tensors) == 2 and first.untyped_storage()._cdata == second.untyped_storage()._cdata
+
+
+def expression_of(number: Any) -> Any:
+    """The sympy expression behind a symbolic number, or else the number itself."""
+    return number.node.expr if isinstance(number, SymbolicNumber) else number
+
+
+def traced_value(number: torch.SymInt) -> int | None:
+    """What the number was when traced, unless it depends on data."""
+    hint = number.node.hint
+    return None if hint is None else int(hint)
+
+
+def lower_bound(expression: Any, witness: torch.SymInt) -> Any:
+    """What the guards promise about `expression`, whose symbols were traced together with `witness`."""
+    return witness.node.shape_env.bound_sympy(expression).lower

@@ -1,0 +1,73 @@
+"""What a user may ask for through `torch.compile`."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, fields
+from typing import Any, Self
+
+import torch
+
+from stepwell.dialects.core.errors import StepwellError
+from stepwell.lowering.settings import TARGETS, Settings
+
+MODES = ("default", "lite", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
+"""Inductor's modes, so that a script changes only its backend. All of them compile alike."""
+
+
+def _require_one_of(what: str, given: object, valid: Collection[object]) -> None:
+    if not any(type(given) is type(choice) and given == choice for choice in valid):
+        raise StepwellError(f"{given!r} is not {what}; choose from {', '.join(map(repr, valid))}")
+
+
+@dataclass(frozen=True)
+class Options:
+    fallback: str = "allow"
+    """Whether an op without a lowering runs through ATen ("allow") or stops the compilation ("error")."""
+    target: str = "auto"
+    freeze: bool = False
+    """A promise that the weights will not change."""
+    skip_passes: frozenset[str] = frozenset()
+
+    def __post_init__(self) -> None:
+        _require_one_of("a value of the option 'fallback'", self.fallback, ("allow", "error"))
+        _require_one_of("a value of the option 'target'", self.target, ("auto", *TARGETS))
+        _require_one_of("a value of the option 'freeze'", self.freeze, (False, True))
+        names: object = self.skip_passes
+        if not isinstance(names, list | tuple | set | frozenset) or not all(type(n) is str for n in names):
+            raise StepwellError(f"the option 'skip_passes' takes a list of pass names, not {names!r}")
+        object.__setattr__(self, "skip_passes", frozenset(names))
+
+    @classmethod
+    def parse(cls, mode: str | None = None, options: Mapping[str, Any] | None = None) -> Self:
+        """From the arguments of `torch.compile`."""
+        _require_one_of("a mode of Stepwell", "default" if mode is None else mode, MODES)
+        if not isinstance(options, Mapping | None):
+            raise StepwellError(f"options must be a dict, such as {{'fallback': 'error'}}, not {options!r}")
+        for name in options or ():
+            _require_one_of("an option of Stepwell", name, [field.name for field in fields(cls)])
+        return cls(**options or {})
+
+    def settings(self, device: torch.device) -> Settings:
+        """How to compile a graph whose tensors are on `device`."""
+        fitting = _targets_for(device)
+        target = fitting[0] if self.target == "auto" else self.target
+        if target not in fitting:
+            raise StepwellError(
+                f"the target {target!r} cannot run on {device}, where the tensors are; "
+                f"move them, or choose from {', '.join(map(repr, ('auto', *fitting)))}"
+            )
+        return Settings(target, str(device), self.skip_passes)
+
+
+def _targets_for(device: torch.device) -> tuple[str, ...]:
+    """The targets that run on `device`, the best first."""
+    if device.type == "cpu":
+        return "cpu", "emulator"
+    if device.type != "cuda":
+        raise StepwellError(f"Stepwell compiles for CPUs and NVIDIA GPUs, and the tensors are on {device}")
+    major, minor = torch.cuda.get_device_capability(device)
+    if major < 8:
+        raise StepwellError(
+            f"{device} has compute capability {major}.{minor}, and Stepwell needs 8.0 (Ampere) or later; "
+            "move the model to the CPU or to a newer GPU"
+        )
+    return ("sm_90", "sm_80") if (major, minor) == (9, 0) else ("sm_80",)

@@ -1,0 +1,175 @@
+"""From torch's symbolic ints to index expressions, and how each call finds their values."""
+
+from collections.abc import Callable, Iterable, Sequence
+from functools import lru_cache, reduce
+from operator import itemgetter
+from typing import Any
+
+import sympy
+import torch
+
+from stepwell.dialects.core.errors import StepwellError
+from stepwell.dialects.core.index import (
+    LARGEST_SIZE,
+    Index,
+    Symbol,
+    ceil_div,
+    lowest,
+    maximum,
+    minimum,
+    product,
+    total,
+)
+from stepwell.frontend.internals import expression_of, lower_bound, traced_value
+
+Reader = Callable[[Sequence[Any]], int]
+"""Finds one size among the arguments of a call."""
+
+_SHORT_FRACTION = 1 << 10
+"""A float with a numerator and denominator up to this multiplies any real size without rounding."""
+
+
+def _ints_in(example: Any) -> list[Any]:
+    if isinstance(example, torch.Tensor):
+        return [*example.shape, *(example.stride() if example.layout is torch.strided else ())]
+    return [example]
+
+
+def _reader(argument: int, example: Any, place: int) -> Reader:
+    if not isinstance(example, torch.Tensor):
+        return itemgetter(argument)
+    if place < (rank := example.dim()):
+        return lambda arguments: arguments[argument].size(place)
+    return lambda arguments: arguments[argument].stride(place - rank)
+
+
+class Sizes:
+    """The symbols of one graph. Translating a size never adds a guard."""
+
+    def __init__(self, inputs: Sequence[Any]) -> None:
+        self.parameters: list[Symbol] = []
+        """What the function takes: the sizes that are read, and then those that are derived from them."""
+        self.hints: dict[str, int] = {}
+        self._known: dict[Any, Index] = {}
+        self._readers: dict[Any, Reader] = {}
+        self._derived: list[Any] = []
+        self._witness: Any = None
+        found = [
+            (number, example, _reader(argument, example, place))
+            for argument, example in enumerate(inputs)
+            for place, number in enumerate(_ints_in(example))
+            if isinstance(number, torch.SymInt)
+        ]
+        # Bare symbols come first, and from ints if possible. A backward graph may get only `s // 2`.
+        found.sort(key=lambda f: (not expression_of(f[0]).is_Symbol, isinstance(f[1], torch.Tensor)))
+        for number, _, reader in found:
+            self._witness, expression = number, expression_of(number)
+            if expression not in self._known and expression.free_symbols - self._known.keys():
+                self._readers[expression] = reader
+                self._add_parameter(expression, traced_value(number))
+
+    def index(self, number: Any) -> Index:
+        """An int, a `torch.SymInt` or a sympy expression as an index."""
+        expression = expression_of(number)
+        if isinstance(expression, int | sympy.Integer):
+            return int(expression)
+        if expression not in self._known:
+            translated = self._translate(expression)
+            self._known[expression] = self._derive(expression) if translated is None else translated
+        return self._known[expression]
+
+    def shape(self, numbers: Iterable[Any]) -> tuple[Index, ...]:
+        return tuple(map(self.index, numbers))
+
+    def knows(self, number: Any) -> bool:
+        return bool(sympy.sympify(expression_of(number)).free_symbols <= self._known.keys())
+
+    def declare_new(self, examples: Iterable[Any]) -> tuple[Symbol, ...]:
+        """The symbols that first appear in an op's results, and so depend on its data."""
+        new = []
+        for number in (number for example in examples for number in _ints_in(example)):
+            if isinstance(number, torch.SymInt | torch.SymBool):
+                self._witness = number
+                for symbol in sorted(expression_of(number).free_symbols - self._known.keys(), key=str):
+                    if symbol.is_integer:
+                        new.append(self._declare(symbol))
+        return tuple(new)
+
+    def reader(self) -> Callable[[Sequence[Any]], list[int]]:
+        """From the arguments of a call to the values of `parameters`."""
+        readers, expressions, derived = list(self._readers.values()), list(self._readers), self._derived
+
+        def read(arguments: Sequence[Any]) -> list[int]:
+            return [reader(arguments) for reader in readers]
+
+        @lru_cache(maxsize=1024)
+        def complete(*sizes: int) -> list[int]:
+            values = dict(zip(expressions, map(sympy.Integer, sizes), strict=True))
+            return [*sizes, *(int(expression.xreplace(values)) for expression in derived)]
+
+        return (lambda arguments: complete(*read(arguments))) if derived else read
+
+    def _declare(self, expression: Any) -> Symbol:
+        low = lower_bound(expression, self._witness)
+        name = str(expression) if expression.is_Symbol else f"d{len(self.parameters)}"
+        symbol = Symbol(name, low=int(low) if isinstance(low, sympy.Integer) else -LARGEST_SIZE)
+        self._known[expression] = symbol
+        return symbol
+
+    def _add_parameter(self, expression: Any, hint: int | None) -> Symbol:
+        symbol = self._declare(expression)
+        self.parameters.append(symbol)
+        if hint is not None:
+            self.hints[symbol.name] = hint
+        return symbol
+
+    def _derive(self, expression: Any) -> Symbol:
+        """What an index cannot express, such as `int(0.7 * n)`, Python computes and passes as a size."""
+        if expression.xreplace(dict.fromkeys(self._readers, sympy.Integer(2))).free_symbols:
+            raise StepwellError(
+                f"the size {expression} depends on data in a way that Stepwell cannot express; "
+                "compute it outside the compiled function"
+            )
+        hints = {read: self.hints.get(str(self._known[read])) for read in self._readers}
+        hint = expression.xreplace({read: sympy.Integer(n) for read, n in hints.items() if n is not None})
+        self._derived.append(expression)
+        return self._add_parameter(expression, None if hint.free_symbols else int(hint))
+
+    def _translate(self, expression: Any) -> Index | None:
+        kind, parts = type(expression).__name__, expression.args
+        if kind in ("FloorToInt", "TruncToInt", "CeilToInt", "floor", "ceiling"):
+            return self._rounded(kind, parts[0])
+        if not all(part.is_integer for part in parts):
+            return None
+        match kind:
+            case "Add" | "Identity":
+                return total(self.shape(parts))
+            case "Mul":
+                return product(self.shape(parts))
+            case "Min" | "Max":
+                return reduce(minimum if kind == "Min" else maximum, self.shape(parts))
+            case "Pow" | "PowByNatural" if parts[1].is_Integer and parts[1] >= 0:
+                return product([self.index(parts[0])] * int(parts[1]))
+            case "FloorDiv" | "CleanDiv" | "Mod" | "PythonMod":
+                left, right = self.shape(parts)
+                # An index takes a symbolic divisor to be positive, which an int argument need not be.
+                if isinstance(right, int) or all(symbol.low >= 0 for symbol in right.symbols):
+                    return left // right if kind.endswith("Div") else left % right
+        return None
+
+    def _rounded(self, rounding: str, real: Any) -> Index | None:
+        fraction = self._fraction(real)
+        if fraction is None or (rounding == "TruncToInt" and lowest(fraction[0]) < 0):
+            return None
+        return ceil_div(*fraction) if rounding in ("CeilToInt", "ceiling") else fraction[0] // fraction[1]
+
+    def _fraction(self, real: Any) -> tuple[Index, Index] | None:
+        """`real` as a quotient of indices, where float arithmetic would come to the same."""
+        if type(real).__name__ == "IntTrueDiv" and lowest(divisor := self.index(real.args[1])) > 0:
+            return self.index(real.args[0]), divisor
+        scale, rest = real.as_coeff_Mul()
+        numerator, denominator = float(scale).as_integer_ratio()
+        whole = rest.args[0] if type(rest).__name__ == "ToFloat" else rest
+        if whole.is_integer and max(abs(numerator), denominator) <= _SHORT_FRACTION:
+            return self.index(whole) * numerator, denominator
+        return None
