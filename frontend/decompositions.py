@@ -1,10 +1,10 @@
 """The operators that are rewritten into others while tracing, and so need no lowering.
 
-An operator with a lowering is never decomposed: the lowering knows more, and it keeps eager's strides.
+torch's decomposition of an operator that has a lowering is not used: the lowering knows more, and it keeps
+eager's strides.
 """
 
-from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -13,51 +13,77 @@ from torch import Tensor
 from stepwell.frontend.aten import lowering_of
 from stepwell.frontend.internals import Decompositions, named_arguments, stock_decompositions
 
-_BEYOND_CORE = ("_batch_norm_no_update", "_batch_norm_with_update_functional", "batch_norm_backward")
+_BEYOND_CORE = (
+    *("_batch_norm_no_update", "_batch_norm_with_update_functional", "batch_norm_backward"),
+    *("as_strided_copy", "narrow_copy", "permute_copy", "unbind_copy", "view_copy"),
+    *("dist", "grid_sampler_2d", "ldexp", "tril_indices", "triu_indices", "upsample_bicubic2d"),
+    *("upsample_nearest1d", "upsample_nearest2d", "upsample_nearest3d"),
+)
 """Decompositions that torch has, but leaves out of its core set."""
 
-_FUSED_ATTENTION = ("flash_attention_for_cpu", "flash_attention", "efficient_attention", "cudnn_attention")
-
-torch.library.define(
-    "stepwell::attention_backward",
-    "(Tensor grad, Tensor query, Tensor key, Tensor value, Tensor output, Tensor log_mass, Tensor? bias, "
-    "SymInt? last_visible, float? scale) -> Tensor[]",
+_KERNELS = ("flash_attention_for_cpu", "flash_attention", "efficient_attention", "cudnn_attention")
+_ATTENTION = (
+    "Tensor query, Tensor key, Tensor value, Tensor? bias, SymInt? last_visible, float? scale, float p"
 )
 
 
-def _attention_gradients(grad: Tensor, query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> list[Tensor]:
-    bias = rest[2]
-    return [torch.empty_like(operand) for operand in (query, key, value, bias) if operand is not None]
+def _attention_results(query: Tensor, key: Tensor, value: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    wide = torch.promote_types(query.dtype, torch.float32)
+    return query.new_empty((*query.shape[:-1], value.shape[-1])), query.new_empty(
+        query.shape[:-1], dtype=wide
+    )
 
 
+def _attention_gradients(*arguments: Any) -> list[Tensor]:
+    return [torch.empty_like(operand) for operand in arguments[:4] if operand is not None]
+
+
+torch.library.define("stepwell::attention_with_dropout", f"({_ATTENTION}, Tensor seed) -> (Tensor, Tensor)")
+torch.library.register_fake("stepwell::attention_with_dropout", _attention_results)
+torch.library.define(
+    "stepwell::attention_backward",
+    f"({_ATTENTION}, Tensor? seed, Tensor grad, Tensor output, Tensor log_mass) -> Tensor[]",
+)
 torch.library.register_fake("stepwell::attention_backward", _attention_gradients)
 
 
-def _attention_backward(kernel: str) -> tuple[Any, Callable[..., Any]]:
-    """One operator for all four kernels. It takes none of their random state, so none is saved."""
-    operator = getattr(torch.ops.aten, f"_scaled_dot_product_{kernel}_backward").default
+def _attention_arguments(kernel: str, given: dict[str, Any]) -> tuple[Any, ...]:
+    query, key = given["query"], given["key"]
+    bias = given.get("attn_mask", given.get("attn_bias"))
+    last_visible = key.shape[-2] - query.shape[-2] if kernel == "flash_attention" else 0
+    limit = last_visible if given["is_causal"] else None
+    return query, key, given["value"], bias, limit, given["scale"], given["dropout_p"]
 
-    def decompose(*args: Any, **kwargs: Any) -> Any:
-        given = named_arguments(operator, args, kwargs)
-        if given["dropout_p"] != 0:
-            return NotImplemented
-        grad, query, key, value = args[:4]
-        last_visible = key.shape[-2] - query.shape[-2] if kernel == "flash_attention" else 0
-        gradients = torch.ops.stepwell.attention_backward(
-            *(grad, query, key, value, given["out"], given["logsumexp"]),
-            given.get("attn_mask", given.get("attn_bias")),
-            last_visible if given["is_causal"] else None,
-            given["scale"],
-        )
-        if "grad_input_mask" not in given:
-            return tuple(gradients[:3])
-        return *gradients[:3], gradients[3] if given["grad_input_mask"][3] and gradients[3:] else None
 
-    return operator, decompose
+def _attention_forward(kernel: str, operator: Any, *args: Any, **kwargs: Any) -> Any:
+    """With dropout, our own seed takes the place of the kernel's, and so reaches the backward pass."""
+    given = named_arguments(operator, args, kwargs)
+    if given["dropout_p"] == 0:
+        return NotImplemented
+    usual, *rest = operator(**{**given, "dropout_p": 0.0})
+    seed = torch.randint(1 << 62, (2,), device=usual.device)
+    output, rest[0] = torch.ops.stepwell.attention_with_dropout(*_attention_arguments(kernel, given), seed)
+    rest[1 if kernel == "efficient_attention" else 5] = seed
+    return torch.ops.aten.copy(usual.new_empty_strided(usual.shape, usual.stride()), output), *rest
+
+
+def _attention_backward(kernel: str, operator: Any, *args: Any, **kwargs: Any) -> Any:
+    """One operator for all four kernels. It takes none of their bookkeeping, so none is saved."""
+    given = named_arguments(operator, args, kwargs)
+    seed = given["philox_seed"] if given["dropout_p"] else None
+    saved = seed, args[0], given["out"], given["logsumexp"]
+    gradients = torch.ops.stepwell.attention_backward(*_attention_arguments(kernel, given), *saved)
+    if "grad_input_mask" not in given:
+        return tuple(gradients[:3])
+    return *gradients[:3], gradients[3] if given["grad_input_mask"][3] and gradients[3:] else None
 
 
 @cache
 def decompositions() -> Decompositions:
     stock = stock_decompositions(_BEYOND_CORE)
-    kept = {operator: rule for operator, rule in stock.items() if lowering_of(operator) is None}
-    return kept | dict(map(_attention_backward, _FUSED_ATTENTION))
+    table = {operator: rule for operator, rule in stock.items() if lowering_of(operator) is None}
+    for kernel in _KERNELS:
+        for suffix, rule in (("", _attention_forward), ("_backward", _attention_backward)):
+            operator = getattr(torch.ops.aten, f"_scaled_dot_product_{kernel}{suffix}").default
+            table[operator] = partial(rule, kernel, operator)
+    return table

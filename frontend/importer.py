@@ -162,7 +162,8 @@ class _Importer:
         for result, is_wanted in zip(examples, wanted, strict=True):
             if is_wanted:
                 b.require_representable(result)
-        if not is_list and wanted[0] and b.type.numel == 0:
+        is_empty = not is_list and wanted[0] and b.type.numel == 0
+        if is_empty and not new_sizes and self.sizes.knows(example.storage_offset()):
             return b.full(0, b.dtype, b.shape)
         returned = lowering(b, node)
         if b.unread_sizes:

@@ -5,20 +5,21 @@ input of an ATen call. The first tensor of its storage is materialised once, and
 """
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from operator import getitem
 from typing import Any
 
 import torch
 from torch import fx
 
-from stepwell.dialects.core.index import Symbol
+from stepwell.dialects.core.index import Index, Symbol
 from stepwell.dialects.core.ir import Block, Value
 from stepwell.dialects.core.types import DType, Tensor, Type
 from stepwell.dialects.graph.builder import GraphBuilder
 from stepwell.dialects.graph.ops import Materialize
 from stepwell.dialects.host.calls import TORCH
 from stepwell.dialects.host.ops import Alias, Call, Opaque, is_in_memory
-from stepwell.dialects.scalar.ops import Constant, constant_of
+from stepwell.dialects.scalar.ops import Constant, Elementwise, IndexValue
 from stepwell.frontend.internals import expression_of, leaves, share_storage
 from stepwell.frontend.sizes import Sizes
 
@@ -86,6 +87,19 @@ class Memory:
             return buffer
         return self._builder.emit(Alias(buffer, type, self.sizes.index(offset)))
 
+    def fills_storage(self, node: fx.Node) -> bool:
+        example = example_of(node)
+        own = self.sizes.index(example.numel()) * example.element_size()
+        stored = example.untyped_storage().nbytes()
+        return self.sizes.knows(stored) and self.sizes.index(stored) == own
+
+    def place_view(self, node: fx.Node, dim: int, start: Index) -> None:
+        """torch only names the offset of a view whose `start` depends on data. This gives it a value."""
+        view, base = example_of(node), example_of(node.all_input_nodes[0])
+        if not self.sizes.knows(view.storage_offset()) and self.sizes.knows(base.storage_offset()):
+            offset, stride = self.sizes.shape([base.storage_offset(), base.stride(dim)])
+            self.sizes.define(view.storage_offset(), offset + start * stride)
+
     def _owner(self, node: fx.Node) -> fx.Node:
         view = example_of(node)
         for source in (node.all_input_nodes[0] if node.target is getitem else node).all_input_nodes:
@@ -105,13 +119,23 @@ class Memory:
         """`x` on the CPU or on the GPU."""
         if x.tensor.on_host == on_host:
             return x
-        type = Tensor(x.dtype, x.shape, on_host=on_host)
-        if (constant := constant_of(x)) is not None:
-            return self._builder.emit(Constant(constant, type))
         if x not in self._moved:
-            arguments = f"input[0], device=device({'cpu' if on_host else str(self.device)!r})"
-            self._moved[x] = self._call("_to_copy", [self.stored(x)], type.contiguous(), arguments)
+            self._moved[x] = self._on_other_device(x, Tensor(x.dtype, x.shape, on_host=on_host))
         return self._moved[x]
+
+    def _on_other_device(self, x: Value, type: Tensor) -> Value:
+        """A transfer interrupts the kernels, so an argument's comes ahead of them all. Arithmetic on
+        Python floats, which arrive as CPU tensors, is repeated on the GPU and needs no more transfers."""
+        if isinstance(x.op, Constant | IndexValue):
+            return self._builder.emit(replace(x.op, type=type))
+        if isinstance(x.op, Elementwise) and not x.rank and not type.on_host:
+            return self._builder.emit(x.op.clone({part: self.moved(part, False) for part in x.op.operands}))
+        arguments = f"input[0], device=device({'cpu' if type.on_host else str(self.device)!r})"
+        copy = self._call("_to_copy", [self.stored(x)], type.contiguous(), arguments)
+        body = self._builder.block
+        if x.op is None and copy.op is not None and copy.op is not body.first:
+            body.insert(copy.op, body.first)
+        return copy
 
     def to_python(self, x: Value, binds: tuple[Symbol, ...] = ()) -> Value:
         """The only element of `x` as a Python number, which may become the value of a size."""

@@ -82,7 +82,12 @@ class Sizes:
         return tuple(map(self.index, numbers))
 
     def knows(self, number: Any) -> bool:
-        return bool(sympy.sympify(expression_of(number)).free_symbols <= self._known.keys())
+        expression = expression_of(number)
+        return isinstance(expression, int) or bool(expression.free_symbols <= self._known.keys())
+
+    def define(self, number: torch.SymInt, index: Index) -> None:
+        """Say what a symbol stands for, where torch made it up for lack of a formula."""
+        self._known[expression_of(number)] = index
 
     def declare_new(self, examples: Iterable[Any]) -> tuple[Symbol, ...]:
         """The symbols that first appear in an op's results, and so depend on its data."""
@@ -139,6 +144,8 @@ class Sizes:
         kind, parts = type(expression).__name__, expression.args
         if kind in ("FloorToInt", "TruncToInt", "CeilToInt", "floor", "ceiling"):
             return self._rounded(kind, parts[0])
+        if kind == "Piecewise":
+            return self._first_that_holds(parts)
         if not all(part.is_integer for part in parts):
             return None
         match kind:
@@ -156,6 +163,27 @@ class Sizes:
                 if isinstance(right, int) or all(symbol.low >= 0 for symbol in right.symbols):
                     return left // right if kind.endswith("Div") else left % right
         return None
+
+    def _first_that_holds(self, cases: Sequence[Any]) -> Index | None:
+        result: Index = 0
+        for value, condition in reversed(cases):
+            if (holds := self._indicator(condition)) is None:
+                return None
+            result += holds * (self.index(value) - result)
+        return result
+
+    def _indicator(self, condition: Any) -> Index | None:
+        """1 where the condition holds, and else 0."""
+        if condition.is_Relational and all(side.is_integer for side in condition.args):
+            gap = self.index(condition.lhs - condition.rhs)
+            above, below = (minimum(maximum(distance, 0), 1) for distance in (gap, -gap))
+            cases = {">": above, "<": below, ">=": 1 - below, "<=": 1 - above, "!=": above + below}
+            return cases.get(condition.rel_op, 1 - above - below)
+        if isinstance(condition, sympy.And | sympy.Or):
+            parts = [part for part in map(self._indicator, condition.args) if part is not None]
+            if len(parts) == len(condition.args):
+                return reduce(minimum if isinstance(condition, sympy.And) else maximum, parts)
+        return 1 if condition is sympy.true else None
 
     def _rounded(self, rounding: str, real: Any) -> Index | None:
         fraction = self._fraction(real)

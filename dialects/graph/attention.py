@@ -1,14 +1,18 @@
-"""Rewrites of attention."""
+"""Rewrites that find attention where it is written out, and its mask where that is a bias."""
 
 import math
+from dataclasses import dataclass, replace
+from typing import TypeGuard
 
-from stepwell.dialects.core.ir import Value
+from stepwell.dialects.core.index import highest
+from stepwell.dialects.core.ir import Op, Value
 from stepwell.dialects.core.rewriter import Rules
-from stepwell.dialects.graph.algebra import Attention
+from stepwell.dialects.core.types import DType
+from stepwell.dialects.graph.algebra import Attention, Matmul, Softmax
 from stepwell.dialects.graph.builder import GraphBuilder
 from stepwell.dialects.graph.canonicalize import uniform_constant
-from stepwell.dialects.graph.movement import View
-from stepwell.dialects.scalar.ops import Cast, applied
+from stepwell.dialects.graph.movement import Reshape, View
+from stepwell.dialects.scalar.ops import Apply, Cast, applied
 
 find_masks = Rules(GraphBuilder)
 
@@ -46,3 +50,98 @@ def bias_to_mask(op: Attention, b: GraphBuilder) -> tuple[Value, ...] | None:
 @find_masks.rule(Attention)
 def drop_full_mask(op: Attention, b: GraphBuilder) -> tuple[Value, ...] | None:
     return _with(op, b, op.bias, None) if op.mask and uniform_constant(op.mask) else None
+
+
+recognize_attention = Rules(GraphBuilder)
+
+_WIDEST_HEAD = 256
+"""A fused kernel keeps whole rows of its operands on chip. Wider ones are better left as two matmuls."""
+
+
+@dataclass(frozen=True)
+class _Scores:
+    """`query @ keys * scale + bias`, and -inf where `mask` does not hold."""
+
+    query: Value
+    keys: Value
+    scale: Value
+    bias: Value | None = None
+    mask: Value | None = None
+
+
+def _keeps_matrices(op: Op | None) -> TypeGuard[Reshape]:
+    return isinstance(op, Reshape) and op.x.rank >= 2 and op.x.shape[-2:] == op.result.shape[-2:]
+
+
+def _rebatched(x: Value, like: Value, b: GraphBuilder) -> Value:
+    return b.reshape(x, like.shape[:-2] + x.shape[-2:])
+
+
+def _as_scores(x: Value, dtype: DType, b: GraphBuilder) -> _Scores | None:
+    """`x` as the scores of operands of `dtype`, if nothing else needs `x` or the steps towards it.
+
+    Rounding to `dtype` on the way is dropped: attention is free to keep its scores wide.
+    """
+    op = x.op
+    if len(x.users) > 1 or x.dtype not in (dtype, dtype.widened):
+        return None
+    if isinstance(op, Matmul) and op.a.dtype is dtype and highest(op.a.shape[-1]) <= _WIDEST_HEAD:
+        return _Scores(op.a, op.b, b.constant(1, x.dtype, x))
+    if isinstance(op, Cast):
+        return _as_scores(op.x, dtype, b)
+    if _keeps_matrices(op) and (inner := _as_scores(op.x, dtype, b)):
+        bias, mask = (
+            term and b.reshape(b.broadcast(term, op.x.shape), x.shape) for term in (inner.bias, inner.mask)
+        )
+        return _Scores(_rebatched(inner.query, x, b), _rebatched(inner.keys, x, b), inner.scale, bias, mask)
+    if isinstance(op, Apply) and len(set(op.inputs)) == len(op.inputs):
+        for place, operand in enumerate(op.inputs):
+            if _may_follow_scores(op, place) and (inner := _as_scores(operand, dtype, b)):
+                return _followed_by(inner, op, place, b)
+    return None
+
+
+def _may_follow_scores(op: Apply, place: int) -> bool:
+    """Whether `op` scales, biases or masks its operand at `place`."""
+    if op.function == "select":
+        return place > 0 and uniform_constant(op.inputs[3 - place]) == -math.inf
+    if op.function == "mul" or (op.function == "div" and place == 0):
+        return op.inputs[1 - place].rank == 0
+    return op.function == "add"
+
+
+def _followed_by(scores: _Scores, op: Apply, place: int, b: GraphBuilder) -> _Scores | None:
+    if op.function == "select":
+        mask = op.inputs[0] if place == 1 else b.apply("not", op.inputs[0])
+        return replace(scores, mask=b.apply("and", scores.mask, mask) if scores.mask else mask)
+    other = op.inputs[1 - place]
+    if op.function == "add":
+        return replace(scores, bias=b.apply("add", scores.bias, other) if scores.bias else other)
+    if scores.mask and not 0 < (uniform_constant(other) or 0) < math.inf:
+        return None  # only a positive factor leaves -inf as it is
+    bias = scores.bias and b.apply(op.function, scores.bias, other)
+    return replace(scores, scale=b.apply(op.function, scores.scale, other), bias=bias)
+
+
+def _softmax_behind(weights: Value, dtype: DType) -> Softmax | None:
+    op = weights.op
+    if len(weights.users) > 1 or weights.dtype not in (dtype, dtype.widened):
+        return None
+    if isinstance(op, Cast) or _keeps_matrices(op):
+        return _softmax_behind(op.x, dtype)
+    return op if isinstance(op, Softmax) and op.dim == weights.rank - 1 else None
+
+
+@recognize_attention.rule(Matmul)
+def fuse_weighted_sum(op: Matmul, b: GraphBuilder) -> Value | None:
+    """`softmax(scores) @ value`, as a model writes it out."""
+    softmax = _softmax_behind(op.a, op.a.dtype)
+    if softmax is None or op.a is op.b or highest(op.b.shape[-1]) > _WIDEST_HEAD:
+        return None
+    scores = _as_scores(softmax.x, op.a.dtype, b)
+    if scores is None:
+        return None
+    operands = scores.query, b.swap(scores.keys), _rebatched(op.b, softmax.x, b), scores.scale
+    bias, mask = (term and b.broadcast(term, softmax.x.shape) for term in (scores.bias, scores.mask))
+    fused = Attention(*operands, bias, mask, empty_rows_are_zero=softmax.empty_rows_are_zero)
+    return b.reshape(b.insert(fused).results[0], op.result.shape)

@@ -6,7 +6,7 @@ from stepwell.dialects.core.ir import Block
 from stepwell.dialects.core.passes import Pass, PassManager
 from stepwell.dialects.core.rewriter import merge_common_subexpressions, remove_dead_code
 from stepwell.dialects.core.text import Module
-from stepwell.dialects.graph.attention import find_masks
+from stepwell.dialects.graph.attention import find_masks, recognize_attention
 from stepwell.dialects.graph.canonicalize import canonicalize
 from stepwell.dialects.graph.ops import Func
 
@@ -24,7 +24,13 @@ PASSES: PassManager[Module] = PassManager(
     "graph",
     [
         Pass("canonicalize", _on_functions(canonicalize)),
-        Pass("find_masks", _on_functions(find_masks, canonicalize), after=("canonicalize",)),
+        # Dead ops would count as users of the scores.
+        Pass(
+            "recognize_attention",
+            _on_functions(remove_dead_code, recognize_attention, canonicalize),
+            after=("canonicalize",),
+        ),
+        Pass("find_masks", _on_functions(find_masks, canonicalize), after=("recognize_attention",)),
         Pass("cse", _on_functions(merge_common_subexpressions), after=("find_masks",)),
         Pass("dead_code", _on_functions(remove_dead_code), after=("cse",)),
     ],

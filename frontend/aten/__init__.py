@@ -7,6 +7,7 @@ from stepwell.frontend.aten import (  # noqa: F401  (importing a family fills th
     indexing,
     linear,
     norms,
+    ordering,
     pointwise,
     pooling,
     random,

@@ -1,11 +1,14 @@
 """Scaled dot-product attention, whichever of torch's four fused kernels was traced."""
 
+import math
 from collections.abc import Sequence
 
 from stepwell.dialects.core.ir import Value
 from stepwell.dialects.core.types import DType, Shape, Tensor
 from stepwell.dialects.graph.algebra import Attention
-from stepwell.frontend.aten.builder import Number, OpBuilder, Unsupported
+from stepwell.dialects.scalar.functions import Combiner
+from stepwell.frontend.aten.builder import Number, OpBuilder
+from stepwell.frontend.aten.random import repeatable_dropout
 from stepwell.frontend.aten.table import lowers
 
 
@@ -32,8 +35,12 @@ def _scale(b: OpBuilder, query: Value, scale: Number | None) -> Value:
 
 def _bias(b: OpBuilder, bias: Value, dtype: DType) -> Value:
     if bias.dtype is DType.BOOL:
-        return b.where(bias, b.full(0, dtype), float("-inf"))
+        return b.where(bias, b.full(0, dtype), -math.inf)
     return b.cast(bias, dtype)
+
+
+def _visible(b: OpBuilder, query: Value, key: Value, last_visible: Number) -> Value:
+    return b.apply("le", b.iota(key.shape[-2]), b.add(b.iota(query.shape[-2], 1), last_visible))
 
 
 @lowers("_scaled_dot_product_flash_attention_for_cpu")
@@ -44,15 +51,12 @@ def attention(
     key: Value,
     value: Value,
     *,
-    dropout_p: float,
     is_causal: bool,
     scale: Number | None,
     attn_mask: Value | None = None,
     attn_bias: Value | None = None,
 ) -> tuple[Value, Value]:
-    """The results after the second serve dropout and ragged batches, and nothing reads them."""
-    if dropout_p != 0:
-        raise Unsupported("it has dropout")
+    """Tracing has rewritten the calls that have dropout, and nothing reads a result after the second."""
     key, value = _keys_and_values(b, query, key, value)
     if bias := attn_mask or attn_bias:
         bias = b.broadcast(_bias(b, bias, query.dtype.widened), (*query.shape[:-1], key.shape[-2]))
@@ -75,53 +79,79 @@ def flash_attention(
     query: Value,
     key: Value,
     value: Value,
-    dropout_p: float,
-    is_causal: bool,
     *,
+    is_causal: bool,
     scale: Number | None,
 ) -> tuple[Value, Value]:
     """This kernel lines the last query up with the last key, and the others the first with the first."""
-    rows, keys = query.shape[-2], key.shape[-2]
     mask = None
-    if is_causal and rows != keys:
-        is_causal, mask = False, b.apply("le", b.iota(keys), b.add(b.iota(rows, 1), keys - rows))
-    return attention(
-        b, query, key, value, dropout_p=dropout_p, is_causal=is_causal, scale=scale, attn_mask=mask
-    )
+    if is_causal and (surplus := key.shape[-2] - query.shape[-2]) != 0:
+        is_causal, mask = False, _visible(b, query, key, surplus)
+    return attention(b, query, key, value, is_causal=is_causal, scale=scale, attn_mask=mask)
+
+
+def _scores(
+    b: OpBuilder, query: Value, key: Value, bias: Value | None, last_visible: Number | None, factor: Value
+) -> Value:
+    """Row `i` sees the keys up to `i + last_visible`."""
+    scores = b.mul(b.matmul(query, b.swap(key)), factor)
+    if bias:
+        scores = b.add(scores, _bias(b, bias, scores.dtype))
+    if last_visible is None:
+        return scores
+    return b.where(_visible(b, query, key, last_visible), scores, -math.inf)
+
+
+@lowers("stepwell:attention_with_dropout")
+def attention_with_dropout(
+    b: OpBuilder,
+    query: Value,
+    key: Value,
+    value: Value,
+    bias: Value | None,
+    last_visible: Number | None,
+    scale: Number | None,
+    p: float,
+    seed: Value,
+) -> tuple[Value, Value]:
+    key, value = _keys_and_values(b, query, key, value)
+    scores, last = _scores(b, query, key, bias, last_visible, _scale(b, query, scale)), query.rank - 1
+    peak = b.reduce(Combiner.MAX, scores, [last])
+    log_mass = b.add(peak, b.apply("log", b.sum(b.apply("exp", b.sub(scores, peak)), [last])))
+    log_mass = b.where(b.equal(peak, -math.inf), 0, log_mass)
+    weights = repeatable_dropout(b, b.apply("exp", b.sub(scores, log_mass)), p, seed)
+    return b.matmul(b.cast(weights, query.dtype), value), b.reshape(log_mass, query.shape[:-1])
 
 
 @lowers("stepwell:attention_backward")
 def attention_backward(
     b: OpBuilder,
-    grad: Value,
     query: Value,
     key: Value,
     value: Value,
-    output: Value,
-    log_mass: Value,
     bias: Value | None,
     last_visible: Number | None,
     scale: Number | None,
+    p: float,
+    seed: Value | None,
+    grad: Value,
+    output: Value,
+    log_mass: Value,
 ) -> Sequence[Value]:
-    """Recomputes the weights from the saved log of each row's mass. Row `i` sees the keys up to
-    `i + last_visible`."""
+    """Recomputes the weights from the saved log of each row's mass."""
     key, value = _keys_and_values(b, query, key, value)
     factor, last = _scale(b, query, scale), query.rank - 1
-    scores = b.mul(b.matmul(query, b.swap(key)), factor)
-    if bias:
-        scores = b.add(scores, _bias(b, bias, scores.dtype))
+    scores = _scores(b, query, key, bias, last_visible, factor)
     log_mass = b.reshape(b.slice(log_mass, last - 1, 0, query.shape[-2]), (*query.shape[:-1], 1))
     weights = b.apply("exp", b.sub(scores, b.cast(log_mass, scores.dtype)))
-    if last_visible is not None:
-        visible = b.apply("le", b.iota(key.shape[-2]), b.add(b.iota(query.shape[-2], 1), last_visible))
-        weights = b.where(visible, weights, 0)
     expected = b.sum(b.mul(b.widen(grad), b.widen(output)), [last])
-    score_grad = b.mul(weights, b.sub(b.matmul(grad, b.swap(value)), expected))
+    weight_grad = repeatable_dropout(b, b.matmul(grad, b.swap(value)), p, seed)
+    score_grad = b.mul(weights, b.sub(weight_grad, expected))
     narrow = b.cast(score_grad, query.dtype)
     gradients = (
         b.mul(b.matmul(narrow, key), factor),
         b.mul(b.matmul(b.swap(narrow), query), factor),
-        b.matmul(b.swap(b.cast(weights, query.dtype)), grad),
+        b.matmul(b.swap(b.cast(repeatable_dropout(b, weights, p, seed), query.dtype)), grad),
         score_grad,
     )
     return [

@@ -4,16 +4,23 @@ import torch
 
 from stepwell.dialects.core.ir import Value
 from stepwell.dialects.core.types import DType
-from stepwell.frontend.aten.builder import Number, OpBuilder, Operand
+from stepwell.frontend.aten.builder import Number, OpBuilder, Operand, Unsupported
 from stepwell.frontend.aten.table import lowers
 from stepwell.frontend.internals import expression_of
 from stepwell.frontend.memory import example_of
 
 
 @lowers("zeros", "zeros_like", "new_zeros", "zero", "_efficientzerotensor")
-@lowers("empty", "empty_like", "new_empty", "empty_strided", "new_empty_strided", "empty_permuted")
+@lowers("empty", "empty_like", "new_empty", "empty_permuted")
 def zeros(b: OpBuilder) -> Value:
     return b.full(0, b.dtype)
+
+
+@lowers("empty_strided", "new_empty_strided")
+def empty_strided(b: OpBuilder) -> Value:
+    if any(stride == 0 and size != 1 for size, stride in zip(b.shape, b.type.strides or (), strict=True)):
+        raise Unsupported("its elements overlap")
+    return zeros(b)
 
 
 @lowers("ones", "ones_like", "new_ones")

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from stepwell.dialects.core.index import Index
+from stepwell.dialects.core.index import Index, maximum
 from stepwell.dialects.core.ir import Value
 from stepwell.dialects.core.types import DType, Shape, row_major_strides
 from stepwell.dialects.graph.algebra import Scan
@@ -128,6 +128,8 @@ def _merged(b: OpBuilder, x: Value, dim: int, mask: Value) -> Value:
 @lowers("nonzero")
 def nonzero(b: OpBuilder, x: Value) -> Value:
     positions = _set_positions(b, b.cast(x, DType.BOOL), b.shape[0])
+    if not x.rank:
+        return b.full(0, DType.I64)
     steps = zip(row_major_strides(x.shape), x.shape, strict=True)
     return b.concat([b.unsqueeze(b.apply("rem", b.div(positions, s), size), 1) for s, size in steps], 1)
 
@@ -219,6 +221,41 @@ def index_reduce(
     b: OpBuilder, x: Value, dim: int, indices: Value, source: Value, reduction: str, *, include_self: bool
 ) -> Value:
     return by_slice(b, x, dim, _with_a_dim(b, indices)).reduce(x, source, reduction, include_self)
+
+
+@lowers("put")
+def put(b: OpBuilder, x: Value, indices: Value, source: Value, accumulate: bool) -> Value:
+    flat = b.reshape(x, (x.tensor.numel,))
+    return b.reshape(index_put(b, flat, [indices], b.reshape(source, indices.shape), accumulate), x.shape)
+
+
+@lowers("diagonal_scatter")
+def diagonal_scatter(b: OpBuilder, x: Value, source: Value, offset: Index, first: int, second: int) -> Value:
+    steps, last = b.iota(source.shape[-1]), source.rank - 1
+    moved = {
+        dim_of(x, first): b.add(steps, maximum(-offset, 0)),
+        dim_of(x, second): b.add(steps, maximum(offset, 0)),
+    }
+    others = iter(range(last))
+    dims = [None if dim in moved else next(others) for dim in range(x.rank)]
+    return Selection(b, source.shape, [moved[dim] for dim in sorted(moved)], dims).write(x, source)
+
+
+@lowers("as_strided_scatter")
+def as_strided_scatter(
+    b: OpBuilder,
+    x: Value,
+    source: Value,
+    shape: Sequence[Index],
+    strides: Sequence[Index],
+    offset: Index | None,
+) -> Value:
+    if b.type.strides != row_major_strides(x.shape) or not b.memory.fills_storage(b.node):
+        raise Unsupported("the tensor that it writes to is not contiguous")
+    flat, places = b.reshape(x, (x.tensor.numel,)), b.operand(offset or 0, DType.I64)
+    for dim, stride in enumerate(strides):
+        places = b.add(places, b.mul(b.positions(tuple(shape), dim), stride))
+    return b.reshape(by_slice(b, flat, 0, places).write(flat, source), x.shape)
 
 
 @lowers("gather")

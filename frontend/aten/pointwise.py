@@ -182,6 +182,12 @@ def signbit(b: OpBuilder, x: Value) -> Value:
     return b.less(b.apply("copysign", 1, b.widen(x)) if x.dtype.is_float else x, 0)
 
 
+@lowers("angle")
+def angle(b: OpBuilder, x: Value) -> Value:
+    x = b.opmath(x)
+    return b.where(b.is_nan(x), x, b.mul(b.cast(b.less(x, 0), x.dtype), math.pi))
+
+
 @lowers("round.decimals")
 def round_to_decimals(b: OpBuilder, x: Value, *, decimals: int) -> Value:
     shift, unshift = (b.mul, b.div) if decimals >= 0 else (b.div, b.mul)

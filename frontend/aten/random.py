@@ -6,11 +6,13 @@ that seed, the op and the element's position, so a kernel may compute them in an
 
 import math
 
-from stepwell.dialects.core.index import Index
+from stepwell.dialects.core.index import Index, product
 from stepwell.dialects.core.ir import Value
-from stepwell.dialects.core.types import DType, Tensor
+from stepwell.dialects.core.types import DType, Shape, Tensor
 from stepwell.dialects.host.ops import Call
+from stepwell.dialects.scalar.functions import Fault
 from stepwell.frontend.aten.builder import Number, OpBuilder, Operand
+from stepwell.frontend.aten.ordering import first_in_order, sort_keys
 from stepwell.frontend.aten.table import lowers
 
 _ROUNDS, _MULTIPLIER, _KEY_STEP = 10, 0xD256D193, 0x9E3779B9
@@ -48,55 +50,74 @@ def _seed(b: OpBuilder) -> Value:
     return b.state.seeds[b.on_host]
 
 
-def _words(b: OpBuilder) -> tuple[Value, Value]:
-    key, first = (b.select(_seed(b), 0, place) for place in (0, 1))
-    first = b.add(first, b.state.draws * _COUNTERS_PER_OP)
+def _words(b: OpBuilder, seed: Value, stream: int, shape: Shape) -> tuple[Value, Value]:
+    key, first = (
+        b.cast(b.select(seed, 0, 0), DType.I32),
+        b.add(b.select(seed, 0, 1), stream * _COUNTERS_PER_OP),
+    )
+    return _philox(b, b.add(b.reshape(b.iota(product(shape)), shape), first), key)
+
+
+def _fresh_words(b: OpBuilder, shape: Shape) -> tuple[Value, Value]:
     b.state.draws += 1
-    return _philox(b, b.add(b.reshape(b.iota(b.type.numel), b.shape), first), b.cast(key, DType.I32))
+    return _words(b, _seed(b), b.state.draws, shape)
 
 
-def _bits(b: OpBuilder, count: int) -> Value:
+def _survivors(b: OpBuilder, word: Value, p: float) -> Value:
+    return b.apply("le", round(p * (1 << _WORD)), _unsigned(b, word))
+
+
+def _thinned(b: OpBuilder, x: Value, kept: Value, p: float) -> Value:
+    return b.mul(b.mul(x, b.cast(kept, x.dtype)), 1 / (1 - p) if p < 1 else 0)
+
+
+def repeatable_dropout(b: OpBuilder, x: Value, p: float, seed: Value | None) -> Value:
+    """Drops the same elements wherever it is given the same seed, and none without one."""
+    return _thinned(b, x, _survivors(b, _words(b, seed, 0, x.shape)[0], p), p) if seed else x
+
+
+def _bits(b: OpBuilder, shape: Shape, count: int) -> Value:
     """Integers below `2 ** count`."""
-    left, right = _words(b)
+    left, right = _fresh_words(b, shape)
     if count >= _WORD:
         left = b.apply("or", b.apply("shl", b.cast(left, DType.I64), _WORD), _unsigned(b, right))
     return b.apply("and", left, (1 << count) - 1)
 
 
-def _unit(b: OpBuilder, dtype: DType) -> Value:
+def _unit(b: OpBuilder, shape: Shape, dtype: DType) -> Value:
     """Uniform in [0, 1), and exact in `dtype`, so that rounding to it never gives 1."""
     count = _SIGNIFICAND_BITS.get(dtype, _SIGNIFICAND_BITS[DType.F32])
-    bits = _bits(b, count)
+    bits = _bits(b, shape, count)
     return b.mul(b.cast(bits, DType.F64 if dtype is DType.F64 else DType.F32), 2.0**-count)
 
 
-def _open_unit(b: OpBuilder, dtype: DType) -> Value:
+def _open_unit(b: OpBuilder, shape: Shape, dtype: DType) -> Value:
     """Uniform in (0, 1), which has a logarithm."""
-    return b.apply("max", _unit(b, dtype.widened), 2.0 ** -(_SIGNIFICAND_BITS[dtype.widened] + 1))
+    return b.apply("max", _unit(b, shape, dtype.widened), 2.0 ** -(_SIGNIFICAND_BITS[dtype.widened] + 1))
 
 
 @lowers("rand", "rand_like")
 def rand(b: OpBuilder) -> Value:
-    return _unit(b, b.dtype)
+    return _unit(b, b.shape, b.dtype)
 
 
 @lowers("uniform")
 def uniform(b: OpBuilder, _: Value, low: Number, high: Number) -> Value:
     start, end = b.rounded(low, b.dtype), b.rounded(high, b.dtype)
-    drawn = b.rounded(b.add(b.mul(_unit(b, b.dtype), b.sub(end, start)), start), b.dtype)
+    drawn = b.rounded(b.add(b.mul(_unit(b, b.shape, b.dtype), b.sub(end, start)), start), b.dtype)
     return b.where(b.equal(drawn, end), start, drawn)
 
 
 @lowers("randint", "randint_like")
 def randint(b: OpBuilder, *, low: Index = 0, high: Operand) -> Value:
-    return b.add(b.apply("rem", _bits(b, 63), b.sub(b.operand(high, DType.I64), low)), low)
+    return b.add(b.apply("rem", _bits(b, b.shape, 63), b.sub(b.operand(high, DType.I64), low)), low)
 
 
 @lowers("randn", "randn_like")
 def randn(b: OpBuilder) -> Value:
     """The Box-Muller transform."""
-    radius = b.apply("sqrt", b.mul(b.apply("log", _open_unit(b, b.dtype)), -2))
-    return b.mul(radius, b.apply("cos", b.mul(_unit(b, b.dtype.widened), 2 * math.pi)))
+    radius = b.apply("sqrt", b.mul(b.apply("log", _open_unit(b, b.shape, b.dtype)), -2))
+    return b.mul(radius, b.apply("cos", b.mul(_unit(b, b.shape, b.dtype.widened), 2 * math.pi)))
 
 
 @lowers("normal", "normal_functional")
@@ -111,23 +132,25 @@ def log_normal(b: OpBuilder, *, mean: Number, std: Number) -> Value:
 
 @lowers("exponential")
 def exponential(b: OpBuilder, *, lambd: Number) -> Value:
-    return b.div(b.apply("neg", b.apply("log", _open_unit(b, b.dtype))), lambd)
+    return b.div(b.apply("neg", b.apply("log", _open_unit(b, b.shape, b.dtype))), lambd)
 
 
 @lowers("cauchy")
 def cauchy(b: OpBuilder, *, median: Number, sigma: Number) -> Value:
-    return b.add(b.mul(b.apply("tan", b.mul(b.sub(_open_unit(b, b.dtype), 0.5), math.pi)), sigma), median)
+    return b.add(
+        b.mul(b.apply("tan", b.mul(b.sub(_open_unit(b, b.shape, b.dtype), 0.5), math.pi)), sigma), median
+    )
 
 
 @lowers("geometric")
 def geometric(b: OpBuilder, *, p: float) -> Value:
-    unit = _open_unit(b, DType.F64 if b.dtype is DType.F64 else DType.F32)
+    unit = _open_unit(b, b.shape, DType.F64 if b.dtype is DType.F64 else DType.F32)
     return b.apply("ceil", b.div(b.apply("log", unit), math.log1p(-p)))
 
 
 @lowers("bernoulli.p", "bernoulli.Tensor")
 def bernoulli(b: OpBuilder, *, p: Operand) -> Value:
-    unit = _unit(b, b.dtype.widened)
+    unit = _unit(b, b.shape, b.dtype.widened)
     return b.less(unit, b.operand(p, unit.dtype))
 
 
@@ -136,10 +159,26 @@ def bernoulli_of(b: OpBuilder, chances: Value) -> Value:
     return bernoulli(b, p=chances)
 
 
+@lowers("randperm")
+def randperm(b: OpBuilder) -> Value:
+    return first_in_order(b, _bits(b, b.shape, 63), b.shape[0])
+
+
+@lowers("multinomial")
+def multinomial(b: OpBuilder, weights: Value, count: Index, replacement: bool) -> Value:
+    """A race: each category arrives after an exponential time at its own rate, and the first ones win."""
+    rates, last = b.cast(weights, DType.F32), weights.rank - 1
+    b.check(b.apply("and", b.apply("le", 0, rates), b.less(rates, math.inf)), Fault.ASSERTION)
+    b.check(b.less(0, b.sum(rates, [last])), Fault.ASSERTION)
+    races, winners = (count, 1) if replacement else (1, count)
+    waits = b.apply("log", _open_unit(b, (*rates.shape[:last], races, rates.shape[last]), DType.F32))
+    lead = b.div(b.unsqueeze(rates, last), waits)
+    return b.reshape(first_in_order(b, sort_keys(b, lead, descending=False), winners), b.shape)
+
+
 @lowers("native_dropout")
 def dropout(b: OpBuilder, x: Value, p: float, train: bool | None) -> tuple[Value, Value]:
     if train is False:
         return x, b.full(True, DType.BOOL)
-    kept = b.apply("le", p, _unit(b, DType.F32))
-    x = b.widen(x)
-    return b.mul(b.mul(x, b.cast(kept, x.dtype)), 1 / (1 - p) if p < 1 else 0), kept
+    kept = _survivors(b, _fresh_words(b, b.shape)[0], p)
+    return _thinned(b, b.widen(x), kept, p), kept

@@ -9,6 +9,7 @@ from stepwell.dialects.core.types import DType
 from stepwell.dialects.graph.algebra import Moments, Scan, Softmax
 from stepwell.dialects.scalar.functions import Combiner
 from stepwell.frontend.aten.builder import Number, OpBuilder, dim_of
+from stepwell.frontend.aten.indexing import by_slice
 from stepwell.frontend.aten.table import lowers
 
 Dims = int | Sequence[int] | None
@@ -150,6 +151,19 @@ def vector_norm(b: OpBuilder, x: Value, order: Number, dim: Dims) -> Value:
 def cdist(b: OpBuilder, x: Value, y: Value, order: float) -> Value:
     gaps = b.sub(b.unsqueeze(b.widen(x), x.rank - 1), b.unsqueeze(b.widen(y), y.rank - 2))
     return b.reshape(norm_of(b, gaps, order, [gaps.rank - 1]), b.shape)
+
+
+@lowers("_pdist_forward")
+def pdist(b: OpBuilder, x: Value, order: float) -> Value:
+    """The pairs `i < j` in row-major order. Counted from the end, row `i` starts at a triangular number."""
+    rows, (pairs,) = x.shape[0], b.shape
+    from_end = b.sub(pairs - 1, b.iota(pairs))
+    root = b.apply("sqrt", b.cast(b.add(b.mul(from_end, 8), 1), DType.F64))
+    below = b.cast(b.div(b.sub(root, 1), 2), DType.I64)
+    first = b.sub(rows - 2, below)
+    second = b.sub(rows - 1, b.sub(from_end, b.div(b.mul(below, b.add(below, 1)), 2)))
+    gaps = b.sub(*(b.widen(by_slice(b, x, 0, picked).read(x)) for picked in (first, second)))
+    return b.reshape(norm_of(b, gaps, order, [1]), b.shape)
 
 
 def _softmax(b: OpBuilder, x: Value, dim: int, empty_rows_are_zero: bool) -> Value:

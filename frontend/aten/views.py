@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from itertools import accumulate
 
-from stepwell.dialects.core.index import Index, highest, lowest, maximum, minimum
+from stepwell.dialects.core.index import Index, ceil_div, highest, lowest, maximum, minimum
 from stepwell.dialects.core.ir import Value
 from stepwell.dialects.core.types import DType, Shape
 from stepwell.dialects.graph.movement import Gather, Scatter, Slice
@@ -73,15 +73,21 @@ def _slice_start(start: Index | None, size: Index) -> Index:
 
 
 @lowers("slice.Tensor")
-def slice_(b: OpBuilder, x: Value, dim: int, start: Index | None, *, step: Index) -> Value:
-    dim = dim_of(x, dim)
-    return b.slice(x, dim, _slice_start(start, x.shape[dim]), b.shape[dim], step)
+def slice_(b: OpBuilder, x: Value, dim: int, start: Index | None, end: Index | None, step: Index) -> Value:
+    dim, size = dim_of(x, dim), x.shape[dim]
+    start = _slice_start(start, size)
+    b.memory.place_view(b.node, dim, minimum(start, size))
+    if b.unread_sizes:
+        stop = size if end is None else minimum(_from_front(end, size), size)
+        b.read_size(b.operand(ceil_div(maximum(stop - start, 0), step), DType.I64))
+    return b.slice(x, dim, start, b.shape[dim], step)
 
 
 @lowers("select.int")
 def select(b: OpBuilder, x: Value, dim: int, position: Index) -> Value:
     dim = dim_of(x, dim)
     position = _from_front(position, x.shape[dim])
+    b.memory.place_view(b.node, dim, position)
     if isinstance(position, int) or position.symbols <= set(b.memory.sizes.parameters):
         return b.select(x, dim, position)
     # No guard has seen a position that depends on data, and a gather checks it.

@@ -16,29 +16,31 @@ DEVICES = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
 on_each_device = pytest.mark.parametrize("device", DEVICES)
 
 
-class Interpreted:
-    """A stand-in for `torch.compile` that runs graphs in the reference interpreter, and keeps them."""
+def interpret_imported(imported, settings):
+    """Runs the graph passes, and then the reference interpreter on what the module's text parses to."""
+    verify(imported.module)
+    PASSES.run(imported.module, settings.skip_passes, lambda name: verify(imported.module))
+    func = parse_module(str(imported.module)).first
+    return lambda sizes, inputs: interpret(func, sizes, inputs)
 
-    def __init__(self, fallback="error", passes=True, reparse=True):
+
+class Interpreted:
+    """A stand-in for `torch.compile` that stops at the graph dialect, and keeps the graphs."""
+
+    def __init__(self, fallback="error"):
         self.graphs = []
         self._backend = make_backend(Options(fallback=fallback), self._compile_graph)
-        self._passes, self._reparse = passes, reparse
 
     def __call__(self, function, **settings):
         torch.compiler.reset()
         return torch.compile(function, backend=self._backend, **settings)
 
-    def ops(self, kind, graph=-1):
-        return self.graphs[graph].module.find(kind)
+    def ops(self, kind):
+        return [op for graph in self.graphs for op in graph.module.find(kind)]
 
     def _compile_graph(self, imported, settings):
-        module = imported.module
-        verify(module)
-        if self._passes:
-            PASSES.run(module, (), lambda name: verify(module))
         self.graphs.append(imported)
-        func = (parse_module(str(module)) if self._reparse else module).first
-        return lambda sizes, inputs: interpret(func, sizes, inputs)
+        return interpret_imported(imported, settings)
 
 
 def compiled(function, fallback="error", **settings):

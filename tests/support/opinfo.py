@@ -1,0 +1,183 @@
+"""Compares operators with eager on the samples of PyTorch's own OpInfo suite.
+
+    PYTHONPATH=tests python -m support.opinfo --dtype float32 --samples 3 [--gradients] [NAME ...]
+
+The exit status is 1 if any operator is wrong or crashes the compiler.
+"""
+
+import argparse
+import logging
+import random
+import sys
+import warnings
+from collections import Counter
+from dataclasses import dataclass
+
+import torch
+from torch.utils._pytree import tree_leaves, tree_map
+
+from stepwell.frontend.backend import compile_imported, make_backend
+from stepwell.frontend.options import Options
+from support.backends import interpret_imported
+
+UNDEFINED_VALUES = {
+    *("empty", "empty_like", "empty_permuted", "empty_strided", "new_empty", "new_empty_strided"),
+    *("resize_", "resize_as_"),
+}
+"""Operators that leave memory uninitialised, so that only shapes and dtypes can be compared."""
+
+
+@dataclass
+class Outcome:
+    verdict: str
+    """One of "compiled", "fallback", "untraceable" and "wrong"."""
+    detail: str = ""
+
+
+def entries(dtype, device):
+    # Importing the suite freezes torch's backend flags and reseeds it, so only those who ask for it pay.
+    from torch.testing._internal import common_methods_invocations as suite
+
+    torch.backends.__allow_nonbracketed_mutation_flag = True
+    # Dynamo cannot trace the wrapper that seeds random operators, and `_outputs` seeds them anyway.
+    suite.wrapper_set_seed = lambda operator, *args, **kwargs: operator(*args, **kwargs)
+    return {entry.full_name: entry for entry in suite.op_db if entry.supports_dtype(dtype, device)}
+
+
+def _outputs(function, operands, gradients):
+    """The results for fresh copies of the operands, followed by the gradients of their sum of squares."""
+    operands = tree_map(_copy, operands)
+    torch.manual_seed(0)
+    results = tree_leaves(function(*operands))
+    leaves = [x for x in tree_leaves(operands) if isinstance(x, torch.Tensor) and x.requires_grad]
+    roots = [x for x in results if isinstance(x, torch.Tensor) and x.requires_grad]
+    if gradients and roots and leaves:
+        weights = [torch.linspace(0.5, 1.5, root.numel()).view(root.shape).to(root) for root in roots]
+        found = torch.autograd.grad(roots, leaves, weights, allow_unused=True)
+        results += [torch.zeros_like(x) if g is None else g for x, g in zip(leaves, found, strict=True)]
+    return results
+
+
+def _copy(x):
+    if not isinstance(x, torch.Tensor) or x.layout is not torch.strided:
+        return x
+    copy = x.new_empty(0).set_(x.untyped_storage().clone(), x.storage_offset(), x.shape, x.stride())
+    return copy.detach().requires_grad_(x.requires_grad)
+
+
+def _in_float64(x):
+    if isinstance(x, torch.Tensor) and x.is_floating_point():
+        return x.detach().double().requires_grad_(x.requires_grad)
+    return torch.float64 if isinstance(x, torch.dtype) and x.is_floating_point else x
+
+
+def _compare(got, want, exact):
+    """Close to eager, or else no further from a float64 run than twice eager is, or a few last places."""
+    try:
+        torch.testing.assert_close(got, want, equal_nan=True)
+    except AssertionError:
+        if not (isinstance(want, torch.Tensor) and want.is_floating_point()):
+            raise
+        truth = exact()
+        if truth is None or (got.dtype, got.shape) != (want.dtype, want.shape):
+            raise
+        eager_error, scale = ((x.nan_to_num(0, 0, 0)).abs().max().item() for x in (want - truth, truth))
+        allowed = max(2 * eager_error, 4 * torch.finfo(want.dtype).eps * scale)
+        torch.testing.assert_close(got.double(), truth.double(), rtol=0, atol=allowed, equal_nan=True)
+
+
+def try_sample(entry, sample, compile_graph, gradients=False, dynamic=False):
+    operands = (sample.input, sample.args, sample.kwargs)
+    operator, graphs = entry.op, []
+
+    def function(first, args, kwargs):
+        return operator(first, *args, **kwargs)
+
+    def observe(imported, settings):
+        graphs.append(imported)
+        return compile_graph(imported, settings)
+
+    def run(backend):
+        torch.compiler.reset()
+        compiled = torch.compile(function, backend=backend, fullgraph=True, dynamic=dynamic)
+        return _outputs(compiled, operands, gradients)
+
+    def exact(place):
+        try:
+            return _outputs(function, tree_map(_in_float64, operands), gradients)[place]
+        except RuntimeError:
+            return None
+
+    def compare(got, want, values):
+        assert len(got) == len(want), f"{len(got)} results, and eager has {len(want)}"
+        for place, (g, w) in enumerate(zip(got, want, strict=True)):
+            if values and w is not None and not isinstance(w, str):
+                _compare(g, w, lambda place=place: exact(place))
+            elif isinstance(w, torch.Tensor):
+                assert (g.dtype, g.shape) == (w.dtype, w.shape)
+
+    state = torch.get_rng_state()
+    try:
+        want = _outputs(function, operands, gradients)
+    except Exception as error:
+        return Outcome("untraceable", f"eager fails: {error}")
+    finally:
+        torch.set_rng_state(state)
+    try:
+        got = run(make_backend(Options(), observe))
+        is_random = any("aten.randint.default" in str(graph.module) for graph in graphs)
+        compare(got, want, values=not is_random and entry.name not in UNDEFINED_VALUES)
+    except Exception as error:
+        try:
+            compare(run("aot_eager"), want, values=entry.name not in UNDEFINED_VALUES)
+        except Exception as torch_error:
+            return Outcome("untraceable", f"torch's own aot_eager fails too: {torch_error}")
+        return Outcome("wrong", f"{sample.summary()}\n{type(error).__name__}: {error}")
+    fallbacks = sorted({fallback.op for graph in graphs for fallback in graph.fallbacks})
+    return Outcome("fallback", " ".join(fallbacks)) if fallbacks else Outcome("compiled")
+
+
+def try_entry(entry, dtype, device, samples, compile_graph=compile_imported, gradients=False, dynamic=False):
+    """The worst outcome on the entry's first sample and a seeded choice of its others."""
+    torch.manual_seed(0)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        listed = list(entry.sample_inputs(device, dtype, requires_grad=gradients and entry.supports_autograd))
+        chosen = listed[:1] + random.Random(0).sample(listed[1:], min(samples - 1, len(listed[1:])))
+        outcomes = [try_sample(entry, sample, compile_graph, gradients, dynamic) for sample in chosen]
+    order = ["wrong", "fallback", "compiled", "untraceable"]
+    return min(outcomes, key=lambda o: order.index(o.verdict), default=Outcome("untraceable", "no samples"))
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("names", nargs="*", help="entries to try; all by default")
+    parser.add_argument("--dtype", default="float32")
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--samples", type=int, default=3, help="at most this many for each entry")
+    parser.add_argument("--gradients", action="store_true", help="compare gradients too")
+    parser.add_argument("--dynamic", action="store_true", help="trace with symbolic sizes")
+    parser.add_argument("--interpret", action="store_true", help="stop at the graph dialect's interpreter")
+    given = parser.parse_args()
+    logging.disable(logging.CRITICAL)
+    dtype, compile_graph = (
+        getattr(torch, given.dtype),
+        interpret_imported if given.interpret else compile_imported,
+    )
+    available, tally = entries(dtype, given.device), Counter()
+    if unknown := sorted(set(given.names) - available.keys()):
+        parser.error(f"OpInfo has no {given.dtype} entry named {', '.join(unknown)}")
+    for name in given.names or available:
+        settings = given.device, given.samples, compile_graph, given.gradients, given.dynamic
+        outcome = try_entry(available[name], dtype, *settings)
+        tally[outcome.verdict] += 1
+        detail = (
+            outcome.detail[:600] if outcome.verdict == "wrong" else outcome.detail.partition("\n")[0][:150]
+        )
+        print(f"{outcome.verdict:12}{name}  {detail}".replace("\n", "\n    "), flush=True)
+    print(", ".join(f"{count} {verdict}" for verdict, count in tally.most_common()))
+    return int(tally["wrong"] > 0)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
