@@ -6,6 +6,7 @@ object. Every expression knows its range, which is what lets division and remain
 
 from __future__ import annotations
 
+import itertools
 import math
 import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -239,6 +240,14 @@ def _extreme(index: Index, upward: bool) -> Index:
     )
 
 
+def upper_bound(index: Index) -> Index | None:
+    """A bound on `index` in terms of sizes alone, if one can be found."""
+    while any(symbol.limit is not None for symbol in symbols_of(index)):
+        if index == (index := _extreme(index, upward=True)):
+            return None
+    return index
+
+
 @lru_cache(maxsize=1 << 16)
 def is_less(left: Index, right: Index) -> bool:
     """Whether `left < right` is certain. False also means that it could not be shown."""
@@ -430,10 +439,6 @@ class Bound:
     def symbols(self) -> frozenset[Symbol]:
         return symbols_of(self.index) | symbols_of(self.limit)
 
-    def holds(self, values: Mapping[Symbol, Any]) -> Any:
-        position = evaluate(self.index, values)
-        return (position >= 0) & (position < evaluate(self.limit, values))
-
 
 Mask: TypeAlias = tuple[Bound, ...]
 
@@ -441,3 +446,19 @@ Mask: TypeAlias = tuple[Bound, ...]
 def needed(bounds: Iterable[Bound]) -> Mask:
     """The distinct bounds that might fail."""
     return tuple(bound for bound in dict.fromkeys(bounds) if not is_within(bound.index, bound.limit))
+
+
+def holds(mask: Mask, values: Mapping[Symbol, Any]) -> Any:
+    """Whether the mask holds, given ints or NumPy arrays for its symbols."""
+    inside: Any = True
+    for bound in mask:
+        position = evaluate(bound.index, values)
+        inside = inside & (position >= 0) & (position < evaluate(bound.limit, values))
+    return inside
+
+
+def fresh_symbol(stem: str, limit: Index | None, taken: set[str]) -> Symbol:
+    """A symbol whose name is new to `taken`, which gains it."""
+    name = next(name for n in itertools.count() if (name := f"{stem}{n or ''}") not in taken)
+    taken.add(name)
+    return Symbol(name, limit)

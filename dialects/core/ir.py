@@ -297,14 +297,14 @@ def _mentions(hint: Any, wanted: object) -> bool:
     return hint == wanted or any(_mentions(argument, wanted) for argument in typing.get_args(hint))
 
 
-@dataclass_transform(eq_default=False)
+@dataclass_transform(eq_default=False, field_specifiers=(dataclasses.field,))
 def op(opcode: str, *syntax: str, effect: Effect = Effect.NONE) -> Callable[[type[OpT]], type[OpT]]:
     """Declare an op."""
 
     def declare(plain: type[OpT]) -> type[OpT]:
         kind = dataclasses.dataclass(eq=False, repr=False, slots=True)(plain)
         annotations = typing.get_type_hints(kind, include_extras=True)
-        kind.hints = hints = {field: annotations[field] for field in kind.__match_args__}  # type: ignore[attr-defined]
+        kind.hints = hints = {field: annotations[field] for field in _record_fields(kind)}
         kind.operand_fields = tuple(field for field in hints if _mentions(hints[field], Value))
         kind.declaring_fields = tuple(field for field in hints if _mentions(hints[field], Declared))
         kind.attribute_fields = tuple(f for f in hints if f not in kind.operand_fields and f != "body")

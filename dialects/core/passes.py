@@ -7,6 +7,7 @@ from typing import Generic, TypeVar
 import networkx as nx
 
 from stepwell.dialects.core.errors import StepwellError
+from stepwell.dialects.core.ir import Block, OpT
 
 Unit = TypeVar("Unit")
 
@@ -50,3 +51,13 @@ class PassManager(Generic[Unit]):
             if declared.name not in skip:
                 declared.run(unit)
                 after_each(declared.name)
+
+
+def on_each(kind: type[OpT], run: Callable[[OpT], object]) -> Callable[[Block], None]:
+    """A pass over a module, made of a function of one op."""
+
+    def run_all(module: Block) -> None:
+        for op in module.find(kind):
+            run(op)
+
+    return run_all

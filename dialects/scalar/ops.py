@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from stepwell.dialects.core.arrays import NUMPY, Array, convert
-from stepwell.dialects.core.index import Index, Symbol, evaluate
-from stepwell.dialects.core.ir import OPS, Builder, Effect, Op, Value, op
+from stepwell.dialects.core.index import Index, Mask, Symbol, evaluate, holds
+from stepwell.dialects.core.ir import OPS, Builder, Declared, Effect, Op, Value, op
 from stepwell.dialects.core.types import DType, Tensor, Tile, Type
 from stepwell.dialects.scalar.functions import FUNCTIONS, Fault
 
@@ -127,6 +127,44 @@ class Bitcast(Elementwise):
 
     def evaluate(self, symbols: Mapping[Symbol, Any], *operands: Array) -> Any:
         return np.asarray(operands[0]).view(NUMPY[self.dtype])
+
+
+@op("masked", "$x", "if $mask", "else $otherwise")
+class Masked(Elementwise):
+    """`x` where every bound of the mask holds."""
+
+    x: Value
+    otherwise: Value
+    type: Tile
+    mask: Mask = ()
+
+    def infer(self) -> Type:
+        joined = self.joined(self.operands, self.x.dtype)
+        fits = isinstance(joined, Tile) and set(joined.axes) <= set(self.type.axes)
+        self.require(fits and self.x.dtype is self.otherwise.dtype is self.type.dtype, "the types differ")
+        return self.type
+
+    def evaluate(self, symbols: Mapping[Symbol, Any], *operands: Array) -> Any:
+        return np.where(holds(self.mask, symbols), operands[0], operands[1])
+
+
+@op("bind", "$x as $symbol", "if $mask", effect=Effect.WRITE)
+class Bind(Op):
+    """Lets indices use `x`. It is a fault for `x` to be out of the symbol's range where the mask holds."""
+
+    x: Value
+    symbol: Declared
+    mask: Mask = ()
+
+    def infer(self) -> tuple[()]:
+        self.require(self.x.dtype is DType.I64 and self.symbol.limit is not None, "needs an i64 and a limit")
+        return ()
+
+    def evaluate(self, symbols: Mapping[Symbol, Any], x: Array) -> Array:
+        active = holds(self.mask, symbols)
+        if np.any(active & ((x < 0) | (x >= evaluate(self.symbol.size, symbols)))):
+            raise Fault.INDEX.error()
+        return np.where(active, x, 0)
 
 
 @op("check", "$condition else $fault", effect=Effect.WRITE)

@@ -14,6 +14,7 @@ from stepwell.dialects.scalar.ops import (
     Check,
     Constant,
     IndexValue,
+    Masked,
     ScalarBuilder,
     constant_of,
 )
@@ -78,6 +79,11 @@ def skip_exact_cast(op: Cast, b: ScalarBuilder) -> Value | None:
     if inner and inner.x.dtype.is_float and inner.dtype.is_float and inner.x.dtype.bytes < inner.dtype.bytes:
         return b.cast(inner.x, op.dtype)
     return None
+
+
+@fold.rule(Masked)
+def drop_empty_mask(op: Masked, b: ScalarBuilder) -> Value | None:
+    return None if op.mask else _stands_for(op.x, op.result)
 
 
 @fold.rule(Check)

@@ -1,0 +1,83 @@
+"""From a module of IR to something that runs."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, Protocol
+
+import torch
+
+from stepwell.backends import interpreted
+from stepwell.backends.cpu import runtime as cpu
+from stepwell.backends.cuda.runtime import CudaSegment
+from stepwell.backends.cuda.toolchain import require_numba_cuda
+from stepwell.backends.dump import with_dump
+from stepwell.backends.kernels import compile_kernels, emit
+from stepwell.backends.program import Runner
+from stepwell.backends.segment import Run, Segment
+from stepwell.dialects.core.errors import IRError
+from stepwell.dialects.core.function import Function
+from stepwell.dialects.core.text import Module
+from stepwell.dialects.graph.interpreter import interpret
+from stepwell.dialects.graph.ops import Func
+from stepwell.dialects.host.ops import Entry, Program
+from stepwell.dialects.tile.ops import Kernel
+from stepwell.lowering.pipeline import Pipeline
+from stepwell.lowering.settings import Observer, Settings
+
+
+class Executable(Protocol):
+    def __call__(self, sizes: Sequence[int], inputs: Sequence[Any], /) -> tuple[list[Any], list[int]]:
+        """The buffers and the ints that the program returns."""
+
+
+def _entry(module: Module) -> Entry:
+    entries = [op for op in module if isinstance(op, Entry)]
+    if len(entries) != 1:
+        raise IRError(f"a module that runs needs one graph.func or host.program, and this has {len(entries)}")
+    return entries[0]
+
+
+def _pipeline(module: Module, settings: Settings, observer: Observer | None) -> Pipeline:
+    return Pipeline(settings, with_dump(observer, getattr(module.last, "label", "empty")))
+
+
+def interpret_module(module: Module) -> Executable:
+    """Runs a module on CPU tensors by the reference semantics of whatever level it has reached."""
+    entry = _entry(module)
+    if isinstance(entry, Func):
+        return partial(interpret, entry)
+    assert isinstance(entry, Program)
+    kernels = {op.label: op for op in module if isinstance(op, Function)}
+    return Runner(entry, torch.device("cpu"), partial(interpreted.load_segment, kernels=kernels))
+
+
+def lower_module(module: Module, settings: Settings, observer: Observer | None = None) -> None:
+    """Lower a module in place as far as the IR goes. An observer sees the code too. This needs no GPU."""
+    pipeline = _pipeline(module, settings, observer)
+    pipeline.to_loops(module)
+    pipeline.to_tiles(module)
+    for kernel in module.find(Kernel) if pipeline.observer else ():
+        emit(kernel, pipeline.observer)
+
+
+def compile_module(module: Module, settings: Settings, observer: Observer | None = None) -> Executable:
+    """Compile a module of any level, which this uses up."""
+    if settings.target == "emulator":
+        lower_module(module, settings, observer)
+        return interpret_module(module)
+    device = torch.device(settings.device)
+    if device.type == "cuda":
+        require_numba_cuda()
+    pipeline = _pipeline(module, settings, observer)
+    pipeline.to_loops(module)
+    binaries = compile_kernels(module, pipeline)
+
+    def load_segment(segment: Segment) -> Run:
+        used = {launch.kernel: binaries[launch.kernel] for launch in segment.launches}
+        if any(binary.cubin for binary in used.values()):
+            return CudaSegment(segment, used, device)
+        return cpu.load_segment(segment, [binary.host_code for binary in used.values()])
+
+    program = _entry(module)
+    assert isinstance(program, Program)
+    return Runner(program, device, load_segment)

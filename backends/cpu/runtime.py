@@ -1,0 +1,56 @@
+"""Compiling kernels and segments for this CPU, and running them on torch's own threads."""
+
+import ctypes
+import struct
+from collections.abc import Iterable, Sequence
+from functools import cache
+from typing import Any
+
+import torch
+from llvmlite import ir
+
+from stepwell.backends.cpu.emit import FAULTS, OUT_OF_MEMORY
+from stepwell.backends.llvm import machine
+from stepwell.backends.llvm.code import I32, POINTER, Code
+from stepwell.backends.segment import FrameReader, Run, Segment
+from stepwell.dialects.core.index import evaluate
+
+
+@cache
+def _parallel_region() -> int:
+    """The address of torch's `GOMP_parallel`, as a second pool would fight torch's for the cores. 0 if it has none."""
+    function = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
+    return machine.address_of(function) if function else 0
+
+
+def _emit_segment(segment: Segment) -> ir.Module:
+    module = ir.Module()
+    code = Code(module, "segment", I32, [POINTER, I32])
+    frame, threads = code.function.args
+    reader = FrameReader(segment, code, frame)
+    for launch in segment.launches:
+        status = code.external(launch.kernel, I32, reader.arguments(launch), threads)
+        with code.when(code.icmp_signed("!=", status, I32(0)), likely=False):
+            code.ret(status)
+    code.ret(I32(0))
+    return module
+
+
+def load_segment(segment: Segment, kernels: Iterable[bytes]) -> Run:
+    own = machine.compile_glue(_emit_segment(segment))
+    # Without OpenMP there is one thread, and the stand-in address is never called.
+    library = machine.Library([own, *kernels], {"GOMP_parallel": _parallel_region() or 1}, ["segment"])
+    native = library.function("segment", ctypes.c_char_p, ctypes.c_int32)
+    pack = struct.Struct(f"{segment.frame_words}q").pack
+
+    def run(sizes: tuple[int, ...], tensors: Sequence[Any], keep_alive: object = library) -> None:
+        arena_bytes = evaluate(segment.arena_bytes, dict(zip(segment.sizes, sizes, strict=True)))
+        arena = torch.empty(arena_bytes, dtype=torch.uint8, device="cpu")
+        frame = pack(*sizes, *map(torch.Tensor.data_ptr, tensors), arena.data_ptr())
+        status = native(frame, torch.get_num_threads() if _parallel_region() else 1)
+        if status == OUT_OF_MEMORY:
+            raise MemoryError("a compiled kernel could not allocate its scratch memory")
+        if status:
+            raise FAULTS[status - 1].error()
+
+    return run

@@ -1,0 +1,37 @@
+"""The CUDA driver's C interface, which native launchers link against as well."""
+
+import ctypes
+from functools import cache
+from typing import Any
+
+import torch
+
+from stepwell.dialects.core.errors import StepwellError
+
+_OUT_OF_MEMORY = 2
+
+
+@cache
+def library() -> ctypes.CDLL:
+    return ctypes.CDLL("libcuda.so.1")
+
+
+def check(status: int, doing: str) -> None:
+    if status:
+        name = ctypes.c_char_p()
+        library().cuGetErrorName(status, ctypes.byref(name))
+        kind = torch.OutOfMemoryError if status == _OUT_OF_MEMORY else StepwellError
+        raise kind(f"{doing} failed with {(name.value or b'an unknown CUDA error').decode()}")
+
+
+def call(function: str, *arguments: Any) -> None:
+    """Ints are passed in 64 bits, which suits handles, sizes and enums alike."""
+    passed = (ctypes.c_uint64(x) if isinstance(x, int) else x for x in arguments)
+    check(getattr(library(), function)(*passed), function)
+
+
+def create(function: str, *arguments: Any) -> int:
+    """Call a function that gives a handle through its first parameter."""
+    handle = ctypes.c_uint64()
+    call(function, ctypes.byref(handle), *arguments)
+    return handle.value

@@ -1,0 +1,294 @@
+"""A tile kernel as an LLVM module for NVPTX. The GPU dialect's own ops are translated here.
+
+The kernel's parameters are its sizes, its buffers and then its tensor maps.
+"""
+
+from llvmlite import ir
+
+from stepwell.backends.cuda import ptx
+from stepwell.backends.cuda.threads import ThreadEmitter
+from stepwell.backends.llvm.code import F32, I8, I32, I64, VOID, Code, Register
+from stepwell.backends.llvm.tiles import Point
+from stepwell.dialects.core.index import Index, Symbol, product, split_multiples
+from stepwell.dialects.core.ir import Op, Value
+from stepwell.dialects.core.types import Type, unflatten
+from stepwell.dialects.gpu import ops as gpu
+from stepwell.dialects.gpu import swizzle
+from stepwell.dialects.gpu.machine import GPUS, WARPGROUP, WGMMA_DEPTH, WGMMA_ROWS
+from stepwell.dialects.scalar.ops import constant_of
+from stepwell.dialects.tile import ops as tile
+from stepwell.dialects.tile.layout import WARP
+
+TENSOR_MAP_BYTES, TENSOR_MAP_ALIGNMENT = 128, 64
+
+
+def emit_kernel(kernel: tile.Kernel) -> ir.Module:
+    module = ir.Module(kernel.label)
+    maps = kernel.body.find(gpu.TensorMap)
+    by_value = ir.ArrayType(I8, TENSOR_MAP_BYTES).as_pointer()
+    parameters = (
+        [I64] * len(kernel.sizes) + [ptx.GLOBAL] * len(kernel.body.arguments) + [by_value] * len(maps)
+    )
+    code = Code(module, kernel.label, VOID, parameters)
+    code.function.calling_convention = "ptx_kernel"
+    # llvmlite lists no attributes with values. This one tells the assembler how many registers it may use.
+    set.add(code.function.attributes, f'"nvvm.maxntid"="{gpu.block_warps(kernel) * WARP}"')
+    _KernelEmitter(kernel, code).emit(maps)
+    return module
+
+
+class _KernelEmitter(ThreadEmitter):
+    def emit(self, maps: list[gpu.TensorMap]) -> None:
+        code, kernel, parameters = self.code, self.kernel, iter(self.code.function.args)
+        for size in kernel.sizes:
+            self.indices.bind(size, next(parameters))
+        self.handles.update(zip(kernel.body.arguments, parameters, strict=False))
+        for n, tensor_map in enumerate(maps, len(code.function.args) - len(maps)):
+            code.function.args[n].add_attribute("byval")
+            code.function.args[n].attributes.align = TENSOR_MAP_ALIGNMENT
+            # Naming the parameter keeps LLVM from copying it to local memory, where TMA could not read it.
+            text = f"{{ mov.b64 $0, {kernel.label}_param_{n}; cvta.param.u64 $0, $0; }}"
+            (self.handles[tensor_map.result],) = ptx.instruction(code, text, results=[I64], pure=True)
+        sizes = [axis.size for axis in kernel.grid]
+        self.indices.bind(block := Symbol("block number", product(sizes)), self.special("ctaid.x"))
+        for axis, index in zip(kernel.grid, unflatten(block, sizes), strict=True):
+            self.indices.bind(axis, self.indices.value(index, self.indices.type_for(axis)))
+        self.enter_group(self.special("tid.x"), gpu.block_warps(kernel), barrier=0)
+        for tensor_map in maps:
+            ptx.instruction(
+                code, "prefetch.tensormap [$0];", self.handles[tensor_map.result], when=self.elected()
+            )
+        self.region(kernel.body)
+        code.ret_void()
+
+    @property
+    def is_hopper(self) -> bool:
+        return GPUS[self.kernel.schedule.target].is_hopper
+
+    def special(self, name: str) -> Register:
+        return self.code.external(f"llvm.nvvm.read.ptx.sreg.{name}", I32)
+
+    def elected(self) -> Register:
+        return self.code.icmp_unsigned("==", self.thread_number, I32(0))
+
+    def uniform(self, x: Register) -> Register:
+        """`x`, which is the same in all lanes, in a form from which the assembler can tell that."""
+        return self.code.external("llvm.nvvm.shfl.sync.idx.i32", I32, I32(-1), x, I32(0), I32(31))
+
+    def axes_of(self, type: Type) -> tuple[Symbol, ...]:
+        return super().axes_of(type.tile if isinstance(type, gpu.Pending) else type)
+
+    def integer(self, index: Index) -> Register:
+        return self.indices.value(index, I32)
+
+    def shared_address(self, value: Value, offset: Index = 0) -> Register:
+        """The handle of a matrix or of mbarriers is an offset into shared memory."""
+        return self.code.add(self.code.ptrtoint(self.shared, I32), self.integer(self.handles[value] + offset))
+
+    def op(self, op: Op) -> None:
+        code = self.code
+        match op:
+            case gpu.Role():
+                self.role(op)
+            case gpu.AwaitPrevious():
+                ptx.instruction(code, "griddepcontrol.launch_dependents;")
+                ptx.instruction(code, "griddepcontrol.wait;")
+            case gpu.Barrier():
+                self.barrier()
+            case gpu.Fence():
+                if self.is_hopper:
+                    ptx.instruction(code, "fence.proxy.async.shared::cta;")
+            case gpu.Counter():
+                self.handles[op.result] = code.stack(I32)
+                code.store(I32(0), self.handles[op.result])
+            case gpu.Count(counter, symbol, step):
+                self.indices.bind(symbol, code.load(self.handles[counter], typ=I32))
+                following = self.integer(symbol + step)
+                wraps = code.icmp_signed(">=", following, self.integer(symbol.size))
+                code.store(
+                    code.select(wraps, self.integer(symbol + step - symbol.size), following),
+                    self.handles[counter],
+                )
+            case gpu.Allocate(_, _, offset):
+                op.require(offset is not None, "has no offset")
+                self.handles[op.result] = offset
+            case gpu.Slot(ring, index):
+                self.handles[op.result] = self.handles[ring] + index * swizzle.slot_bytes(
+                    gpu.shared_type(ring)
+                )
+            case gpu.Read(_, _, _, type):
+                run_type, size = self.run_type(type.dtype, op.run), op.run * type.dtype.bytes
+                runs = self.runs(type.axes, op.along, op.run)
+                loaded = [
+                    (run, code.load(self.element_address(op, run[0]), typ=run_type, align=size))
+                    for run in runs
+                ]
+                self.define(op.results, self.unpacked(op.result, loaded))
+            case gpu.Write(_, _, _, x):
+                with code.when(self.is_first_holder(x.axes)):
+                    for run in self.runs(x.axes, op.along, op.run):
+                        code.store(
+                            self.packed(x, run),
+                            self.element_address(op, run[0]),
+                            align=op.run * x.dtype.bytes,
+                        )
+            case gpu.MBarriers() | gpu.Wait() | gpu.Arrive() | gpu.Expect():
+                self.mbarrier(op)
+            case gpu.TmaLoad() | gpu.TmaStore():
+                self.tma(op)
+            case gpu.TmaDrain():
+                ptx.instruction(code, "cp.async.bulk.wait_group.read 0;", when=self.elected())
+            case gpu.Accumulator(x):
+                self.define(op.results, self.registers(x))
+            case gpu.Wgmma():
+                self.wgmma(op)
+            case gpu.WgmmaWait(in_flight):
+                ptx.instruction(code, f"wgmma.wait_group.sync.aligned {in_flight};")
+            case gpu.WgmmaResult(accumulator):
+                # Passing through the instruction keeps every use of the registers behind it.
+                held = self.registers(accumulator)
+                self.define(
+                    op.results, ptx.instruction(code, "wgmma.wait_group.sync.aligned 0;", updates=held)
+                )
+            case gpu.TensorMap():
+                pass
+            case _:
+                super().op(op)
+
+    def role(self, op: gpu.Role) -> None:
+        code, whole_block = self.code, (self.thread_number, self.thread_count // WARP, self.barrier_number)
+        warp = code.sub(self.uniform(code.lshr(self.thread_number, I32(5))), I32(op.first_warp))
+        with code.when(code.icmp_unsigned("<", warp, I32(op.warps))):
+            number = self.kernel.body.find(gpu.Role).index(op) + 1
+            self.enter_group(code.sub(self.thread_number, I32(op.first_warp * WARP)), op.warps, number)
+            self.region(op.body)
+            code.ret_void()
+        self.enter_group(*whole_block)
+
+    def element_address(self, op: gpu.SharedAccess, point: Point) -> Register:
+        code, matrix = self.code, gpu.shared_type(op.matrix)
+        offset = swizzle.plain_offset(matrix, *self.at((op.row, op.column), point))
+        # The permutation repeats every eight rows, so whole periods are added after it, mostly as constants.
+        period = 8 * swizzle.panel_bytes(matrix)
+        periods, rest = split_multiples(offset, period)
+
+        def permuted() -> Register:
+            plain = self.integer(rest)
+            chunk = code.and_(code.lshr(plain, I32(3)), I32(swizzle.chunk_mask(matrix)))
+            return code.element_at(self.shared, code.xor(plain, chunk), I8)
+
+        within = code.once(("permuted", rest, period), permuted)
+        return code.element_at(within, self.integer(self.handles[op.matrix] + periods * period), I8)
+
+    def mbarrier(self, op: gpu.MBarriers | gpu.Wait | gpu.Arrive | gpu.Expect) -> None:
+        code = self.code
+        if isinstance(op, gpu.MBarriers):
+            op.require(op.offset is not None, "has no offset")
+            self.handles[op.result] = op.offset
+            with code.when(self.elected()):
+                for n in range(op.count):
+                    address = self.shared_address(op.result, 8 * n)
+                    ptx.instruction(code, f"mbarrier.init.shared::cta.b64 [$0], {op.arrivals};", address)
+                if self.kernel.body.find(gpu.TmaLoad):
+                    ptx.instruction(code, "fence.proxy.async.shared::cta;")
+            return
+        address = self.shared_address(op.barriers, 8 * op.index)
+        match op:
+            case gpu.Wait(_, _, parity):
+                test = "try_wait" if self.is_hopper else "test_wait"
+                text = f"{{ .reg .pred done; AGAIN: mbarrier.{test}.parity.shared::cta.b64 done, [$0], $1; @!done bra AGAIN; }}"
+                ptx.instruction(code, text, address, self.integer(parity))
+            case gpu.Arrive(_, _, mask):
+                ptx.instruction(code, "bar.warp.sync -1;")
+                active = code.all_of([self.has_no_bits(WARP - 1), self.indices.holds(mask)])
+                ptx.instruction(code, "mbarrier.arrive.shared::cta.b64 _, [$0];", address, when=active)
+            case gpu.Expect(_, _, expected):
+                text = f"mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], {expected};"
+                ptx.instruction(code, text, address, when=self.elected())
+
+    def tma(self, op: gpu.TmaLoad | gpu.TmaStore) -> None:
+        """One instruction for each panel of the matrix."""
+        matrix, rank = gpu.shared_type(op.matrix), len(op.start)
+        opcode, place = f"cp.async.bulk.tensor.{rank}d", f"[$1, {ptx.listed(2, rank)}]"
+        with self.code.when(self.elected()):
+            for column in range(0, tile.width(matrix.columns), swizzle.panel_columns(matrix)):
+                panel = self.shared_address(op.matrix, swizzle.plain_offset(matrix, 0, column))
+                operands = [
+                    panel,
+                    self.handles[op.map],
+                    *map(self.integer, (op.start[0] + column, *op.start[1:])),
+                ]
+                if isinstance(op, gpu.TmaLoad):
+                    text = f"{opcode}.shared::cluster.global.mbarrier::complete_tx::bytes [$0], {place}, [${rank + 2}];"
+                    ptx.instruction(
+                        self.code, text, *operands, self.shared_address(op.barriers, 8 * op.index)
+                    )
+                else:
+                    ptx.instruction(
+                        self.code, f"{opcode}.global.shared::cta.bulk_group {place}, [$0];", *operands
+                    )
+            if isinstance(op, gpu.TmaStore):
+                ptx.instruction(self.code, "cp.async.bulk.commit_group;")
+
+    def descriptor(self, value: Value, depth: Symbol, first: Index, step: int) -> Register:
+        """For the part of a shared operand that starts at `first` along its other axis and `step` along the depth."""
+        code, matrix = self.code, gpu.shared_type(value)
+        depth_is_columns = matrix.columns is depth
+
+        def offset(other: Index, deep: Index) -> Index:
+            return swizzle.plain_offset(matrix, *((other, deep) if depth_is_columns else (deep, other)))
+
+        def at_start() -> Register:
+            start = code.lshr(code.and_(self.shared_address(value, offset(first, 0)), I32(0x3FFFF)), I32(4))
+            return code.or_(code.zext(start, I64), I64(swizzle.descriptor_fields(matrix, depth_is_columns)))
+
+        return code.add(code.once(("descriptor", value), at_start), I64(offset(0, step) // 16))
+
+    def wgmma(self, op: gpu.Wgmma) -> None:
+        code, (rows, columns, depth) = self.code, op.axes
+        warpgroup = Symbol("warpgroup", self.thread_count // (WARPGROUP * WARP))
+        self.indices.bind(
+            warpgroup, self.uniform(code.lshr(self.thread_number, I32(7))) if warpgroup.high else I32(0)
+        )
+        order = _fragment_order(rows, columns, self.positions[columns])
+        held = [self.register(op.accumulator, point) for point in order]
+        start = op.accumulator.defined_by(gpu.Accumulator)
+        from_zero = start is not None and constant_of(start.x) == 0
+        steps = []
+        for step in range(0, tile.width(depth), WGMMA_DEPTH):
+            if isinstance(op.a.type, tile.Shared):
+                a = [self.descriptor(op.a, depth, WGMMA_ROWS * warpgroup, step)]
+            else:
+                points = _fragment_order(rows, depth, [step, step + 1, step + 8, step + 9])
+                a = [code.bitcast(self.packed(op.a, points[n : n + 2]), I32) for n in range(0, 8, 2)]
+            steps.append([*a, self.descriptor(op.b, depth, 0, step)])
+        # The registers pass through the fence, so that LLVM cannot write them after it.
+        in_registers = [x for operands in steps for x in operands if x.type == I32]
+        fenced = iter(
+            ptx.instruction(code, "wgmma.fence.sync.aligned;", updates=in_registers + held * (not from_zero))
+        )
+        steps = [[next(fenced) if x.type == I32 else x for x in operands] for operands in steps]
+        held = list(fenced)
+        count, dtype = len(order), op.a.dtype
+        transposed = ", ".join(
+            str(int(x.type.columns is not depth)) for x in (op.a, op.b) if isinstance(x.type, tile.Shared)
+        )
+        for operands in steps:
+            a_text = f"${count}" if len(operands) == 2 else ptx.listed(count, 4)
+            text = (
+                f"wgmma.mma_async.sync.aligned.m64n{tile.width(columns)}k16.f32.{dtype}.{dtype} {ptx.listed(0, count)},"
+                f" {a_text}, ${count + len(operands) - 1}, {int(bool(held))}, 1, 1, {transposed};"
+            )
+            held = ptx.instruction(code, text, *operands, updates=held, results=[] if held else [F32] * count)
+        ptx.instruction(code, "wgmma.commit_group.sync.aligned;")
+        by_point = {(point[rows], point[columns]): x for point, x in zip(order, held, strict=True)}
+        self.define(
+            op.results, [by_point[p[rows], p[columns]] for p in self.points(self.axes_of(op.result.type))]
+        )
+
+
+def _fragment_order(rows: Symbol, columns: Symbol, held_columns: list[int]) -> list[Point]:
+    """A thread's registers as `wgmma` lists them: a pair of columns in its upper row, then in its lower."""
+    return [
+        {rows: row, columns: first + step} for first in held_columns[::2] for row in (0, 8) for step in (0, 1)
+    ]

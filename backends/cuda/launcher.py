@@ -1,0 +1,165 @@
+"""Native host code that hands kernels to the CUDA driver.
+
+A kernel's launcher is `status launch(i64 *arguments, i64 *context, i64 *node, i32 may_start_early)`. By the
+context's mode it launches the kernel, adds it to a CUDA graph, or updates its node if the arguments changed.
+"""
+
+from collections.abc import Sequence
+from enum import IntEnum
+
+from llvmlite import ir
+
+from stepwell.backends.cuda.emit import TENSOR_MAP_ALIGNMENT, TENSOR_MAP_BYTES
+from stepwell.backends.llvm.code import I8, I32, I64, POINTER, Code, Register
+from stepwell.backends.llvm.indices import Indices
+from stepwell.backends.segment import FrameReader, Segment
+from stepwell.dialects.core.index import maximum, minimum, product
+from stepwell.dialects.core.ir import Value
+from stepwell.dialects.gpu import ops as gpu
+from stepwell.dialects.gpu.allocation import shared_bytes
+from stepwell.dialects.host.ops import Launch
+from stepwell.dialects.tile import ops as tile
+from stepwell.dialects.tile.layout import WARP
+
+
+class Mode(IntEnum):
+    LAUNCH = 0
+    RECORD = 1
+    UPDATE = 2
+
+
+# The context is a mode, and the stream, graph or executable graph that it applies to.
+# A node is the kernel's function, its handle in the graph, and then the arguments that it last had.
+FUNCTION, HANDLE, LAST_ARGUMENTS = range(3)
+MISALIGNED = -1
+"""The status of a segment that launched nothing, because a buffer does not start at a multiple of 16 bytes."""
+DRIVER_FUNCTIONS = (
+    "cuLaunchKernelEx",
+    "cuGraphAddKernelNode_v2",
+    "cuGraphExecKernelNodeSetParams_v2",
+    "cuTensorMapEncodeTiled",
+)
+
+# From cuda.h.
+_PROGRAMMATIC_STREAM_SERIALIZATION = 6
+_MAP_TYPE_BY_BYTES = {1: 0, 2: 1, 4: 2, 8: 4}
+_MAP_SWIZZLE_BY_BYTES = {32: 1, 64: 2, 128: 3}
+_L2_PROMOTION_128_BYTES = 2
+
+
+def node_words(launch: Launch) -> int:
+    return LAST_ARGUMENTS + len(launch.sizes) + len(launch.buffers)
+
+
+def aligned_arguments(kernel: tile.Kernel) -> tuple[int, ...]:
+    """The buffers that must start at a multiple of 16 bytes, by position."""
+    wide = {op.buffer for op in kernel.body.find(tile.Access) if op.run > 1}
+    wide |= {op.buffer for op in kernel.body.find(gpu.TensorMap)}
+    return tuple(n for n, buffer in enumerate(kernel.body.arguments) if buffer in wide)
+
+
+def _record(code: Code, *fields: Register) -> Register:
+    """A C struct or array on the stack."""
+    type = ir.LiteralStructType([field.type for field in fields])
+    struct = code.stack(type)
+    for n, field in enumerate(fields):
+        code.store(field, code.gep(struct, [I32(0), I32(n)], source_etype=type))
+    return struct
+
+
+def _return_on_error(code: Code, status: Register) -> None:
+    with code.when(code.icmp_signed("!=", status, I32(0)), likely=False):
+        code.ret(status)
+
+
+def emit_launcher(kernel: tile.Kernel) -> ir.Module:
+    module = ir.Module()
+    code = Code(module, kernel.label, I32, [POINTER, POINTER, POINTER, I32])
+    arguments, context, node, may_start_early = code.function.args
+    null, indices = POINTER(None), Indices(code)
+
+    def word(array: Register, n: int) -> Register:
+        return code.load(code.element_at(array, n, I64), typ=I64)
+
+    def in_mode(mode: Mode) -> Register:
+        return code.icmp_signed("==", word(context, 0), I64(mode.value))
+
+    count = len(kernel.sizes) + len(kernel.body.arguments)
+    with code.when(code.not_(in_mode(Mode.LAUNCH))):
+        last = code.element_at(node, LAST_ARGUMENTS, I64)
+        same = code.icmp_signed("==", code.external("memcmp", I32, last, arguments, I64(8 * count)), I32(0))
+        with code.when(code.and_(same, in_mode(Mode.UPDATE))):
+            code.ret(I32(0))
+        code.external("memcpy", POINTER, last, arguments, I64(8 * count))
+    for n, size in enumerate(kernel.sizes):
+        indices.bind(size, word(arguments, n))
+    # The driver refuses 2**31 blocks, so more must not wrap around to fewer.
+    blocks = indices.value(minimum(product(axis.size for axis in kernel.grid), 2**31))
+    with code.when(code.icmp_signed("<=", blocks, I64(0))):
+        code.ret(I32(0))
+
+    addresses = {
+        buffer: word(arguments, n) for n, buffer in enumerate(kernel.body.arguments, len(kernel.sizes))
+    }
+    maps = [_encode(indices, described, addresses) for described in kernel.body.find(gpu.TensorMap)]
+    parameters = _record(code, *(code.element_at(arguments, n, I64) for n in range(count)), *maps)
+    threads = gpu.block_warps(kernel) * WARP
+    geometry = [code.trunc(blocks, I32), *map(I32, (1, 1, threads, 1, 1, shared_bytes(kernel)))]
+    function, subject = word(node, FUNCTION), word(context, 1)
+    with code.when(in_mode(Mode.LAUNCH)):
+        early = _record(code, I32(_PROGRAMMATIC_STREAM_SERIALIZATION), I32(0), I64(1), *[I64(0)] * 7)
+        attributes = may_start_early if kernel.body.find(gpu.AwaitPrevious) else I32(0)
+        configuration = _record(code, *geometry, subject, early, attributes)
+        code.ret(code.external("cuLaunchKernelEx", I32, configuration, function, parameters, null))
+    description = _record(code, function, *geometry, parameters, null, null, null)
+    with code.when(in_mode(Mode.RECORD)):
+        handle = code.element_at(node, HANDLE, I64)
+        code.ret(code.external("cuGraphAddKernelNode_v2", I32, handle, subject, null, I64(0), description))
+    code.ret(
+        code.external("cuGraphExecKernelNodeSetParams_v2", I32, subject, word(node, HANDLE), description)
+    )
+    return module
+
+
+def _encode(indices: Indices, described: gpu.TensorMap, addresses: dict[Value, Register]) -> Register:
+    code, rank, element = indices.code, len(described.sizes), described.buffer.dtype.bytes
+    encoded = code.stack(I8, TENSOR_MAP_BYTES)
+    encoded.align = TENSOR_MAP_ALIGNMENT
+    status = code.external(
+        "cuTensorMapEncodeTiled",
+        I32,
+        encoded,
+        I32(_MAP_TYPE_BY_BYTES[element]),
+        I32(rank),
+        code.add(addresses[described.buffer], indices.value(described.offset * element)),
+        _record(code, *(indices.value(maximum(size, 1)) for size in described.sizes)),
+        _record(code, *(indices.value(stride * element) for stride in described.strides[1:])),
+        _record(code, *map(I32, (*described.box, 1, 1, 1)[:rank])),
+        _record(code, *[I32(1)] * rank),
+        *map(I32, (0, _MAP_SWIZZLE_BY_BYTES[described.box[0] * element], _L2_PROMOTION_128_BYTES, 0)),
+    )
+    _return_on_error(code, status)
+    return encoded
+
+
+def emit_segment(segment: Segment, aligned: Sequence[Value]) -> ir.Module:
+    """`status segment(i64 *frame, i64 *context, i64 *nodes)`, which calls the launchers in order."""
+    module = ir.Module()
+    code = Code(module, "segment", I32, [POINTER] * 3)
+    frame, context, nodes = code.function.args
+    reader = FrameReader(segment, code, frame)
+    low_bits = I64(0)
+    for buffer in aligned:
+        low_bits = code.or_(low_bits, reader.address(buffer))
+    with code.when(code.icmp_signed("!=", code.and_(low_bits, I64(15)), I64(0)), likely=False):
+        code.ret(I32(MISALIGNED))
+    first_word = 0
+    for launch in segment.launches:
+        node = code.element_at(nodes, first_word, I64)
+        _return_on_error(
+            code,
+            code.external(launch.kernel, I32, reader.arguments(launch), context, node, I32(first_word > 0)),
+        )
+        first_word += node_words(launch)
+    code.ret(I32(0))
+    return module

@@ -1,0 +1,104 @@
+"""PTX instructions that LLVM has no plain IR for, and arithmetic as a GPU does it."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from llvmlite import ir
+
+from stepwell.backends.llvm.arithmetic import Arithmetic
+from stepwell.backends.llvm.code import F32, I1, I16, I32, I64, VOID, Code, Register, register_type
+from stepwell.dialects.core.types import DType
+
+GLOBAL, SHARED = ir.PointerType(addrspace=1), ir.PointerType(addrspace=3)
+
+_CONSTRAINTS = {"i1": "b", "i16": "h", "i32": "r", "i64": "l", "float": "f", str(GLOBAL): "l"}
+
+
+def instruction(
+    code: Code,
+    text: str,
+    *operands: Register,
+    results: Sequence[Any] = (),
+    updates: Sequence[Register] = (),
+    when: Register | None = None,
+    pure: bool = False,
+) -> list[Register]:
+    """Inline PTX. `$n` counts through the new `results`, the registers that it `updates`, and then the operands.
+
+    Unless it is `pure`, it keeps its place among memory accesses and other such instructions.
+    """
+    outputs = [*results, *(register.type for register in updates)]
+    inputs = [*operands, *([] if when is None else [when])]
+    if when is not None:
+        text = f"@${len(outputs) + len(operands)} {text}"
+    constraints = [f"={_CONSTRAINTS[str(type)]}" for type in outputs] + [
+        _CONSTRAINTS[str(x.type)] for x in inputs
+    ]
+    constraints += [str(len(results) + n) for n in range(len(updates))] + ["~{memory}"] * (not pure)
+    returned = VOID if not outputs else outputs[0] if len(outputs) == 1 else ir.LiteralStructType(outputs)
+    signature = ir.FunctionType(returned, [x.type for x in (*inputs, *updates)])
+    call = code.asm(signature, text, ",".join(constraints), [*inputs, *updates], not pure)
+    if not pure:
+        call.attributes.add("convergent")
+    return [call] if len(outputs) == 1 else [code.extract_value(call, n) for n in range(len(outputs))]
+
+
+def listed(first: int, count: int) -> str:
+    return "{" + ", ".join(f"${n}" for n in range(first, first + count)) + "}"
+
+
+def to_words(code: Code, packed: Register, size: int) -> list[Register]:
+    """`size` bytes as the registers that PTX moves them in."""
+    if size <= 2:
+        return [code.zext(code.bitcast(packed, ir.IntType(8 * size)), I16)]
+    return code.lanes_of(code.bitcast(packed, I32 if size == 4 else ir.VectorType(I32, size // 4)))
+
+
+def from_words(code: Code, words: Sequence[Register], type: Any, size: int) -> Register:
+    return code.bitcast(
+        code.trunc(words[0], ir.IntType(8 * size)) if size <= 2 else code.from_lanes(words), type
+    )
+
+
+def shuffle(code: Code, mode: str, x: Register, dtype: DType, lane: Register) -> Register:
+    """`x` as another lane of the warp has it. Every lane must take part."""
+    if dtype.bytes < 4:
+        bits = I1 if dtype is DType.BOOL else ir.IntType(8 * dtype.bytes)
+        moved = shuffle(code, mode, code.zext(code.bitcast(x, bits), I32), DType.I32, lane)
+        return code.bitcast(code.trunc(moved, bits), x.type)
+    name = f"llvm.nvvm.shfl.sync.{mode}.i32"
+    words = [
+        code.external(name, I32, I32(-1), word, lane, I32(31)) for word in to_words(code, x, dtype.bytes)
+    ]
+    return from_words(code, words, x.type, dtype.bytes)
+
+
+class GpuArithmetic(Arithmetic):
+    def library(self, name: str, dtype: DType, *operands: Register) -> Register:
+        return self.code.external(f"__nv_{name}{'f' * (dtype is DType.F32)}", register_type(dtype), *operands)
+
+    def _unary(self, opcode: str, x: Register, result: Any = F32) -> Register:
+        return instruction(self.code, f"{opcode} $0, $1;", x, results=[result], pure=True)[0]
+
+    def exp2(self, x: Register, flush: bool) -> Register:
+        return self._unary("ex2.approx.ftz.f32" if flush else "ex2.approx.f32", x)
+
+    def reciprocal(self, x: Register) -> Register:
+        return self._unary("rcp.approx.ftz.f32", x)
+
+    def reciprocal_root(self, x: Register, dtype: DType) -> Register:
+        return self._unary("rsqrt.approx.f32", x) if dtype is DType.F32 else self.library("rsqrt", dtype, x)
+
+    def float_extreme(self, function: str, a: Register, b: Register) -> Register:
+        if a.type != F32:
+            return super().float_extreme(function, a, b)
+        return instruction(self.code, f"{function}.NaN.f32 $0, $1, $2;", a, b, results=[F32], pure=True)[0]
+
+    def to_bfloat16(self, x: Register) -> Register:
+        return self._unary("cvt.rn.bf16.f32", x, I16)
+
+    def float_to_integer(self, x: Register, bits: int) -> Register:
+        source = "f32" if x.type == F32 else "f64"
+        operand = x if x.type == F32 else self.code.bitcast(x, I64)
+        text = f"cvt.rzi.s{bits}.{source} $0, $1;"
+        return instruction(self.code, text, operand, results=[ir.IntType(bits)], pure=True)[0]

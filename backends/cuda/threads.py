@@ -1,0 +1,192 @@
+"""The tile dialect's ops on a GPU: each thread's share of loads, stores, reductions and scans."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from llvmlite import ir
+
+from stepwell.backends.cuda import ptx
+from stepwell.backends.llvm.code import I8, I32, Code, Register, memory_type
+from stepwell.backends.llvm.indices import Indices
+from stepwell.backends.llvm.tiles import Point, TileEmitter
+from stepwell.dialects.core.index import Index, Symbol
+from stepwell.dialects.core.ir import Op, Value
+from stepwell.dialects.core.types import DType
+from stepwell.dialects.scalar.functions import Combiner, Fault
+from stepwell.dialects.tile import ops as tile
+from stepwell.dialects.tile.layout import WARP, thread_bits, thread_position
+
+
+class ThreadEmitter(TileEmitter):
+    def __init__(self, kernel: tile.Kernel, code: Code) -> None:
+        super().__init__(kernel, code, Indices(code, narrow=True), ptx.GpuArithmetic(code))
+        self.shared = ir.GlobalVariable(code.module, ir.ArrayType(I8, 0), "shared", addrspace=3)
+        self.shared.linkage, self.shared.align, self.shared.type = "external", 1024, ptx.SHARED
+
+    def enter_group(self, thread: Register, warps: int, barrier: int) -> None:
+        """What follows is run by these warps, which meet at this hardware barrier."""
+        self.thread_count, self.barrier_number = warps * WARP, barrier
+        self.thread = Symbol(f"thread of group {barrier}", self.thread_count)
+        self.thread_number = thread
+        self.indices.bind(self.thread, thread)
+
+    def own_position(self, axis: Symbol) -> Index:
+        return thread_position(self.layouts[axis], self.thread)
+
+    def barrier(self) -> None:
+        ptx.instruction(self.code, f"bar.sync {self.barrier_number}, {self.thread_count};")
+
+    def has_no_bits(self, bits: int) -> Register | None:
+        """Whether these bits of the thread's number are zero."""
+        if not bits:
+            return None
+        return self.code.icmp_unsigned("==", self.code.and_(self.thread_number, I32(bits)), I32(0))
+
+    def is_first_holder(self, axes: Sequence[Symbol]) -> Register | None:
+        """Of the threads that hold copies of an element, one stores it."""
+        return self.has_no_bits((self.thread_count - 1) & ~thread_bits(self.layouts[axis] for axis in axes))
+
+    def fail(self, fault: Fault) -> None:
+        self.code.external("llvm.trap", ir.VoidType())
+        self.code.unreachable()
+
+    def op(self, op: Op) -> None:
+        if isinstance(op, tile.Scan):
+            self.define(op.results, [self.scan(op, x) for x in self.registers(op.x)])
+        else:
+            super().op(op)
+
+    def runs(self, axes: Sequence[Symbol], along: Symbol | None, run: int) -> Iterator[list[Point]]:
+        """The thread's registers, in the groups that move together."""
+        for point in self.points(axes):
+            if along is None:
+                yield [point]
+            elif point[along] % run == 0:
+                yield [point | {along: point[along] + step} for step in range(run)]
+
+    def packed(self, x: Value, run: list[Point]) -> Register:
+        stored = DType.U8 if x.dtype is DType.BOOL else x.dtype
+        return self.code.from_lanes(
+            [self.arithmetic.cast(self.register(x, point), x.dtype, stored) for point in run]
+        )
+
+    def unpacked(self, result: Value, runs: list[tuple[list[Point], Register]]) -> list[Register]:
+        stored = DType.U8 if result.dtype is DType.BOOL else result.dtype
+        elements = {
+            tuple(point.values()): self.arithmetic.cast(element, stored, result.dtype)
+            for run, packed in runs
+            for point, element in zip(run, self.code.lanes_of(packed), strict=True)
+        }
+        return [elements[tuple(point.values())] for point in self.points(result.axes)]
+
+    def run_type(self, dtype: DType, run: int) -> Any:
+        return ir.VectorType(memory_type(dtype), run) if run > 1 else memory_type(dtype)
+
+    def address(self, op: tile.Access, point: Point) -> Register:
+        return self.indices.address(
+            self.handles[op.buffer], self.at(op.offset, point), memory_type(op.buffer.dtype)
+        )
+
+    def load(self, op: tile.Load) -> Sequence[Register]:
+        code, size, type = self.code, op.run * op.buffer.dtype.bytes, self.run_type(op.buffer.dtype, op.run)
+        zeros = ptx.to_words(code, ir.IntType(8 * size)(0), size)
+        loaded = []
+        for run in self.runs(op.axes, op.along, op.run):
+            address, inside = self.address(op, run[0]), self.indices.holds(self.at(op.bounds, run[0]))
+            if inside is None:
+                loaded.append((run, code.load(address, typ=type, align=size)))
+            else:
+                text = f"ld.global{_width(size)} {ptx.listed(0, len(zeros))}, [${len(zeros)}];"
+                words = ptx.instruction(code, text, address, updates=zeros, when=inside)
+                loaded.append((run, ptx.from_words(code, words, type, size)))
+        return self.unpacked(op.result, loaded)
+
+    def store(self, op: tile.Store) -> None:
+        code, size, holder = self.code, op.run * op.buffer.dtype.bytes, self.is_first_holder(op.axes)
+        for run in self.runs(op.axes, op.along, op.run):
+            address, packed = self.address(op, run[0]), self.packed(op.x, run)
+            active = code.all_of([holder, self.indices.holds(self.at(op.bounds, run[0]))])
+            if op.combiner:
+                with code.when(active):
+                    self.combine_atomically(op.combiner, op.x.dtype, address, packed)
+            else:
+                words = ptx.to_words(code, packed, size)
+                ptx.instruction(
+                    code,
+                    f"st.global{_width(size)} [$0], {ptx.listed(1, len(words))};",
+                    address,
+                    *words,
+                    when=active,
+                )
+
+    def combine_atomically(self, combiner: Combiner, dtype: DType, address: Register, x: Register) -> None:
+        code, bits = self.code, ir.IntType(8 * dtype.bytes)
+        if combiner is Combiner.ADD and dtype.bytes >= 4:
+            code.atomic_rmw("fadd" if dtype.is_float else "add", address, x, "monotonic")
+            return
+        before, attempt, done = code.block, code.append_basic_block(), code.append_basic_block()
+        first = code.load(address, typ=bits)
+        code.branch(attempt)
+        code.position_at_end(attempt)
+        old = code.phi(bits)
+        new = self.combined(
+            combiner, DType.U8 if dtype is DType.BOOL else dtype, [code.bitcast(old, x.type), x]
+        )
+        new = code.intrinsic("umin", new, bits(1)) if dtype is DType.BOOL else code.bitcast(new, bits)
+        outcome = code.cmpxchg(address, old, new, "monotonic")
+        old.add_incoming(first, before)
+        old.add_incoming(code.extract_value(outcome, 0), code.block)
+        code.cbranch(code.extract_value(outcome, 1), done, attempt)
+        code.position_at_end(done)
+
+    def across(self, op: tile.Reduce, partial: list[Register]) -> list[Register]:
+        """Every thread that held a term ends up with the same bits."""
+        used = thread_bits(self.layouts[axis] for axis in op.over)
+        bits = [1 << n for n in range(used.bit_length()) if used >> n & 1]
+        for bit in (bit for bit in bits if bit < WARP):
+            pairs = ([x, ptx.shuffle(self.code, "bfly", x, op.x.dtype, I32(bit))] for x in partial)
+            partial = [self.combined(op.combiner, op.x.dtype, pair) for pair in pairs]
+        return (
+            self.across_warps(op, partial, [bit for bit in bits if bit >= WARP]) if used >= WARP else partial
+        )
+
+    def across_warps(self, op: tile.Reduce, partial: list[Register], bits: list[int]) -> list[Register]:
+        code, dtype = self.code, op.x.dtype
+        op.require(op.exchange is not None, "spans warps, and has no shared memory")
+        stored = DType.U8 if dtype is DType.BOOL else dtype
+        type, exchange = memory_type(dtype), code.element_at(self.shared, op.exchange, I8)
+        if any(isinstance(owner, tile.For) for owner in op.ancestors()):
+            self.barrier()  # the last iteration may still be reading
+        own = code.element_at(exchange, self.thread_number, type)
+        for n, x in enumerate(partial):
+            code.store(
+                self.arithmetic.cast(x, dtype, stored), code.element_at(own, n * self.thread_count, type)
+            )
+        self.barrier()
+        first = code.element_at(exchange, code.and_(self.thread_number, I32(~sum(bits))), type)
+        partners = sorted(map(sum, itertools.product(*((0, bit) for bit in bits))))
+        totals = []
+        for n in range(len(partial)):
+            parts = (
+                code.load(code.element_at(first, n * self.thread_count + p, type), typ=type) for p in partners
+            )
+            totals.append(
+                self.combined(op.combiner, dtype, [self.arithmetic.cast(x, stored, dtype) for x in parts])
+            )
+        return totals
+
+    def scan(self, op: tile.Scan, x: Register) -> Register:
+        """The axis lies along the low lanes of a warp. Each step doubles the reach."""
+        code, length = self.code, tile.width(op.along)
+        op.require(thread_bits([self.layouts[op.along]]) == length - 1 < WARP, "needs its axis along lanes")
+        position = code.and_(self.thread_number, I32(length - 1))
+        for distance in (1 << n for n in range(length.bit_length() - 1)):
+            earlier = ptx.shuffle(code, "idx", x, op.x.dtype, code.sub(self.thread_number, I32(distance)))
+            joined = self.combined(op.combiner, op.x.dtype, [earlier, x])
+            x = code.select(code.icmp_unsigned(">=", position, I32(distance)), joined, x)
+        return x
+
+
+def _width(size: int) -> str:
+    return {1: ".b8", 2: ".b16", 4: ".b32", 8: ".v2.b32", 16: ".v4.b32"}[size]

@@ -1,0 +1,72 @@
+"""From LLVM IR to a loaded kernel. Numba CUDA's undocumented calls are all in this file."""
+
+import importlib.util
+from functools import cache
+from typing import Any
+
+import llvmlite.binding as llvm
+
+from stepwell.backends.llvm import machine
+from stepwell.dialects.core.errors import StepwellError
+from stepwell.dialects.gpu.machine import Gpu
+
+PTX_VERSION = "+ptx83"
+
+
+def require_numba_cuda() -> None:
+    if importlib.util.find_spec("numba_cuda") is None:
+        raise StepwellError(
+            "compiling for an NVIDIA GPU needs Numba CUDA, which is not installed. Install Stepwell with the extra"
+            ' that matches torch.version.cuda: pip install "stepwell[cu13]", or "stepwell[cu12]"'
+        )
+
+
+@cache
+def _libdevice() -> Any:
+    require_numba_cuda()
+    from numba.cuda.cudadrv.libs import open_libdevice
+
+    return llvm.parse_bitcode(open_libdevice())
+
+
+def to_ptx(text: str, gpu: Gpu) -> str:
+    with machine.LOCK:
+        target = machine.target_machine("nvptx64-nvidia-cuda", gpu.architecture, PTX_VERSION)
+        module = machine.parse(text, target)
+        if any(function.name.startswith("__nv_") for function in module.functions):
+            library = _libdevice().clone()
+            library.triple, library.data_layout = module.triple, module.data_layout
+            module.link_in(library)
+            for function in module.functions:
+                if function.name.startswith("__") and not function.is_declaration:
+                    function.linkage = "internal"
+        machine.optimise(module, target)
+        return str(target.emit_assembly(module))
+
+
+def assemble(ptx: str, capability: tuple[int, int]) -> bytes:
+    """A cubin for the GPU with this compute capability."""
+    require_numba_cuda()
+    from numba.cuda.cudadrv.driver import _Linker
+
+    linker = _Linker(cc=(*capability, "a") if ".target sm_90a" in ptx else capability)
+    linker.add_ptx(ptx.encode())
+    return bytes(linker.complete().code)
+
+
+class LoadedKernel:
+    """A cubin on one device. `function` is the driver's handle for it."""
+
+    def __init__(self, cubin: bytes, name: str, device: int) -> None:
+        from cuda.bindings import driver
+        from cuda.core import ObjectCode
+        from numba import cuda
+
+        with cuda.gpus[device]:
+            self._kernel = (
+                cuda.current_context().create_module_image(ObjectCode.from_cubin(cubin)).get_function(name)
+            )
+            status, function = driver.cuKernelGetFunction(int(self._kernel.handle))
+        if status:
+            raise StepwellError(f"CUDA could not load the kernel {name}: {status!r}")
+        self.function = int(function)

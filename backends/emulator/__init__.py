@@ -1,0 +1,1 @@
+"""A GPU on NumPy, which reports races, deadlocks and stray accesses."""

@@ -1,0 +1,190 @@
+"""The reference semantics of the GPU dialect. Each role is a coroutine that works on whole tiles."""
+
+import copy
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from stepwell.backends.emulator.ordering import Clock, Event, Matrix, MBarrier
+from stepwell.dialects.core import points
+from stepwell.dialects.core.arrays import Array
+from stepwell.dialects.core.index import Index, holds
+from stepwell.dialects.core.ir import Op, Value
+from stepwell.dialects.gpu import ops as gpu
+from stepwell.dialects.gpu.swizzle import matrix_bytes
+from stepwell.dialects.tile.interpreter import Interpreter
+from stepwell.dialects.tile.ops import Shared, width
+
+THREADS, PRODUCTS, STORES = "threads", "products", "stores"
+
+
+class Emulator(Interpreter):
+    """One group of warps: the whole block, or a role."""
+
+    def run_block(self) -> None:
+        self.start(self.kernel.schedule.warps, Clock())
+        roles: list[Emulator] = []
+        self.roles: list[Iterator[Op]] = []
+        self.forked = roles
+        self.progress = Counter[str]()
+        self.roles.append(self.region(self.kernel.body))
+        while self.roles:
+            before = self.progress.total()
+            waiting = [(role, next(role, None)) for role in list(self.roles)]
+            self.roles[:] = [role for role, op in waiting if op] + self.roles[len(waiting) :]
+            if self.roles and self.progress.total() == before:
+                raise points.KernelMisbehaved(
+                    "deadlock: every role waits for an mbarrier that nothing will signal"
+                )
+        for group in (self, *roles):
+            if group.finished.get((group, STORES), 0) < group.started[STORES]:
+                raise points.KernelMisbehaved(
+                    "the block ends while a gpu.tma_store may still read shared memory"
+                )
+
+    def start(self, warps: int, known: Clock) -> None:
+        self.warps = warps
+        self.known = known
+        """What every thread of the group knows."""
+        self.finished = Clock()
+        """What each thread knows of its own work. A barrier or an arrival shares it."""
+        self.started = Counter[str]()
+        self.unfenced: list[Event] = []
+
+    def event(self, unit: str, op: Op) -> Event:
+        self.started[unit] += 1
+        if unit == THREADS:
+            self.finish(unit)
+        return Event((self, unit), self.started[unit], op.name)
+
+    def finish(self, unit: str, in_flight: int = 0) -> None:
+        self.finished.learn(Clock({(self, unit): self.started[unit] - in_flight}))
+
+    def step(self, op: Op) -> Iterator[Op]:
+        self.progress["ops"] += 1
+        if isinstance(op, gpu.Role):
+            role = copy.copy(self)
+            role.symbols, role.values = dict(self.symbols), dict(self.values)
+            role.start(op.warps, Clock(self.known))
+            self.forked.append(role)
+            self.roles.append(role.region(op.body))
+        elif isinstance(op, gpu.Wait):
+            barrier = self.barrier(op, op.barriers, op.index)
+            while barrier.phase % 2 == self.index(op.parity):
+                yield op
+            self.known.learn(barrier.published)
+        else:
+            yield from super().step(op)
+
+    def barrier(self, op: Op, barriers: Value, index: Index) -> MBarrier:
+        barrier: MBarrier = self.values[barriers][self.index(index)]
+        self.known.require_after(barrier.set_up_by, op.name)
+        return barrier
+
+    def contents(self, matrix: Value, event: Event, asynchronous: bool) -> Array:
+        """A shared matrix, rows by columns. Until a pass gives it memory it is just a value."""
+        held, type = self.values[matrix], gpu.shared_type(matrix)
+        if isinstance(held, list):
+            slot: Matrix = held[0]
+            return slot.read(event, self.known, asynchronous)
+        return self.as_matrix(held, type.rows, type.columns)
+
+    def box(self, tensor_map: Value, start: tuple[Index, ...], type: Shared) -> tuple[Array, Any, Any]:
+        """The memory that TMA touches, the offset of each element of the matrix, and which are in range."""
+        described = tensor_map.defined_by(gpu.TensorMap)
+        assert described is not None
+        steps = [np.arange(width(type.columns)), np.arange(width(type.rows))[:, None], 0, 0, 0]
+        offset, inside = self.index(described.offset), True
+        aligned = [offset, self.index(start[0]), *map(self.index, described.strides[1:])]
+        if any(elements * type.dtype.bytes % 16 for elements in aligned):
+            raise points.KernelMisbehaved("TMA needs offsets and strides that are multiples of 16 bytes")
+        for first, step, size, stride in zip(start, steps, described.sizes, described.strides, strict=False):
+            position = self.index(first) + step
+            offset, inside = (
+                offset + position * self.index(stride),
+                inside & (position >= 0) & (position < self.index(size)),
+            )
+        return self.values[described.buffer], offset, inside
+
+    def compute(self, op: Op, *operands: Any) -> Any:
+        match op:
+            case gpu.Allocate(_, slots):
+                return [Matrix() for _ in range(slots)]
+            case gpu.Slot(_, index):
+                return [operands[0][self.index(index)]]
+            case gpu.MBarriers(count, arrivals):
+                set_up = self.event(THREADS, op)
+                return [MBarrier(arrivals, set_up) for _ in range(count)]
+            case gpu.Counter():
+                return [0]
+            case gpu.Count(_, symbol, step):
+                self.symbols[symbol] = operands[0][0]
+                operands[0][0] = (operands[0][0] + step) % self.index(symbol.size)
+            case gpu.Barrier():
+                self.known.learn(self.finished)
+            case gpu.Fence():
+                for write in self.unfenced:
+                    # A fence that comes after the barrier is too late for the other threads.
+                    write.fenced = self.known.get(write.agent, 0) < write.number
+                self.unfenced = []
+            case gpu.Arrive(barriers, index, mask):
+                if holds(mask, self.symbols):
+                    self.barrier(op, barriers, index).signal(self.known)
+                    self.barrier(op, barriers, index).signal(self.finished, arrivals=self.warps)
+            case gpu.Expect(barriers, index, expected):
+                self.barrier(op, barriers, index).signal(self.known, arrivals=1, bytes_due=expected)
+            case gpu.Read(matrix, row, column, type):
+                contents = self.contents(matrix, self.event(THREADS, op), asynchronous=False)
+                return self.space.spread(contents[self.index(row), self.index(column)], type.axes)
+            case gpu.Write(matrix, row, column):
+                type_written = gpu.shared_type(matrix)
+                contents = np.zeros(
+                    (width(type_written.rows), width(type_written.columns)), operands[1].dtype
+                )
+                contents[self.index(row), self.index(column)] = operands[1]
+                self.unfenced.append(write := self.event(THREADS, op))
+                write.fenced = False
+                operands[0][0].write(write, self.known, contents)
+            case gpu.TensorMap() | gpu.Accumulator():
+                return operands[0]
+            case gpu.AwaitPrevious():
+                pass
+            case _:
+                return self.asynchronous(op, *operands)
+        return None
+
+    def asynchronous(self, op: Op, *operands: Any) -> Any:
+        match op:
+            case gpu.Fetch(tensor_map, start, type):
+                return self.as_tile(points.load(*self.box(tensor_map, start, type)), type.rows, type.columns)
+            case gpu.TmaLoad(tensor_map, start, matrix, barriers, index):
+                barrier, type = self.barrier(op, barriers, index), gpu.shared_type(matrix)
+                landing = Event(barrier, barrier.phase + 1, op.name)
+                self.values[matrix][0].write(
+                    landing, self.known, points.load(*self.box(tensor_map, start, type))
+                )
+                barrier.signal(Clock({barrier: landing.number}), bytes_due=-matrix_bytes(type))
+            case gpu.TmaStore(matrix, tensor_map, start):
+                contents = self.contents(matrix, self.event(STORES, op), asynchronous=True)
+                points.store(*self.box(tensor_map, start, gpu.shared_type(matrix)), contents)
+            case gpu.TmaDrain():
+                self.finish(STORES)
+            case gpu.Wgmma(a, b):
+                product = self.event(PRODUCTS, op)
+                factors = (
+                    self.as_tile(self.contents(x, product, asynchronous=True), x.type.rows, x.type.columns)
+                    if isinstance(x.type, Shared)
+                    else self.values[x]
+                    for x in (a, b)
+                )
+                return self.dot(next(factors), next(factors), operands[2])
+            case gpu.WgmmaWait(in_flight):
+                self.finish(PRODUCTS, in_flight)
+            case gpu.WgmmaResult():
+                self.finish(PRODUCTS)
+                return operands[0]
+            case _:
+                return super().compute(op, *operands)
+        return None

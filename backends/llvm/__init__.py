@@ -1,0 +1,1 @@
+"""LLVM emission that the CPU and the GPU share."""

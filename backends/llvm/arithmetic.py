@@ -1,0 +1,136 @@
+"""The scalar dialect's functions and casts, on LLVM scalars and vectors."""
+
+from abc import ABC, abstractmethod
+
+from stepwell.backends.llvm import approximations
+from stepwell.backends.llvm.code import F32, I16, I32, Code, Register, number_like, register_type, shaped_like
+from stepwell.dialects.core.types import DType
+
+_FLOAT_INSTRUCTIONS = {"add": "fadd", "sub": "fsub", "mul": "fmul", "div": "fdiv", "neg": "fneg"}
+_INTEGER_INSTRUCTIONS = {
+    **{name: name for name in ("add", "sub", "mul", "neg", "xor")},
+    **{name: f"{name}_" for name in ("and", "or", "not")},
+}
+_ON_BOOLS = {"add": "or", "max": "or", "mul": "and", "min": "and"}
+_INTRINSICS = {"abs": "fabs", **{n: n for n in ("sqrt", "fma", "floor", "ceil", "trunc", "rint", "copysign")}}
+_COMPARISONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<="}
+
+
+class Arithmetic(ABC):
+    """What differs between machines is left to a subclass."""
+
+    def __init__(self, code: Code) -> None:
+        self.code = code
+
+    @abstractmethod
+    def library(self, name: str, dtype: DType, *operands: Register) -> Register:
+        """A function of C's math library."""
+
+    @abstractmethod
+    def exp2(self, x: Register, flush: bool) -> Register:
+        """Of float32, within two units in the last place."""
+
+    @abstractmethod
+    def float_to_integer(self, x: Register, bits: int) -> Register:
+        """To 32 or 64 bits. Out of range it gives what eager gives on this machine."""
+
+    def reciprocal(self, x: Register) -> Register:
+        """Of float32, within one unit in the last place."""
+        return self.code.fdiv(number_like(x, 1), x)
+
+    def reciprocal_root(self, x: Register, dtype: DType) -> Register:
+        return self.code.fdiv(number_like(x, 1), self.code.intrinsic("sqrt", x))
+
+    def float_extreme(self, function: str, a: Register, b: Register) -> Register:
+        code = self.code
+        keep = code.or_(
+            code.fcmp_ordered(">" if function == "max" else "<", a, b), code.fcmp_unordered("uno", a, a)
+        )
+        return code.select(keep, a, b)
+
+    def to_bfloat16(self, x: Register) -> Register:
+        code, bits = self.code, self.code.bitcast(x, shaped_like(x, I32))
+        odd = code.and_(code.lshr(bits, number_like(bits, 16)), number_like(bits, 1))
+        rounded = code.lshr(code.add(bits, code.add(odd, number_like(bits, 0x7FFF))), number_like(bits, 16))
+        kept = code.select(code.fcmp_unordered("uno", x, x), number_like(bits, 0x7FC0), rounded)
+        return code.trunc(kept, shaped_like(x, I16))
+
+    def apply(self, function: str, dtype: DType, *operands: Register) -> Register:
+        """`dtype` is that of the operands, or for `select` of the choices."""
+        code, operands = self.code, tuple(self.code.matched(*operands))
+        if function == "select":
+            return code.select(*operands)
+        if function in _COMPARISONS:
+            on_floats = code.fcmp_unordered if function == "ne" else code.fcmp_ordered
+            compare = (
+                on_floats if dtype.is_float else code.icmp_signed if dtype.is_signed else code.icmp_unsigned
+            )
+            return compare(_COMPARISONS[function], *operands)
+        return (self._on_floats if dtype.is_float else self._on_integers)(function, dtype, *operands)
+
+    def _on_floats(self, function: str, dtype: DType, *operands: Register) -> Register:
+        if function in _FLOAT_INSTRUCTIONS:
+            return getattr(self.code, _FLOAT_INSTRUCTIONS[function])(*operands)
+        if function in _INTRINSICS:
+            return self.code.intrinsic(_INTRINSICS[function], *operands)
+        if function in ("max", "min"):
+            return self.float_extreme(function, *operands)
+        if function == "rsqrt":
+            return self.reciprocal_root(operands[0], dtype)
+        if dtype is DType.F32 and function in ("exp2", "exp2_flush"):
+            return self.exp2(operands[0], flush=function == "exp2_flush")
+        if dtype is DType.F32 and function in approximations.FUNCTIONS:
+            return approximations.FUNCTIONS[function](self, operands[0])
+        return self.library({"rem": "fmod", "exp2_flush": "exp2"}.get(function, function), dtype, *operands)
+
+    def _on_integers(self, function: str, dtype: DType, a: Register, *rest: Register) -> Register:
+        code, sign = self.code, "s" if dtype.is_signed else "u"
+        function = _ON_BOOLS.get(function, function) if dtype is DType.BOOL else function
+        if function in _INTEGER_INSTRUCTIONS:
+            return getattr(code, _INTEGER_INSTRUCTIONS[function])(a, *rest)
+        zero = number_like(a, 0)
+        if function == "abs":
+            return code.select(self.apply("lt", dtype, a, zero), code.neg(a), a)
+        (b,) = rest
+        if function in ("max", "min"):
+            return code.intrinsic(sign + function, a, b)
+        if function in ("shl", "shr"):
+            last_bit = number_like(a, 8 * dtype.bytes - 1)
+            if function == "shr" and dtype.is_signed:
+                return code.ashr(a, code.intrinsic("umin", b, last_bit))
+            shifted = (code.shl if function == "shl" else code.lshr)(a, b)
+            return code.select(code.icmp_unsigned(">", b, last_bit), zero, shifted)
+        # Dividing by 0, or the lowest number by -1, would trap.
+        by_zero = code.icmp_signed("==", b, zero)
+        negates = code.icmp_signed("==", b, number_like(b, -1)) if dtype.is_signed else by_zero
+        result = getattr(code, sign + function)(
+            a, code.select(code.or_(by_zero, negates), number_like(b, 1), b)
+        )
+        return (
+            result
+            if function == "rem"
+            else code.select(by_zero, zero, code.select(negates, code.neg(a), result))
+        )
+
+    def cast(self, x: Register, source: DType, target: DType) -> Register:
+        code, type = self.code, shaped_like(x, register_type(target))
+        if source is target:
+            return x
+        if DType.F32 not in (source, target) and (source.is_half or target.is_half):
+            return self.cast(self.cast(x, source, DType.F32), DType.F32, target)
+        if source is DType.BF16:
+            bits = code.zext(x, shaped_like(x, I32))
+            return code.bitcast(code.shl(bits, number_like(bits, 16)), shaped_like(x, F32))
+        if target is DType.BF16:
+            return self.to_bfloat16(x)
+        if target is DType.BOOL:
+            return self.apply("ne", source, x, number_like(x, 0))
+        if source.is_float and target.is_float:
+            return (code.fpext if target.bytes > source.bytes else code.fptrunc)(x, type)
+        if source.is_float:
+            return code.trunc(self.float_to_integer(x, 64 if target in (DType.I64, DType.U8) else 32), type)
+        if target.is_float:
+            return (code.sitofp if source.is_signed else code.uitofp)(x, type)
+        if target.bytes < source.bytes:
+            return code.trunc(x, type)
+        return (code.sext if source.is_signed else code.zext)(x, type)

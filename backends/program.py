@@ -1,0 +1,120 @@
+"""Running a host program. Python allocates tensors and calls ATen, and each segment is one call."""
+
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+from typing import Any
+
+import torch
+
+from stepwell.backends.interpreted import flat_memory
+from stepwell.backends.segment import Run, Segment
+from stepwell.dialects.core.function import Return
+from stepwell.dialects.core.index import Index, Symbol, evaluate
+from stepwell.dialects.core.ir import Op, Value, symbols_in
+from stepwell.dialects.core.types import Tensor
+from stepwell.dialects.host.calls import TORCH, Caller
+from stepwell.dialects.host.memory import segments
+from stepwell.dialects.host.ops import Alias, Alloc, Arena, Call, Launch, Program
+from stepwell.dialects.loop import interpreter as loop
+from stepwell.dialects.loop.ops import Access, Nest
+
+Symbols = dict[Symbol, int]
+Step = Callable[[list[Any], Symbols], None]
+"""Acts on the values of one call, which stand in a list by number, and on its symbols."""
+
+
+@lru_cache(maxsize=4096)
+def _evaluator(*groups: tuple[Index, ...]) -> Callable[[Symbols], tuple[tuple[int, ...], ...]]:
+    """Evaluates groups of indices, remembering the sizes that it has met."""
+    needed = tuple(set(symbols_in(groups)))
+
+    @lru_cache(maxsize=16)
+    def values(*sizes: int) -> tuple[tuple[int, ...], ...]:
+        symbols = dict(zip(needed, sizes, strict=True))
+        return tuple(tuple(evaluate(index, symbols) for index in group) for group in groups)
+
+    return lambda symbols: values(*map(symbols.__getitem__, needed))
+
+
+class Runner:
+    def __init__(
+        self, program: Program, device: torch.device, load_segment: Callable[[Segment], Run]
+    ) -> None:
+        self.sizes, self.device = program.sizes, device
+        self.numbers = {value: n for n, value in enumerate(program.body.arguments)}
+        self.steps: list[Step] = []
+        self.last_use: dict[int, int] = {}
+        ends: dict[Op, Segment] = {launches[-1]: Segment(launches) for launches in segments(program)}
+        for op in program.body:
+            if isinstance(op, Return):
+                self.results, self.result_sizes = self._numbers(op.values), _evaluator(op.sizes)
+            elif op in ends:
+                self.steps.append(self._segment(ends[op], load_segment(ends[op])))
+            elif not isinstance(op, Launch | Arena | Alloc):
+                self.steps.append(self._step(op))
+        dying: list[list[int]] = [[] for _ in range(len(self.steps) + 1)]
+        for number, step in self.last_use.items():
+            dying[step].append(number)
+        self.plan = list(zip(self.steps, [*dying[:-2], []], strict=False))
+        self.unset = [None] * (len(self.numbers) - len(program.body.arguments))
+
+    def __call__(self, sizes: Sequence[int], inputs: Sequence[Any], /) -> tuple[list[Any], list[int]]:
+        symbols, held = dict(zip(self.sizes, sizes, strict=True)), [*inputs, *self.unset]
+        for step, dead in self.plan:
+            step(held, symbols)
+            for number in dead:
+                held[number] = None
+        return [held[number] for number in self.results], list(self.result_sizes(symbols)[0])
+
+    def _numbers(self, values: Sequence[Value]) -> list[int]:
+        """Notes that the next step uses the values. A buffer is allocated just before its first use."""
+        for value in values:
+            if value not in self.numbers:
+                self.numbers[value] = len(self.numbers)
+                if value.defined_by(Alloc):
+                    self.steps.append(self._allocation(value.tensor, self.numbers[value]))
+        numbers = [self.numbers[value] for value in values]
+        self.last_use.update(dict.fromkeys(numbers, len(self.steps)))
+        return numbers
+
+    def _allocation(self, type: Tensor, number: int) -> Step:
+        geometry, dtype = _evaluator(type.shape, type.strides), TORCH[type.dtype]
+        device = torch.device("cpu") if type.on_host else self.device
+
+        def allocate(held: list[Any], symbols: Symbols) -> None:
+            shape, strides = geometry(symbols)
+            held[number] = torch.empty_strided(shape, strides, dtype=dtype, device=device)
+
+        return allocate
+
+    def _segment(self, segment: Segment, run: Run) -> Step:
+        numbers, sizes = self._numbers(segment.buffers), segment.sizes
+        return lambda held, symbols: run(
+            tuple(map(symbols.__getitem__, sizes)), list(map(held.__getitem__, numbers))
+        )
+
+    def _step(self, op: Op) -> Step:
+        if isinstance(op, Nest):
+            buffers = list(dict.fromkeys(access.buffer for access in op.body.find(Access)))
+            numbered = dict(zip(buffers, self._numbers(buffers), strict=True))
+            return lambda held, symbols: loop.interpret(
+                op.body, symbols, {b: flat_memory(held[n]) for b, n in numbered.items()}
+            )
+        operands, results = self._numbers(op.operands), self._numbers(op.results)
+        if isinstance(op, Alias):
+            geometry = _evaluator(op.type.shape, op.type.strides, (op.offset,))
+
+            def alias(held: list[Any], symbols: Symbols) -> None:
+                base, (shape, strides, (offset,)) = held[operands[0]], geometry(symbols)
+                held[results[0]] = base.as_strided(shape, strides, base.storage_offset() + offset)
+
+            return alias
+        op.require(isinstance(op, Call), "does not belong in a host program")
+        assert isinstance(op, Call)
+        caller = Caller(op)
+
+        def call(held: list[Any], symbols: Symbols) -> None:
+            for number, result in zip(results, caller([held[n] for n in operands], symbols), strict=True):
+                held[number] = result
+
+        return call

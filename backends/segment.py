@@ -1,0 +1,62 @@
+"""A run of launches, as the backends see it."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+from stepwell.backends.llvm.code import I64, Code, Register
+from stepwell.backends.llvm.indices import Indices
+from stepwell.dialects.core.index import Index, Symbol
+from stepwell.dialects.core.ir import Value, symbols_in
+from stepwell.dialects.host.ops import Alloc, Launch
+
+Run: TypeAlias = Callable[[tuple[int, ...], Sequence[Any]], None]
+"""Runs a segment, given the values of its `sizes` and a tensor for each of its `buffers`."""
+
+
+class Segment:
+    def __init__(self, launches: list[Launch]) -> None:
+        self.launches = launches
+        used = dict.fromkeys(buffer for launch in launches for buffer in launch.buffers)
+        self.placed = {b: alloc for b in used if (alloc := b.defined_by(Alloc)) and alloc.arena}
+        """The buffers in the arena."""
+        self.buffers = [buffer for buffer in used if buffer not in self.placed]
+        arenas = {alloc.arena for alloc in self.placed.values() if alloc.arena}
+        launches[0].require(len(arenas) <= 1, "a run of launches has one arena")
+        self.arena_bytes: Index = arenas.pop().shape[0] if arenas else 0
+        mentioned = (self.arena_bytes, *(launch.sizes for launch in launches))
+        self.sizes: list[Symbol] = sorted(set(symbols_in(mentioned)), key=str)
+
+    @property
+    def frame_words(self) -> int:
+        """Native code takes a frame of 64-bit words: the sizes, the buffers' addresses and the arena's."""
+        return len(self.sizes) + len(self.buffers) + 1
+
+
+class FrameReader:
+    """Emits the arguments of each launch, from a segment's frame."""
+
+    def __init__(self, segment: Segment, code: Code, frame: Register) -> None:
+        self.segment, self.code, self.frame = segment, code, frame
+        self.indices = Indices(code)
+        self.words = {item: n for n, item in enumerate([*segment.sizes, *segment.buffers])}
+        for size in segment.sizes:
+            self.indices.bind(size, self._word(self.words[size]))
+        self.array = code.stack(
+            I64, max(len(launch.sizes) + len(launch.buffers) for launch in segment.launches)
+        )
+
+    def _word(self, n: int) -> Register:
+        return self.code.load(self.code.element_at(self.frame, n, I64), typ=I64)
+
+    def address(self, buffer: Value) -> Register:
+        if alloc := self.segment.placed.get(buffer):
+            return self.code.add(self._word(self.segment.frame_words - 1), self.indices.value(alloc.offset))
+        return self._word(self.words[buffer])
+
+    def arguments(self, launch: Launch) -> Register:
+        """An array of the launch's sizes and then its buffers' addresses, which lasts until the next."""
+        for n, word in enumerate(
+            [*map(self.indices.value, launch.sizes), *map(self.address, launch.buffers)]
+        ):
+            self.code.store(word, self.code.element_at(self.array, n, I64))
+        return self.array

@@ -1,0 +1,41 @@
+"""Giving everything in shared memory its offset."""
+
+import math
+
+from stepwell.dialects.core.ir import Op
+from stepwell.dialects.gpu import ops as gpu
+from stepwell.dialects.gpu.machine import GPUS
+from stepwell.dialects.gpu.swizzle import slot_bytes
+from stepwell.dialects.tile.layout import WARP, register_positions, thread_bits
+from stepwell.dialects.tile.ops import Kernel, Reduce
+
+
+def _bytes_needed(op: Op, kernel: Kernel) -> int:
+    match op:
+        case gpu.Allocate(type, slots):
+            return slots * slot_bytes(type)
+        case gpu.MBarriers(count):
+            return 8 * count
+        case Reduce(_, x, over):
+            layouts = kernel.layouts
+            if thread_bits(layouts[axis] or () for axis in over) >= WARP:
+                held = math.prod(len(register_positions(layouts[axis] or ())) for axis in op.result.axes)
+                return held * WARP * gpu.warps_running(op) * x.dtype.bytes
+    return 0
+
+
+def shared_bytes(kernel: Kernel) -> int:
+    return sum(_bytes_needed(op, kernel) for op in kernel.body.walk())
+
+
+def allocate_shared(kernel: Kernel) -> None:
+    """Matrices go first, since their sizes keep the alignment that they need."""
+    used = 0
+    for op in (*kernel.body.find(gpu.Allocate), *kernel.body.find(gpu.MBarriers), *kernel.body.find(Reduce)):
+        if size := _bytes_needed(op, kernel):
+            op.update(**{"exchange" if isinstance(op, Reduce) else "offset": used})
+            used += size
+    limit = GPUS[kernel.schedule.target].shared_bytes
+    kernel.require(
+        used <= limit, f"needs {used} bytes of shared memory, and {kernel.schedule.target} has {limit}"
+    )

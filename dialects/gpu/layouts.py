@@ -1,0 +1,112 @@
+"""Spreading tiles over threads so that memory accesses coalesce, and then widening the accesses."""
+
+import math
+from collections import Counter
+
+import networkx as nx
+
+from stepwell.dialects.core.index import Symbol
+from stepwell.dialects.core.types import Tile
+from stepwell.dialects.gpu import ops as gpu
+from stepwell.dialects.tile.accesses import gathered_axes, is_aligned_run, is_contiguous, longest_run
+from stepwell.dialects.tile.layout import (
+    WARP,
+    Digit,
+    Layout,
+    layout_of,
+    registers,
+    run_length,
+    thread_bits,
+    threads,
+)
+from stepwell.dialects.tile.ops import Access, Axis, Dot, Kernel, Scan, width
+
+LONGEST_RUN = 8
+SECTOR_THREADS = 8
+"""How many threads a contiguous axis takes before another contiguous axis of the same tile has its turn."""
+
+
+def assign_layouts(kernel: Kernel) -> None:
+    """Axes that meet in a tile need different threads, so this colours the graph of such meetings."""
+    declarations = {declaration.axis: declaration for declaration in kernel.body.find(Axis)}
+    meetings: nx.Graph[Symbol] = nx.Graph()
+    meetings.add_nodes_from(declarations)
+    thread_count = dict.fromkeys(declarations, 1)
+    volume = dict.fromkeys(declarations, 1)
+    for op in kernel.body.walk():
+        tiles = [result.type.axes for result in op.results if isinstance(result.type, Tile)]
+        for axes in [(*op.result.axes, *op.over)] if isinstance(op, Dot) else tiles:
+            meetings.add_edges_from((a, b) for a in axes for b in axes if a is not b)
+            for axis in axes:
+                thread_count[axis] = WARP * gpu.warps_running(op)
+                volume[axis] = max(volume[axis], math.prod(map(width, axes)))
+    traffic, runs = _contiguity(kernel)
+    for scan in kernel.body.find(Scan):
+        kernel.require(
+            width(scan.along) in (2, 4, 8, 16, WARP), "a scan's tile must fit the lanes of one warp"
+        )
+        declarations[scan.along].layout = layout_of(threads(width(scan.along), 1))
+
+    for axis in sorted(declarations, key=lambda axis: (-traffic[axis], axis.name)):
+        if declarations[axis].layout is not None:
+            continue
+        settled: list[Layout] = [
+            layout for a in meetings[axis] if (layout := declarations[a].layout) is not None
+        ]
+        waiting = [a for a in meetings[axis] if declarations[a].layout is None]
+        free = (thread_count[axis] - 1) & ~thread_bits(settled)
+        share = max(volume[axis] // thread_count[axis], 1) // math.prod(map(run_length, settled))
+        run = math.gcd(runs.get(axis, 1), width(axis), max(share, 1))
+        most = width(axis) // run
+        if any(4 * traffic[other] >= traffic[axis] > 0 for other in waiting):
+            most = math.gcd(most, SECTOR_THREADS)
+        digits = _thread_digits(free, most)
+        spread = run * math.prod(digit.size for digit in digits)
+        declarations[axis].layout = layout_of(registers(width(axis) // spread), *digits, registers(run))
+
+
+def _contiguity(kernel: Kernel) -> tuple[Counter[Symbol], dict[Symbol, int]]:
+    """For each axis: the bytes that a tile moves with unit stride along it, and the longest run that could."""
+    traffic: Counter[Symbol] = Counter()
+    runs: dict[Symbol, int] = {}
+    gathered = gathered_axes(kernel)
+    for access in kernel.body.find(Access):
+        for axis in access.axes:
+            if is_contiguous(access, axis, 2, gathered):
+                traffic[axis] += math.prod(map(width, access.axes)) * access.buffer.dtype.bytes
+                runs[axis] = max(runs.get(axis, 1), longest_run(access, axis, LONGEST_RUN, gathered))
+    return traffic, runs
+
+
+def _thread_digits(free: int, extent: int) -> list[Digit]:
+    """Digits made of the lowest free bits of the thread number, as many as divide `extent`. Major first."""
+    digits: list[Digit] = []
+    while free and extent % 2 == 0:
+        bit = free & -free
+        if digits and digits[0].size * digits[0].stride == bit:
+            digits[0] = threads(2 * digits[0].size, digits[0].stride)
+        else:
+            digits.insert(0, threads(2, bit))
+        free, extent = free - bit, extent // 2
+    return digits
+
+
+def vectorise(kernel: Kernel) -> None:
+    """Move the neighbours that a thread holds with one instruction."""
+    held = {axis: run_length(layout or ()) for axis, layout in kernel.layouts.items()}
+    gathered = gathered_axes(kernel)
+    for op in kernel.body.walk():
+        if isinstance(op, Access) and not getattr(op, "combiner", None):
+            runs = {axis: longest_run(op, axis, held[axis], gathered) for axis in op.axes}
+        elif isinstance(op, gpu.SharedAccess):
+            most = {
+                axis: math.gcd(held[axis], 16 // op.matrix.dtype.bytes) for axis in held.keys() & op.symbols
+            }
+            runs = {
+                axis: run for axis, run in most.items() if run > 1 and is_aligned_run(op.column, axis, run)
+            }
+        else:
+            continue
+        for axis, run in runs.items():
+            if run > op.run:
+                op.along, op.run = axis, run

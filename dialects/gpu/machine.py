@@ -1,0 +1,24 @@
+"""The GPUs that kernels are lowered for."""
+
+from dataclasses import dataclass
+
+WARPGROUP = 4
+"""The warps that issue one `wgmma` together."""
+WGMMA_ROWS = 64
+WGMMA_DEPTH = 16
+
+
+@dataclass(frozen=True)
+class Gpu:
+    architecture: str
+    multiprocessors: int
+    shared_bytes: int
+    """The most shared memory that one block may have."""
+    is_hopper: bool
+    """Whether it has TMA, `wgmma` and early launch."""
+
+
+GPUS = {
+    "sm_80": Gpu("sm_80", 108, 99 * 1024, is_hopper=False),
+    "sm_90": Gpu("sm_90a", 132, 227 * 1024, is_hopper=True),
+}

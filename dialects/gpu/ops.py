@@ -1,0 +1,308 @@
+"""The ops of the GPU dialect. They stand in a `tile.kernel`, among tile and scalar ops.
+
+Every thread of a role runs every op, apart from those that say that one thread issues them.
+"""
+
+from dataclasses import dataclass, field
+
+from stepwell.dialects.core.index import Index, Mask, Symbol
+from stepwell.dialects.core.ir import Block, Declared, Effect, Op, OpT, Value, op
+from stepwell.dialects.core.parser import TYPE_SYNTAX, Parser
+from stepwell.dialects.core.types import DType, Tile, Type
+from stepwell.dialects.gpu.machine import WGMMA_DEPTH, WGMMA_ROWS
+from stepwell.dialects.tile.ops import Axis, Kernel, Shared, axes_of, width
+
+
+@dataclass(frozen=True, slots=True)
+class Handle(Type):
+    """A tensor map, some mbarriers or a counter."""
+
+    kind: str
+
+    def __repr__(self) -> str:
+        return self.kind
+
+
+TENSOR_MAP, MBARRIERS, COUNTER = HANDLES = [
+    Handle(DType.I64, kind) for kind in ("tensor_map", "mbarriers", "counter")
+]
+
+
+@dataclass(frozen=True, slots=True)
+class Pending(Type):
+    """An accumulator that the tensor cores may still be writing. It is no tile, so nothing can read it."""
+
+    tile: Tile
+
+    def __repr__(self) -> str:
+        return f"pending {self.tile}"
+
+
+def _parse_pending(parser: Parser) -> Pending:
+    tile = parser.type()
+    return Pending(tile.dtype, tile) if isinstance(tile, Tile) else parser.unexpected("a tile")
+
+
+TYPE_SYNTAX["pending"] = _parse_pending
+TYPE_SYNTAX.update({handle.kind: lambda _, handle=handle: handle for handle in HANDLES})  # type: ignore[misc]
+
+
+def shared_type(value: Value) -> Shared:
+    if value.op is not None:
+        value.op.require(isinstance(value.type, Shared), "does not give a matrix in shared memory")
+    assert isinstance(value.type, Shared)
+    return value.type
+
+
+@op("gpu.role", effect=Effect.WRITE)
+class Role(Op):
+    """Only these warps run the body. They count their threads from zero, and roles run side by side."""
+
+    body: Block
+    first_warp: int
+    warps: int
+
+
+def warps_running(op: Op) -> int:
+    for owner in op.ancestors():
+        if isinstance(owner, Role):
+            return owner.warps
+        if isinstance(owner, Kernel):
+            return owner.schedule.warps
+    raise AssertionError("the op is in no kernel")
+
+
+def block_warps(kernel: Kernel) -> int:
+    return max(
+        (role.first_warp + role.warps for role in kernel.body.find(Role)), default=kernel.schedule.warps
+    )
+
+
+@op("gpu.await_previous", effect=Effect.WRITE)
+class AwaitPrevious(Op):
+    """Waits for the kernel launched before this one to end, and lets the next one start early."""
+
+
+@op("gpu.barrier", effect=Effect.WRITE)
+class Barrier(Op):
+    """Waits for all threads of the role, or outside roles of the block."""
+
+
+@op("gpu.fence", effect=Effect.WRITE)
+class Fence(Op):
+    """Orders this thread's writes to shared memory before reads by TMA and the tensor cores."""
+
+
+@op("gpu.counter", effect=Effect.READ)
+class Counter(Op):
+    """A number that starts at zero. It tells which slot of a ring is next, across any nest of loops."""
+
+    def infer(self) -> Type:
+        return COUNTER
+
+
+@op("gpu.count", "$counter as $symbol", effect=Effect.WRITE)
+class Count(Op):
+    """Names the counter's value, and then adds `step` to it, modulo the symbol's limit."""
+
+    counter: Value
+    symbol: Declared
+    step: int = 1
+
+
+@op("gpu.shared", effect=Effect.READ)
+class Allocate(Op):
+    """A ring of matrices in shared memory, from byte `offset` on. Used as a matrix it is its first slot."""
+
+    type: Shared
+    slots: int = 1
+    offset: int | None = None
+
+
+@op("gpu.slot", "$ring[$index]")
+class Slot(Op):
+    ring: Value
+    index: Index
+
+    def infer(self) -> Type:
+        self.require(self.ring.defined_by(Allocate), "picks from a gpu.shared")
+        return self.ring.type
+
+
+@op("")
+class SharedAccess(Op):
+    """Each thread moves `run` neighbours `along` an axis at once."""
+
+    matrix: Value
+    row: Index
+    column: Index
+    along: Symbol | None = field(default=None, kw_only=True)
+    run: int = field(default=1, kw_only=True)
+
+
+@op("gpu.read", "$matrix[$row, $column]", effect=Effect.READ)
+class Read(SharedAccess):
+    type: Tile
+
+
+@op("gpu.write", "$matrix[$row, $column], $x", effect=Effect.WRITE)
+class Write(SharedAccess):
+    x: Value
+
+
+@op("gpu.mbarriers", effect=Effect.READ)
+class MBarriers(Op):
+    """`count` barriers, which one thread sets up. A phase ends after `arrivals` arrivals and all expected bytes."""
+
+    count: int
+    arrivals: int
+    offset: int | None = None
+
+    def infer(self) -> Type:
+        return MBARRIERS
+
+
+@op("gpu.wait", "$barriers[$index] parity $parity", effect=Effect.WRITE)
+class Wait(Op):
+    """Waits while the barrier is in a phase of this parity. Phases count from 0."""
+
+    barriers: Value
+    index: Index
+    parity: Index
+
+
+@op("gpu.arrive", "$barriers[$index]", "if $mask", effect=Effect.WRITE)
+class Arrive(Op):
+    """Each warp arrives once."""
+
+    barriers: Value
+    index: Index
+    mask: Mask = ()
+
+
+@op("gpu.expect", "$barriers[$index] bytes $bytes", effect=Effect.WRITE)
+class Expect(Op):
+    """One thread arrives, and announces bytes that TMA will bring."""
+
+    barriers: Value
+    index: Index
+    bytes: int
+
+
+@op("gpu.tensor_map", "$buffer", "at $offset")
+class TensorMap(Op):
+    """Describes part of a buffer to TMA, innermost dimension first. The host fills it in at each launch.
+
+    TMA moves `box` elements of the first two dimensions at once. It reads zeros and writes nothing outside.
+    """
+
+    buffer: Value
+    sizes: tuple[Index, ...]
+    strides: tuple[Index, ...]
+    box: tuple[int, ...]
+    offset: Index = 0
+
+    def infer(self) -> Type:
+        self.require(2 <= len(self.sizes) == len(self.strides) <= 5, "has from two to five dimensions")
+        self.require(
+            self.strides[0] == 1 and len(self.box) == 2, "needs a unit stride, and a box of two sides"
+        )
+        return TENSOR_MAP
+
+
+@op("gpu.fetch", "$map[$start]")
+class Fetch(Op):
+    """The matrix that starts at these coordinates. A later pass says when it is copied, and to where."""
+
+    map: Value
+    start: tuple[Index, ...]
+    type: Shared
+
+
+@op("gpu.tma_load", "$map[$start] -> $matrix signal $barriers[$index]", effect=Effect.WRITE)
+class TmaLoad(Op):
+    """One thread starts a copy, whose bytes count towards the barrier."""
+
+    map: Value
+    start: tuple[Index, ...]
+    matrix: Value
+    barriers: Value
+    index: Index
+
+
+@op("gpu.tma_store", "$matrix -> $map[$start]", effect=Effect.WRITE)
+class TmaStore(Op):
+    """One thread starts a copy."""
+
+    matrix: Value
+    map: Value
+    start: tuple[Index, ...]
+
+
+@op("gpu.tma_drain", effect=Effect.WRITE)
+class TmaDrain(Op):
+    """The thread that started TMA stores waits until they have read shared memory."""
+
+
+@op("gpu.accumulator")
+class Accumulator(Op):
+    x: Value
+
+    def infer(self) -> Type:
+        self.require(self.x.dtype is DType.F32 and len(self.x.axes) == 2, "needs a float32 matrix")
+        return Pending(self.x.dtype, Tile(self.x.dtype, self.x.axes))
+
+
+@op("gpu.wgmma", effect=Effect.WRITE)
+class Wgmma(Op):
+    """Starts `accumulator + a*b` on the tensor cores. `b` is in shared memory, and `a` may be in registers."""
+
+    a: Value
+    b: Value
+    accumulator: Value
+
+    def infer(self) -> Type:
+        self.require(isinstance(self.accumulator.type, Pending), "needs a gpu.accumulator")
+        self.require(self.a.dtype is self.b.dtype and self.a.dtype.is_half, "multiplies f16 or bf16")
+        self.require(isinstance(self.b.type, Shared), "needs b in shared memory")
+        self.require(len(set(axes_of(self.a)) & set(axes_of(self.b))) == 1, "a and b must share one axis")
+        rows, columns, depth = map(width, self.axes)
+        fits = rows % WGMMA_ROWS == depth % WGMMA_DEPTH == columns % 8 == 0 and columns <= 256
+        self.require(fits, f"cannot multiply {rows} by {depth} by {columns}")
+        return self.accumulator.type
+
+    @property
+    def axes(self) -> tuple[Symbol, Symbol, Symbol]:
+        """Rows, columns and depth."""
+        a, b = set(axes_of(self.a)), set(axes_of(self.b))
+        return (a - b).pop(), (b - a).pop(), (a & b).pop()
+
+
+@op("gpu.wgmma_wait", "$in_flight", effect=Effect.WRITE)
+class WgmmaWait(Op):
+    """Waits until at most this many of the warp's products are still reading their operands."""
+
+    in_flight: int
+
+
+@op("gpu.wgmma_result", effect=Effect.WRITE)
+class WgmmaResult(Op):
+    """Waits for all of the warp's products, and gives the accumulator as a tile."""
+
+    accumulator: Value
+
+    def infer(self) -> Type:
+        pending = self.accumulator.type
+        self.require(isinstance(pending, Pending), "needs a pending accumulator")
+        return pending.tile if isinstance(pending, Pending) else pending
+
+
+def first_op_of_work(kernel: Kernel) -> Op | None:
+    """The op ahead of which declarations go."""
+    return next(
+        (op for op in kernel.body if not isinstance(op, Axis | TensorMap | Allocate | MBarriers)), None
+    )
+
+
+def declare(kernel: Kernel, declaration: OpT) -> OpT:
+    return kernel.body.insert(declaration, first_op_of_work(kernel))

@@ -1,0 +1,42 @@
+"""The passes of the GPU level."""
+
+from collections.abc import Callable
+
+from stepwell.dialects.core.passes import Pass, PassManager
+from stepwell.dialects.core.text import Module
+from stepwell.dialects.gpu.allocation import allocate_shared
+from stepwell.dialects.gpu.barriers import place_barriers
+from stepwell.dialects.gpu.dots import load_during_products, select_dots
+from stepwell.dialects.gpu.grid import launch_early, make_persistent
+from stepwell.dialects.gpu.layouts import assign_layouts, vectorise
+from stepwell.dialects.gpu.pipeline import build_pipeline, copy_in_step, overlap_products
+from stepwell.dialects.gpu.tma import fetch_with_tma, stage_stores
+from stepwell.dialects.tile.ops import Kernel
+from stepwell.dialects.tile.passes import hoist_invariants, on_kernels, simplify, split_spread_dots
+
+
+def _pass(name: str, run: Callable[[Kernel], None], *after: str, required: bool = False) -> Pass[Module]:
+    return Pass(name, on_kernels(run, on_cpu=False), after, required=required)
+
+
+PASSES = PassManager[Module](
+    "gpu",
+    [
+        _pass("simplify-tiles", simplify),
+        _pass("hoist-invariants", hoist_invariants, "simplify-tiles"),
+        _pass("fetch-with-tma", fetch_with_tma, "hoist-invariants"),
+        _pass("select-dots", select_dots, "fetch-with-tma", required=True),
+        _pass("load-during-products", load_during_products, "select-dots"),
+        _pass("stage-stores", stage_stores, "select-dots"),
+        _pass("make-persistent", make_persistent, "stage-stores"),
+        _pass("pipeline", build_pipeline, "make-persistent", "load-during-products"),
+        _pass("overlap-products", overlap_products, "pipeline"),
+        _pass("copy-in-step", copy_in_step, "pipeline", required=True),
+        _pass("assign-layouts", assign_layouts, "copy-in-step", required=True),
+        _pass("split-spread-dots", split_spread_dots, "assign-layouts", required=True),
+        _pass("vectorise", vectorise, "assign-layouts"),
+        _pass("launch-early", launch_early, "copy-in-step"),
+        _pass("place-barriers", place_barriers, "overlap-products", "launch-early", required=True),
+        _pass("allocate-shared", allocate_shared, "split-spread-dots", "place-barriers", required=True),
+    ],
+)

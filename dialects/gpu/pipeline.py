@@ -1,0 +1,247 @@
+"""Turning copies into shared memory into asynchronous ones.
+
+In a pipeline, producer warps run ahead through the same loops and fill rings of slots, while the consumer
+warps compute. Each slot has a `full` and a `free` barrier. What is left over is copied on the spot.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from stepwell.dialects.core.index import Bound, Index, Symbol, fresh_symbol, highest, needed
+from stepwell.dialects.core.ir import Block, Builder, Effect, Op, Value, yielded
+from stepwell.dialects.gpu import ops as gpu
+from stepwell.dialects.gpu.machine import GPUS, WARPGROUP
+from stepwell.dialects.gpu.swizzle import matrix_bytes, slot_bytes
+from stepwell.dialects.tile.accesses import gathered_axes
+from stepwell.dialects.tile.ops import Copy, For, Kernel, Let
+from stepwell.dialects.tile.passes import simplify
+
+Transfer = Copy | gpu.Fetch
+RESERVED_BYTES = 1024
+"""Shared memory that is left for barriers."""
+
+
+@dataclass
+class _Ring:
+    """The slots of the transfers that are used together."""
+
+    transfers: list[Transfer]
+    slots: int
+    matrices: list[Value]
+    full: Value
+    free: Value | None
+
+    @classmethod
+    def declare(
+        cls, kernel: Kernel, transfers: list[Transfer], slots: int, writers: int, readers: int
+    ) -> "_Ring":
+        matrices = [gpu.declare(kernel, gpu.Allocate(transfer.type, slots)).result for transfer in transfers]
+        fetches = any(isinstance(transfer, gpu.Fetch) for transfer in transfers)
+        arrivals = fetches + writers * any(isinstance(transfer, Copy) for transfer in transfers)
+        full = gpu.declare(kernel, gpu.MBarriers(slots, arrivals)).result
+        return cls(
+            transfers,
+            slots,
+            matrices,
+            full,
+            gpu.declare(kernel, gpu.MBarriers(slots, readers)).result if readers else None,
+        )
+
+    def next_turn(self, b: Builder, counters: Builder, names: set[str]) -> tuple[Index, Index, list[Value]]:
+        """The slot that is next, the parity of its phase, and its matrices."""
+        turn = b.insert(
+            gpu.Count(counters.emit(gpu.Counter()), fresh_symbol("turn", 2 * self.slots, names))
+        ).symbol
+        slot = turn % self.slots
+        return (
+            slot,
+            turn // self.slots,
+            [b.emit(gpu.Slot(ring, slot)) if self.free else ring for ring in self.matrices],
+        )
+
+    def fill(self, b: Builder, slot: Index, matrices: Sequence[Value], values: dict[Value, Value]) -> None:
+        pairs = list(zip(self.transfers, matrices, strict=True))
+        if fetched := sum(
+            matrix_bytes(transfer.type) for transfer, _ in pairs if isinstance(transfer, gpu.Fetch)
+        ):
+            b.insert(gpu.Expect(self.full, slot, fetched))
+        for transfer, matrix in pairs:
+            if isinstance(transfer, gpu.Fetch):
+                b.insert(gpu.TmaLoad(transfer.map, transfer.start, matrix, self.full, slot))
+        copies = [(transfer, matrix) for transfer, matrix in pairs if isinstance(transfer, Copy)]
+        for copy, matrix in copies:
+            b.insert(gpu.Write(matrix, copy.rows, copy.columns, values[copy.x]))
+        if copies:
+            b.insert(gpu.Fence())
+            b.insert(gpu.Arrive(self.full, slot))
+
+
+def _ingredients(transfer: Transfer, kernel: Kernel) -> set[Op] | None:
+    """The ops that compute what a transfer copies, if other warps could run them as well."""
+    if isinstance(transfer, gpu.Fetch):
+        return set()
+    if {transfer.rows, transfer.columns} & {transfer.type.rows, transfer.type.columns}:
+        return None
+    found: set[Op] = set()
+    pending = [transfer.x]
+    while pending:
+        value = pending.pop()
+        if value not in kernel.body.arguments and value.op not in found:
+            if (
+                value.op is None
+                or value.op.effect is not Effect.NONE
+                or value.op.symbols & gathered_axes(kernel).keys()
+            ):
+                return None
+            found.add(value.op)
+            pending += value.op.operands
+    return found
+
+
+def _users_in_block(transfers: Sequence[Transfer]) -> list[Op]:
+    """The ops of the transfers' own block that use them, if only in a region."""
+    users = {op for t in transfers for user in t.result.users for op in (user, *user.ancestors())}
+    return [op for op in transfers[0].parent or () if op in users]
+
+
+def _repeats(op: Op) -> int:
+    return math.prod(highest(loop.counter.size) for loop in op.ancestors() if isinstance(loop, For))
+
+
+def build_pipeline(kernel: Kernel) -> None:
+    transfers = [op for op in kernel.body.walk() if isinstance(op, Transfer)]
+    ingredients = {t: found for t in transfers if (found := _ingredients(t, kernel)) is not None}
+    groups: dict[Op, list[Transfer]] = {}
+    for transfer in ingredients:
+        groups.setdefault(_users_in_block([transfer])[-1], []).append(transfer)
+    cycling = [transfer for transfer in ingredients if _repeats(transfer) > 1]
+    if not cycling:
+        return
+    room = GPUS[kernel.schedule.target].shared_bytes - RESERVED_BYTES
+    room -= sum(slot_bytes(transfer.type) for transfer in transfers if transfer not in cycling)
+    stages = max(
+        min(kernel.schedule.stages, room // sum(slot_bytes(transfer.type) for transfer in cycling)), 1
+    )
+    consumers = kernel.schedule.warps
+    producers = WARPGROUP if any(isinstance(transfer, Copy) for transfer in ingredients) else 1
+    rings = [
+        _Ring.declare(kernel, group, max(min(stages, _repeats(group[0])), 1), producers, consumers)
+        for group in groups.values()
+    ]
+
+    names = kernel.names
+    consumer = Block()
+    while work := gpu.first_op_of_work(kernel):
+        consumer.insert(work)
+    producer = _producer(consumer, rings, set().union(*ingredients.values()), names)
+    for ring in rings:
+        _consume(ring, Builder(consumer, consumer.first), names)
+    kernel.body.insert(gpu.Role(producer, consumers, producers))
+    kernel.body.insert(gpu.Role(consumer, 0, consumers))
+    simplify(kernel)
+
+
+def _producer(work: Block, rings: list[_Ring], ingredients: set[Op], names: set[str]) -> Block:
+    """The loops around the transfers, and nothing of the computation."""
+    filled_at = {ring.transfers[-1]: ring for ring in rings}
+    enclosing = {loop for transfer in filled_at for loop in transfer.ancestors()}
+    values: dict[Value, Value] = {}
+    top = Block()
+
+    def copy_loops(block: Block, b: Builder) -> None:
+        for op in block:
+            if isinstance(op, For) and op in enclosing:
+                copy_loops(op.body, Builder(b.insert(For(op.counter, Block())).body))
+            elif isinstance(op, Let) or op in ingredients:
+                b.insert(op.clone(values))
+            elif isinstance(op, Transfer) and (ring := filled_at.get(op)):
+                assert ring.free is not None
+                slot, parity, matrices = ring.next_turn(b, Builder(top, top.first), names)
+                b.insert(gpu.Wait(ring.free, slot, 1 - parity))  # every slot starts out free
+                ring.fill(b, slot, matrices, values)
+
+    copy_loops(work, Builder(top))
+    return top
+
+
+def _consume(ring: _Ring, counters: Builder, names: set[str]) -> None:
+    assert ring.free is not None
+    users = _users_in_block(ring.transfers)
+    b = Builder.ahead_of(users[0])
+    slot, parity, matrices = ring.next_turn(b, counters, names)
+    b.insert(gpu.Wait(ring.full, slot, parity))
+    done = next(iter(users[-1].result.users)) if isinstance(users[-1], gpu.Wgmma) else users[-1]
+    Builder.after(done).insert(gpu.Arrive(ring.free, slot))
+    for transfer, matrix in zip(ring.transfers, matrices, strict=True):
+        transfer.replace_with(matrix)
+
+
+def overlap_products(kernel: Kernel) -> None:
+    """In a loop that only multiplies, start each product before waiting for the one before it."""
+    for loop in kernel.body.find(For):
+        match list(loop.body):
+            case [
+                gpu.Accumulator() as start,
+                gpu.Count() as count,
+                gpu.Slot(),
+                gpu.Slot(),
+                gpu.Wait(),
+                gpu.Wgmma() as product,
+                gpu.WgmmaResult() as result,
+                gpu.Arrive() as release,
+                end,
+            ] if (
+                yielded(loop.body) == result.results
+                and loop.body.arguments == [start.x]
+                and count.symbol.limit != 2
+            ):
+                slots = count.symbol.size // 2
+                carried = start.x
+                carried.type = loop.result.type = start.result.type
+                start.replace_with(carried)
+                loop.update(initial=(Builder.ahead_of(loop).emit(gpu.Accumulator(loop.initial[0])),))
+                end.update(values=(product.result,))
+                Builder.ahead_of(result).insert(gpu.WgmmaWait(1))
+                result.erase()
+                release.index, release.mask = (
+                    (count.symbol - 1) % slots,
+                    (Bound(loop.counter - 1, loop.counter.size),),
+                )
+                _finish_last_product(
+                    loop, count, release, fresh_symbol("turn", count.symbol.limit, kernel.names)
+                )
+
+
+def _finish_last_product(loop: For, count: gpu.Count, release: gpu.Arrive, turn: Symbol) -> None:
+    b, users = Builder.after(loop), list(loop.result.users)
+    total = b.emit(gpu.WgmmaResult(loop.result))
+    for user in users:
+        user.replace_operand(loop.result, total)
+    b.insert(gpu.Count(count.counter, turn, step=0))
+    b.insert(
+        gpu.Arrive(release.barriers, (turn - 1) % (turn.size // 2), needed([Bound(0, loop.counter.size)]))
+    )
+
+
+def copy_in_step(kernel: Kernel) -> None:
+    """Give each transfer that is left one slot, which the warps that need it fill and wait for."""
+    names = kernel.names
+    for transfer in [op for op in kernel.body.walk() if isinstance(op, Transfer)]:
+        b = Builder.ahead_of(transfer)
+        if isinstance(transfer, Copy):
+            matrix = gpu.declare(kernel, gpu.Allocate(transfer.type)).result
+            b.insert(gpu.Write(matrix, transfer.rows, transfer.columns, transfer.x))
+        else:
+            ring = _Ring.declare(kernel, [transfer], slots=1, writers=0, readers=0)
+            role = next((op for op in transfer.ancestors() if isinstance(op, gpu.Role)), None)
+            counters = (
+                Builder(role.body, role.body.first)
+                if role
+                else Builder(kernel.body, gpu.first_op_of_work(kernel))
+            )
+            slot, parity, (matrix,) = ring.next_turn(b, counters, names)
+            ring.fill(b, slot, [matrix], {})
+            # Waiting only where the matrix is needed lets several copies be in flight.
+            Builder.ahead_of(_users_in_block([transfer])[0]).insert(gpu.Wait(ring.full, slot, parity))
+        transfer.replace_with(matrix)

@@ -1,0 +1,154 @@
+"""Which accesses TMA can make, and the passes that hand them to it."""
+
+from dataclasses import dataclass
+
+from stepwell.dialects.core.index import (
+    Bound,
+    Index,
+    Symbol,
+    fresh_symbol,
+    from_terms,
+    is_less,
+    is_multiple,
+    lowest,
+    split_multiples,
+    stride_along,
+    symbols_of,
+    terms_of,
+    upper_bound,
+)
+from stepwell.dialects.core.ir import Builder, Value, substituted
+from stepwell.dialects.core.types import Tile
+from stepwell.dialects.gpu import ops as gpu
+from stepwell.dialects.gpu.machine import GPUS
+from stepwell.dialects.gpu.swizzle import panel_columns, slot_bytes
+from stepwell.dialects.tile.accesses import gathered_axes
+from stepwell.dialects.tile.ops import Access, Axis, Copy, Kernel, Load, Shared, Store, width
+from stepwell.dialects.tile.passes import simplify
+
+LONGEST_BOX = 256
+FEWEST_STAGES = 3
+"""Staging a store is not worth leaving the operands fewer slots than this."""
+
+
+@dataclass(frozen=True)
+class _Dimension:
+    coordinate: Index
+    size: Index | None
+    stride: Index
+
+
+def _is_size(index: Index) -> bool:
+    return all(symbol.limit is None for symbol in symbols_of(index))
+
+
+def _unbounded(coordinate: Index, stride: Index) -> _Dimension:
+    last = upper_bound(coordinate) if lowest(coordinate) >= 0 else None
+    return _Dimension(coordinate, None if last is None else last + 1, stride)
+
+
+def _bounded(access: Access, axis: Symbol, stride: Index) -> tuple[_Dimension | None, list[Bound]]:
+    """The dimension that ends where the access is cut off along `axis`, and the bounds that it settles."""
+    required = [bound for bound in access.mask if axis in bound.symbols]
+    optional = [bound for bound in access.bounds if axis in bound.symbols and bound not in required]
+    for bound in (required + optional)[:1]:
+        if stride_along(bound.index, axis) == 1 and _is_size(bound.limit):
+            return _Dimension(bound.index, bound.limit, stride), [bound, *optional]
+    return None, []
+
+
+def _dimensions(access: Access, rows: Symbol, columns: Symbol) -> tuple[list[_Dimension], Index] | None:
+    """The access as coordinates in a strided box, columns first, and the offset of that box."""
+    pitch = stride_along(access.offset, rows)
+    if (
+        stride_along(access.offset, columns) != 1
+        or pitch is None
+        or not _is_size(pitch)
+        or lowest(pitch) <= 0
+    ):
+        return None
+    (column, settled), (row, also_settled) = _bounded(access, columns, 1), _bounded(access, rows, pitch)
+    if set(access.bounds) != {*settled, *also_settled} or set(settled) & set(also_settled):
+        return None
+    rest = (
+        access.offset - (column.coordinate if column else columns) - (row.coordinate if row else rows) * pitch
+    )
+    fixed = from_terms({m: c for m, c in terms_of(rest).items() if all(map(_is_size, m))})
+    rest -= fixed
+    if not row:
+        whole_rows, rest = split_multiples(rest, pitch)
+        row = _unbounded(rows + whole_rows, pitch)
+    others: dict[Index, Index] = {}
+    along_row: Index = columns
+    for monomial, coefficient in terms_of(rest).items() if rest != 0 else ():
+        term = from_terms({monomial: coefficient})
+        counter = from_terms({tuple(atom for atom in monomial if not _is_size(atom)): 1})
+        if not column and is_less(along_row + term, pitch):
+            along_row += term
+        else:
+            others[counter] = others.get(counter, 0) + split_multiples(term, counter)[0]
+    return [column or _unbounded(along_row, 1), row, *map(_unbounded, others, others.values())], fixed
+
+
+def _address(
+    kernel: Kernel, access: Access, rows: Symbol, columns: Symbol, matrix: Shared
+) -> tuple[Value, tuple[Index, ...]] | None:
+    """A tensor map and the coordinates of the tile in it, if TMA can make this access."""
+    found = _dimensions(access, rows, columns)
+    if (
+        not found
+        or not GPUS[kernel.schedule.target].is_hopper
+        or access.symbols & gathered_axes(kernel).keys()
+    ):
+        return None
+    dimensions, offset = found
+    sizes = tuple(dimension.size for dimension in dimensions if dimension.size is not None)
+    strides = tuple(dimension.stride for dimension in dimensions)
+    start = substituted(tuple(dimension.coordinate for dimension in dimensions), {rows: 0, columns: 0})
+    chunk = 16 // matrix.dtype.bytes
+    aligned = [offset, start[0], *strides[1:], *(sizes[:1] if isinstance(access, Store) else ())]
+    if len(sizes) != len(dimensions) or len(sizes) > 5 or width(rows) > LONGEST_BOX:
+        return None
+    if not all(is_multiple(index, chunk) for index in aligned) or min(map(lowest, strides)) <= 0:
+        return None
+    box = (panel_columns(matrix), width(rows))
+    return gpu.declare(kernel, gpu.TensorMap(access.buffer, sizes, strides, box, offset)).result, start
+
+
+def fetch_with_tma(kernel: Kernel) -> None:
+    """A load that only goes to shared memory need not pass through registers."""
+    for copy in kernel.body.find(Copy):
+        load = copy.x.defined_by(Load)
+        if load and (address := _address(kernel, load, copy.rows, copy.columns, copy.type)):
+            copy.replace_with(Builder.ahead_of(copy).emit(gpu.Fetch(*address, copy.type)))
+    simplify(kernel)
+
+
+def stage_stores(kernel: Kernel) -> None:
+    """The tensor cores leave each thread scraps of many rows. Going through shared memory makes rows whole."""
+    accumulators = {frozenset(product.axes[:2]) for product in kernel.body.find(gpu.Wgmma)}
+    operands = sum(slot_bytes(op.type) for op in kernel.body.walk() if isinstance(op, Copy | gpu.Fetch))
+    room = (
+        GPUS[kernel.schedule.target].shared_bytes
+        - 1024
+        - operands * min(kernel.schedule.stages, FEWEST_STAGES)
+    )
+    for store in kernel.body.find(Store):
+        if frozenset(store.axes) not in accumulators or store.x.dtype.bytes != 2 or store.combiner:
+            continue
+        rows, columns = sorted(store.axes, key=lambda axis: stride_along(store.offset, axis) == 1)
+        matrix = Shared(store.x.dtype, rows, columns)
+        if width(columns) % 16 or slot_bytes(matrix) > room or store.symbols & gathered_axes(kernel).keys():
+            continue
+        room -= slot_bytes(matrix)
+        b = Builder.ahead_of(store)
+        staged = b.emit(Copy(store.x, rows, columns, matrix))
+        if address := _address(kernel, store, rows, columns, matrix):
+            b.insert(gpu.TmaStore(staged, *address))
+        else:
+            own = {axis: fresh_symbol(f"{axis}_out", axis.limit, kernel.names) for axis in (rows, columns)}
+            for axis in own.values():
+                gpu.declare(kernel, Axis(axis))
+            x = b.emit(gpu.Read(staged, own[rows], own[columns], Tile(matrix.dtype, tuple(own.values()))))
+            b.insert(store.clone({store.x: x}, own))
+        store.erase()

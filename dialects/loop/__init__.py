@@ -1,0 +1,1 @@
+"""The loop dialect: iteration spaces with scalar bodies, and which of them share a kernel."""

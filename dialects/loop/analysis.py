@@ -1,0 +1,84 @@
+"""What a value depends on, and which stages are contractions."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from stepwell.dialects.core.index import Symbol
+from stepwell.dialects.core.ir import Op, Value, symbols_in
+from stepwell.dialects.loop.ops import Access, Read, Stage
+from stepwell.dialects.scalar.functions import Combiner
+from stepwell.dialects.scalar.ops import Bind, applied, before_widening
+
+
+def symbols_used(op: Op) -> set[Symbol]:
+    """The symbols that decide what an op in a stage gives, apart from those behind its operands."""
+    if isinstance(op, Access):
+        return set(symbols_in((op.offset, op.mask)))
+    return set(op.source.axes) if isinstance(op, Read) else op.symbols
+
+
+def cone(stage: Stage, roots: Iterable[Op | None]) -> list[Op]:
+    """The `roots` and the ops of the stage that they depend on, in order."""
+    wanted, symbols = set(roots), set[Symbol]()
+    for op in reversed(list(stage.body)):
+        if op in wanted or (isinstance(op, Bind) and op.symbol in symbols):
+            wanted.update([op, *(operand.op for operand in op.operands)])
+            symbols |= symbols_used(op)
+    return [op for op in stage.body if op in wanted]
+
+
+def axes_behind(stage: Stage, *roots: Op | None) -> frozenset[Symbol]:
+    """The axes of the stage along which the `roots` may vary."""
+    return frozenset(stage.declared) & {symbol for op in cone(stage, roots) for symbol in symbols_used(op)}
+
+
+def stages_behind(ops: Iterable[Op]) -> list[Stage]:
+    """The stages that `ops` read, directly or not, each after those that it reads."""
+    found: set[Stage] = set()
+    pending = list(ops)
+    while pending:
+        if isinstance(op := pending.pop(), Read) and op.stage not in found:
+            found.add(op.stage)
+            pending.extend(op.stage.body)
+    kernel = next((stage.parent for stage in found), None)
+    return [stage for stage in kernel or () if isinstance(stage, Stage) and stage in found]
+
+
+@dataclass(frozen=True)
+class Factor:
+    value: Value
+    """The operand as it is stored: a 16-bit float has not been widened yet."""
+    axes: frozenset[Symbol]
+
+
+@dataclass(frozen=True)
+class Contraction:
+    """A sum of products of two factors, which both vary along every reduce axis."""
+
+    stage: Stage
+    factors: tuple[Factor, Factor]
+
+    def own_axes(self, side: int) -> list[Symbol]:
+        """The axes that only one factor uses. The other is reused along them."""
+        own = self.factors[side].axes - self.factors[1 - side].axes
+        return [axis for axis in self.stage.parallel if axis in own]
+
+    @property
+    def has_reuse(self) -> bool:
+        return bool(self.own_axes(0) or self.own_axes(1))
+
+
+def as_contraction(stage: Stage) -> Contraction | None:
+    if stage.combiner is not Combiner.ADD or not stage.reduce or not stage.value.dtype.is_float:
+        return None
+    if not (product := applied(stage.value, "mul")):
+        return None
+    left, right = (Factor(before_widening(value), axes_behind(stage, value.op)) for value in product)
+    masked = set(symbols_in(stage.mask)) & set(stage.declared)
+    if set(stage.reduce) <= left.axes & right.axes and (masked <= left.axes or masked <= right.axes):
+        return Contraction(stage, (left, right))
+    return None
+
+
+def reusing_contractions(stages: Iterable[Stage]) -> list[Contraction]:
+    return [found for stage in stages if (found := as_contraction(stage)) and found.has_reuse]

@@ -1,0 +1,114 @@
+"""Fusion: which nests share a kernel, and the order in which kernels run."""
+
+import logging
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+
+import networkx as nx
+
+from stepwell.dialects.core.index import product
+from stepwell.dialects.core.ir import Op, Value
+from stepwell.dialects.host.ops import Alias, Alloc, Program
+from stepwell.dialects.loop.merging import Refusal, Summary, merge, plan_merge
+from stepwell.dialects.loop.ops import Nest
+
+log = logging.getLogger("stepwell.fusion")
+
+# Kernels below this many points cost little more than their launch.
+SMALL = 1 << 16
+NEIGHBOURS_TRIED = 4
+
+
+class _Dependencies:
+    """The nests seen so far, by position, with an edge wherever one must run before another."""
+
+    def __init__(self, program: Program) -> None:
+        self.program = program
+        self.graph: nx.DiGraph[int] = nx.DiGraph()
+        self.nests: dict[int, Summary] = {}
+        self.merged_into: dict[int, int] = {}
+        self.writer: dict[Value, int] = {}
+        self.readers: dict[Value, list[int]] = defaultdict(list)
+        self.by_domain: dict[object, list[int]] = defaultdict(list)
+
+    def current(self, node: int) -> int:
+        while node in self.merged_into:
+            node = self.merged_into[node]
+        return node
+
+    def add(self, node: int, nest: Summary) -> None:
+        earlier = [self.writer[buffer] for buffer in (*nest.reads, *nest.writes) if buffer in self.writer]
+        earlier += [reader for buffer in nest.writes for reader in self.readers.pop(buffer, ())]
+        self.nests[node] = nest
+        self.graph.add_node(node)
+        self.graph.add_edges_from((self.current(other), node) for other in earlier)
+        self.writer.update(dict.fromkeys(nest.writes, node))
+        for buffer in nest.reads:
+            self.readers[buffer].append(node)
+
+    def producers(self, node: int) -> list[int]:
+        reads = self.nests[node].reads
+        return sorted(
+            (p for p in self.graph.predecessors(node) if self.nests[p].writes & reads), reverse=True
+        )
+
+    def small_siblings(self, node: int) -> list[int]:
+        nest = self.nests[node]
+        sizes = tuple(axis.size for axis in nest.axes)
+        if not nest.is_pointwise or self.program.hint(product(sizes)) > SMALL:
+            return []
+        recent = [self.current(other) for other in self.by_domain[sizes][-NEIGHBOURS_TRIED:]]
+        self.by_domain[sizes].append(node)
+        return [other for other in dict.fromkeys(reversed(recent)) if other < node]
+
+    def try_merge(self, first: int, second: int) -> bool:
+        try:
+            move = plan_merge(self.nests[first], self.nests[second], self.program)
+            if nx.has_path(self.graph, second, first) or any(
+                nx.has_path(self.graph, between, second) for between in self.graph[first] if between != second
+            ):
+                raise Refusal("another kernel must run between them")
+        except Refusal as refusal:
+            log.debug("nests %d and %d stay apart: %s", first, second, refusal)
+            return False
+        merge(self.nests[first], self.nests.pop(second), move)
+        self.nests[first] = Summary(self.nests[first].nest)
+        self.merged_into[second] = first
+        self.graph.add_edges_from(
+            [(other, first) for other in self.graph.predecessors(second) if other != first]
+        )
+        self.graph.add_edges_from([(first, other) for other in self.graph.successors(second)])
+        self.graph.remove_node(second)
+        return True
+
+
+def _runs(program: Program) -> Iterator[tuple[list[Nest], Op]]:
+    """Each stretch of nests between two calls, and the op that ends it."""
+    nests: list[Nest] = []
+    for op in program.body:
+        if isinstance(op, Nest):
+            nests.append(op)
+        elif not isinstance(op, Alloc | Alias):
+            yield nests, op
+            nests = []
+
+
+def _fuse(program: Program, candidates: Callable[[_Dependencies, int], Iterable[int]]) -> None:
+    for nests, end in _runs(program):
+        dependencies = _Dependencies(program)
+        for node, nest in enumerate(nests):
+            dependencies.add(node, Summary(nest))
+            while any(dependencies.try_merge(other, node) for other in candidates(dependencies, node)):
+                node = dependencies.current(node)
+        for node in nx.lexicographical_topological_sort(dependencies.graph):
+            program.body.insert(dependencies.nests[node].nest, end)
+
+
+def fuse_producers(program: Program) -> None:
+    """Join each nest to those that produce its inputs, so that the values stay in registers."""
+    _fuse(program, _Dependencies.producers)
+
+
+def fuse_siblings(program: Program) -> None:
+    """Join small independent nests of one shape, which saves launches."""
+    _fuse(program, _Dependencies.small_siblings)

@@ -1,0 +1,67 @@
+"""The reference semantics of a kernel, one whole stage at a time. It ignores the schedule."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from stepwell.dialects.core import points
+from stepwell.dialects.core.arrays import Array, convert
+from stepwell.dialects.core.index import Symbol, evaluate, holds
+from stepwell.dialects.core.ir import Block, Value, Yield
+from stepwell.dialects.core.types import DType
+from stepwell.dialects.loop.ops import Load, Read, Stage, Store, stages_of
+from stepwell.dialects.scalar.ops import Bind, Check, Elementwise
+
+
+def interpret(body: Block, sizes: Mapping[Symbol, int], memory: Mapping[Value, Array]) -> None:
+    """Run the stages of a kernel or a nest. `memory` has a flat array for each buffer."""
+    stages = stages_of(body)
+    space = points.Space((axis for stage in stages for axis in stage.declared), sizes)
+    symbols: dict[Symbol, Any] = {**sizes, **space.coordinates}
+    values: dict[Value, Any] = {}
+    stores: list[tuple[Any, ...]] = []
+    with np.errstate(all="ignore"):
+        for stage in stages:
+            everywhere = space.spread(True, stage.declared)
+            for op in stage.body:
+                match op:
+                    case Elementwise():
+                        values[op.result] = op.evaluate(symbols, *(values[x] for x in op.operands))
+                    case Read(source):
+                        values[op.result] = values[source]
+                    case Bind(x, symbol):
+                        symbols[symbol] = op.evaluate(symbols, space.spread(values[x], stage.declared))
+                    case Check(condition):
+                        op.evaluate(symbols, space.spread(values[condition], stage.declared))
+                    case Load(buffer):
+                        active = holds(op.mask, symbols) & (everywhere.size > 0)
+                        values[op.result] = points.load(memory[buffer], evaluate(op.offset, symbols), active)
+                    case Store(buffer, _, x, combiner):
+                        place = (
+                            memory[buffer],
+                            evaluate(op.offset, symbols),
+                            everywhere & holds(op.mask, symbols),
+                        )
+                        stores.append((*place, values[x], combiner and combiner.ufunc))
+                    case Yield((x,)):
+                        terms = space.spread(values[x], stage.declared)
+                        values[stage.result] = (
+                            _combined(stage, terms, space, symbols) if stage.combiner else terms
+                        )
+        for store in stores:
+            points.store(*store)
+
+
+def _combined(stage: Stage, terms: Array, space: points.Space, symbols: Mapping[Symbol, Any]) -> Array:
+    assert stage.combiner is not None
+    dtype, ufunc = stage.result.dtype, stage.combiner.ufunc
+    terms = convert(terms, DType.F64) if dtype.is_float else terms
+    if stage.scan:
+        return convert(ufunc.accumulate(terms, space.dims[stage.scan], terms.dtype), dtype)
+    initial = stage.combiner.identity(dtype) if stage.initial is None else stage.initial
+    dims = tuple(space.dims[axis] for axis in stage.reduce)
+    included = holds(stage.mask, symbols)
+    return convert(
+        ufunc.reduce(terms, dims, terms.dtype, keepdims=True, initial=initial, where=included), dtype
+    )

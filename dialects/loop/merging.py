@@ -1,0 +1,211 @@
+"""Whether two nests may become one and should, and how to join them."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from stepwell.dialects.core.function import Function
+from stepwell.dialects.core.index import (
+    Index,
+    Symbol,
+    fresh_symbol,
+    product,
+    recombine,
+    stride_along,
+    substitute,
+)
+from stepwell.dialects.core.ir import Builder, Value
+from stepwell.dialects.host.ops import storage_of
+from stepwell.dialects.loop.analysis import reusing_contractions
+from stepwell.dialects.loop.ops import Access, Load, Nest, Read, Stage, Store, stages_of
+
+MOST_OPS = 400
+MOST_BUFFERS = 48
+# A kernel that reduces whole rows and then writes them has one block for each row.
+FEW_ROWS, LONG_ROW = 64, 16384
+
+
+class Refusal(Exception):
+    """Says why two nests stay apart."""
+
+
+class Summary:
+    """What fusion needs to know of a nest, as it is now."""
+
+    def __init__(self, nest: Nest) -> None:
+        self.nest = nest
+        self.stages = stages_of(nest.body)
+        self.ops = [op for stage in self.stages for op in stage.body]
+        self.loads = [op for op in self.ops if isinstance(op, Load)]
+        self.stores = [op for op in self.ops if isinstance(op, Store)]
+        self.reads = dict.fromkeys(storage_of(load.buffer) for load in self.loads).keys()
+        self.writes = dict.fromkeys(storage_of(store.buffer) for store in self.stores).keys()
+        self.axes = tuple(dict.fromkeys(axis for stage in self.stages for axis in stage.declared))
+        self.is_pointwise = all(not s.combiner and len(s.parallel) == len(self.axes) for s in self.stages)
+
+    @cached_property
+    def contracts(self) -> bool:
+        return bool(reusing_contractions(self.stages))
+
+
+@dataclass(frozen=True)
+class Move:
+    """One nest's axes in terms of the other's."""
+
+    nest: Summary
+    axes: Mapping[Symbol, Index]
+    domain: tuple[Symbol, ...] | None = None
+    """If given, the axes that every stage of the nest runs over afterwards."""
+
+    def offset(self, access: Access) -> Index:
+        moved = _stage_of(access).parent is self.nest.nest.body
+        return recombine(substitute(access.offset, self.axes)) if moved else access.offset
+
+    def renamed(self, stage: Stage, axes: Sequence[Symbol]) -> tuple[Symbol, ...]:
+        if stage.parent is not self.nest.nest.body:
+            return tuple(axes)
+        if self.domain is not None:
+            return self.domain if axes is stage.parallel else ()
+        return tuple(new for axis in axes if isinstance(new := self.axes[axis], Symbol))
+
+
+def _stage_of(access: Access) -> Stage:
+    stage = next(access.ancestors())
+    assert isinstance(stage, Stage)
+    return stage
+
+
+def plan_merge(first: Summary, second: Summary, program: Function) -> Move:
+    """How `second`, which runs later, can share a kernel with `first`. Raises `Refusal` if it should not."""
+    if len(first.ops) + len(second.ops) > MOST_OPS:
+        raise Refusal("the kernel would be too long")
+    if len(first.reads | first.writes | second.reads | second.writes) > MOST_BUFFERS:
+        raise Refusal("the kernel would take too many buffers")
+    if any(stage.scan for stage in first.stages + second.stages):
+        raise Refusal("a scan has a kernel to itself")
+    if first.writes & second.writes:
+        raise Refusal("both write one buffer")
+    if second.contracts:
+        raise Refusal("a contraction would compute its operand many times over")
+    if first.contracts and not second.is_pointwise:
+        raise Refusal("a contraction's tile does not hold whole rows to reduce")
+    links = _links(first, second)
+    for move in _moves(first, second, links):
+        if all(move.offset(store) == move.offset(load) for store, load in links):
+            _check_overwrites(first, second, move)
+            if not first.contracts:
+                _check_rows(first.stages + second.stages, move, program)
+            return move
+    raise Refusal("the consumer reads elements that other blocks produce")
+
+
+def _links(first: Summary, second: Summary) -> list[tuple[Store, Load]]:
+    """Each load of the second nest that reads what the first stores, with that store."""
+    links = []
+    for load in second.loads:
+        for store in first.stores:
+            if storage_of(store.buffer) is storage_of(load.buffer):
+                whole = _digits(store.offset, _stage_of(store).parallel, store.buffer) is not None
+                if store.buffer is not load.buffer or store.combiner or store.mask or load.mask or not whole:
+                    raise Refusal("the buffer between them is written or read in part")
+                links.append((store, load))
+    return links
+
+
+def _digits(offset: Index, axes: Sequence[Symbol], buffer: Value) -> dict[Symbol, Index] | None:
+    """Each axis's stride, if the axes are the digits of an offset that reaches every element once."""
+    strides = {axis: stride_along(offset, axis) for axis in axes}
+    digits: dict[Symbol, Index] = {}
+    reached: Index = 1
+    while axis := next((a for a in axes if a not in digits and strides[a] == reached), None):
+        digits[axis] = reached
+        reached *= axis.size
+    exact = sum(axis * stride for axis, stride in digits.items()) == offset
+    return digits if exact and len(digits) == len(axes) and reached == buffer.tensor.numel else None
+
+
+def _moves(first: Summary, second: Summary, links: list[tuple[Store, Load]]) -> list[Move]:
+    """The ways to line the nests up, best first. Across a reshape, the pointwise one adopts the other's axes."""
+    moves = [_matching_axes(first, second, links)]
+    for store, load in links[:1]:
+        moves += [_adopting(second, load, store), _adopting(first, store, load)]
+    return [move for move in moves if move]
+
+
+def _matching_axes(first: Summary, second: Summary, links: list[tuple[Store, Load]]) -> Move | None:
+    matched: dict[Symbol, Index] = {}
+    for store, load in links:
+        for theirs in _stage_of(store).parallel:
+            place = (theirs.size, stride_along(store.offset, theirs))
+            matched |= {a: theirs for a in second.axes if (a.size, stride_along(load.offset, a)) == place}
+    for axis in second.axes:
+        spare = (
+            a for a in first.axes if a.size == axis.size and a not in matched.values() and not first.contracts
+        )
+        if axis not in matched:
+            if (theirs_too := next(spare, None)) is None:
+                return None
+            matched[axis] = theirs_too
+    return Move(second, matched) if len(set(matched.values())) == len(matched) else None
+
+
+def _adopting(mover: Summary, own: Access, other: Access) -> Move | None:
+    domain = tuple(_stage_of(other).declared)
+    digits = _digits(own.offset, mover.axes, own.buffer)
+    if not mover.is_pointwise or digits is None or _digits(other.offset, domain, other.buffer) is None:
+        return None
+    return Move(mover, {axis: other.offset // stride % axis.size for axis, stride in digits.items()}, domain)
+
+
+def _check_overwrites(first: Summary, second: Summary, move: Move) -> None:
+    """A kernel may overwrite what it reads only if each point touches just its own element."""
+    for buffer in (first.reads | second.reads) & (first.writes | second.writes):
+        if buffer in first.writes and buffer not in first.reads and buffer not in second.writes:
+            continue
+        accesses = [
+            a for n in (first, second) for a in (*n.loads, *n.stores) if storage_of(a.buffer) is buffer
+        ]
+        places = {(access.buffer, move.offset(access)) for access in accesses}
+        if not (first.is_pointwise and second.is_pointwise and len(places) == 1):
+            raise Refusal("one overwrites what the other still reads")
+
+
+def _check_rows(stages: list[Stage], move: Move, program: Function) -> None:
+    """Every stage must work either on rows, or on the elements of those rows."""
+    shapes = [(frozenset(move.renamed(s, s.parallel)), frozenset(move.renamed(s, s.reduce))) for s in stages]
+    reductions = {shape for shape in shapes if shape[1]}
+    rows, inner = next(iter(reductions), shapes[0])
+    if len(reductions) > 1 or any(axes not in (rows, rows | inner) for axes, _ in shapes):
+        raise Refusal("their iteration spaces differ")
+    row_count, row_length = (program.hint(product(axis.size for axis in axes)) for axes in (rows, inner))
+    stores_rows = any(stage.effects and axes != rows for stage, (axes, _) in zip(stages, shapes, strict=True))
+    if stores_rows and row_count < FEW_ROWS and row_length > LONG_ROW:
+        raise Refusal("there are too few rows to keep the machine busy")
+
+
+def merge(first: Summary, second: Summary, move: Move) -> None:
+    """Move the stages of `second` into `first`, where they read its results and not its buffers."""
+    staying = first if move.nest is second else second
+    taken = {symbol.name for op in (*staying.stages, *staying.ops) for symbol in op.declared}
+    symbols = dict(move.axes) | {
+        s: fresh_symbol("t", s.limit, taken) for op in move.nest.ops for s in op.declared
+    }
+    values: dict[Value, Value] = {}
+    for stage in move.nest.stages:
+        stage.parallel, parallel = (), move.renamed(stage, stage.parallel)
+        copy = stage.clone(values, symbols)
+        copy.parallel = parallel
+        for result, type in zip(copy.results, copy.result_types(), strict=True):
+            result.type = type
+        move.nest.nest.body.insert(copy)
+    for stage in move.nest.stages:
+        stage.erase()
+    produced = {store.buffer: store.x.defined_by(Read) for store in first.nest.body.find(Store)}
+    for load in second.nest.body.find(Load):
+        if load.buffer in produced:
+            read = produced[load.buffer]
+            assert read is not None, "a whole buffer is always stored from a stage's result"
+            load.replace_with(Builder.ahead_of(load).emit(Read(read.source)))
+    for stage in stages_of(second.nest.body):
+        first.nest.body.insert(stage)
+    second.nest.erase()

@@ -1,0 +1,181 @@
+"""The ops of the loop dialect.
+
+A kernel is a DAG of stages over shared axes. A stage runs its scalar body at every point of its axes,
+and its result is a value for each point of its parallel axes. Later stages `read` that value at the
+point where they are, so an intermediate never needs an address.
+"""
+
+from dataclasses import field
+
+from stepwell.dialects.core.function import SIGNATURE, Function
+from stepwell.dialects.core.index import Index, Mask, Symbol
+from stepwell.dialects.core.ir import Block, Declared, Effect, Op, Value, op, yielded
+from stepwell.dialects.core.types import Tile
+from stepwell.dialects.host.ops import is_in_memory
+from stepwell.dialects.loop.schedule import Schedule
+from stepwell.dialects.scalar.functions import Combiner
+from stepwell.dialects.scalar.ops import Check
+
+
+@op("loop.kernel", *SIGNATURE, effect=Effect.WRITE)
+class Kernel(Function):
+    schedule: Schedule | None = None
+
+    def verify(self) -> None:
+        _verify_stages(self, self.body)
+
+
+@op("loop.nest", effect=Effect.WRITE)
+class Nest(Op):
+    """A kernel that still stands in the host program and uses its buffers, where fusion can reach it."""
+
+    body: Block
+
+    def verify(self) -> None:
+        _verify_stages(self, self.body)
+
+
+@op(
+    "loop.stage",
+    "parallel($parallel)",
+    "reduce($reduce)",
+    "scan($scan)",
+    "with $combiner",
+    "if $mask",
+    "rescaled by $maximum",
+    effect=Effect.WRITE,
+)
+class Stage(Op):
+    """Yields a value, or has effects. What it yields is combined over `reduce`, or along `scan`.
+
+    A reduction starts from `initial` if that is given, and leaves out the points where `mask` fails.
+
+    `maximum` changes no result. It promises that the body is proportional to `2**(-rate * maximum)`, so a
+    sum may start before the maximum is final and be rescaled when it grows.
+    """
+
+    body: Block
+    parallel: tuple[Declared, ...] = ()
+    reduce: tuple[Declared, ...] = ()
+    scan: Declared | None = None
+    combiner: Combiner | None = None
+    mask: Mask = ()
+    initial: float | None = None
+    maximum: Value | None = None
+    rate: float = 1.0
+
+    def infer(self) -> list[Tile]:
+        self.require(
+            all(axis.limit is not None for axis in self.declared), "each axis needs a limit: `i < n`"
+        )
+        self.require(
+            bool(self.reduce) + bool(self.scan) == bool(self.combiner), "combines by reduce or by scan"
+        )
+        self.require(self.reduce or not self.mask, "only a reduction takes a mask")
+        self.require(len(values := yielded(self.body)) <= 1, "yields at most one value")
+        self.require(
+            not self.combiner or (values and not values[0].dtype.is_half), "must yield a widened value"
+        )
+        return [Tile(value.dtype, self.kept) for value in values]
+
+    def verify(self) -> None:
+        self.require(not (self.combiner and self.effects), "cannot both combine and store")
+        for inner in self.body:
+            self.require(not inner.has_region, f"cannot hold a {inner.name}")
+            self.require(all(not result.axes for result in inner.results), "its body computes scalars")
+
+    @property
+    def kept(self) -> tuple[Symbol, ...]:
+        """The axes of the result."""
+        return (*self.parallel, self.scan) if self.scan else self.parallel
+
+    @property
+    def value(self) -> Value:
+        return yielded(self.body)[0]
+
+    @property
+    def effects(self) -> list["Store | Check"]:
+        return [inner for inner in self.body if isinstance(inner, Store | Check)]
+
+
+@op("loop.read")
+class Read(Op):
+    """An earlier stage's result, at the current point."""
+
+    source: Value
+
+    def infer(self) -> Tile:
+        self.require(self.source.defined_by(Stage), "reads the result of a stage")
+        return Tile(self.source.dtype)
+
+    def verify(self) -> None:
+        missing = set(self.source.axes) - set(next(self.ancestors()).declared)
+        self.require(
+            not missing, f"this stage lacks the axes {sorted(map(str, missing))} of the one it reads"
+        )
+
+    @property
+    def stage(self) -> Stage:
+        assert isinstance(self.source.op, Stage)
+        return self.source.op
+
+
+@op("")
+class Access(Op):
+    """Touches one element of a buffer, unless the mask fails."""
+
+    buffer: Value
+    index: tuple[Index, ...]
+    mask: Mask = field(default=(), kw_only=True)
+
+    def verify(self) -> None:
+        self.require(is_in_memory(self.buffer.type), "needs a buffer, which has strides")
+        self.require(
+            len(self.index) == self.buffer.rank, f"{self.buffer.type} needs {self.buffer.rank} indices"
+        )
+
+    @property
+    def offset(self) -> Index:
+        return self.buffer.tensor.offset(self.index)
+
+
+@op("loop.load", "$buffer[$index]", "if $mask")
+class Load(Access):
+    """Gives zero where the mask fails. It sees the buffer as it was before the kernel."""
+
+    def infer(self) -> Tile:
+        return Tile(self.buffer.dtype)
+
+
+@op("loop.store", "$buffer[$index], $x", "with $combiner", "if $mask", effect=Effect.WRITE)
+class Store(Access):
+    x: Value
+    combiner: Combiner | None = None
+
+    def infer(self) -> tuple[()]:
+        self.require(self.x.dtype is self.buffer.dtype, f"cannot store {self.x.dtype} in {self.buffer.type}")
+        return ()
+
+
+def stages_of(body: Block) -> list[Stage]:
+    return [stage for stage in body if isinstance(stage, Stage)]
+
+
+def updates_in_place_safely(stages: list[Stage], accesses: list[Access]) -> bool:
+    """Whether each element that these accesses load is stored only at the same point of the same axes."""
+    pointwise = len({frozenset(s.declared) for s in stages}) == 1 and not any(s.combiner for s in stages)
+    return pointwise and len({(access.buffer, access.offset) for access in accesses}) == 1
+
+
+def _verify_stages(owner: Op, body: Block) -> None:
+    stages = stages_of(body)
+    owner.require(len(stages) == len(list(body)), "holds only stages")
+    axes = {axis for stage in stages for axis in stage.declared}
+    owner.require(len(axes) == len({axis.name for axis in axes}), "an axis must have one limit in all stages")
+    accesses = body.find(Access)
+    loaded = {access.buffer for access in accesses if isinstance(access, Load)}
+    for buffer in loaded & {access.buffer for access in accesses if isinstance(access, Store)}:
+        safe = updates_in_place_safely(stages, [access for access in accesses if access.buffer is buffer])
+        owner.require(
+            safe, "loads from a buffer that it stores to elsewhere; read the stage's result instead"
+        )

@@ -1,0 +1,28 @@
+"""The passes of the loop level."""
+
+from stepwell.dialects.core.passes import Pass, PassManager, on_each
+from stepwell.dialects.core.text import Module
+from stepwell.dialects.host.ops import Program
+from stepwell.dialects.loop.fusion import fuse_producers, fuse_siblings
+from stepwell.dialects.loop.online import rescale_sums
+from stepwell.dialects.loop.ops import Nest, Stage
+from stepwell.dialects.loop.outline import outline_kernels
+from stepwell.dialects.loop.simplify import merge_axes, remove_dead_stores
+from stepwell.dialects.loop.splitting import split_reductions
+from stepwell.dialects.scalar.passes import clean_up
+
+PASSES = PassManager[Module](
+    "loop",
+    [
+        Pass("fuse-producers", on_each(Program, fuse_producers)),
+        Pass("remove-dead-stores", on_each(Program, remove_dead_stores), after=("fuse-producers",)),
+        Pass("merge-axes", on_each(Nest, merge_axes), after=("remove-dead-stores",)),
+        Pass("fuse-siblings", on_each(Program, fuse_siblings), after=("merge-axes",)),
+        Pass("split-reductions", on_each(Program, split_reductions), after=("merge-axes",)),
+        Pass("outline-kernels", outline_kernels, after=("fuse-siblings", "split-reductions"), required=True),
+        Pass(
+            "simplify-bodies", on_each(Stage, lambda stage: clean_up(stage.body)), after=("outline-kernels",)
+        ),
+        Pass("rescale-sums", rescale_sums, after=("simplify-bodies", "split-reductions")),
+    ],
+)

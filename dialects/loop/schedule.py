@@ -1,0 +1,30 @@
+"""How a kernel's axes map onto a machine."""
+
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """A schedule changes speed and the order of sums. It is right for every size. Axes go by name."""
+
+    target: str
+    grid: tuple[str, ...] = ()
+    """The axes that are spread over blocks, slowest first. The others run inside a block."""
+    tile: dict[str, int] = field(default_factory=dict)
+    """How much of an axis is worked on at once. The default is 1."""
+    block: dict[str, int] = field(default_factory=dict)
+    """A larger extent than the tile: what one block covers of a grid axis, or one partial sum of a reduce axis."""
+    deferred: tuple[str, ...] = ()
+    """Reduce axes that keep an accumulator for each position in the tile, and join them after the loop."""
+    lanes: dict[str, int] = field(default_factory=dict)
+    """CPU: the axes that lie along vectors, and how long those are."""
+    rows: str | None = None
+    """GPU: if set, contractions take their operands from shared memory, and this is the row axis of each."""
+    warps: int = 1
+    stages: int = 1
+    """GPU: how many tiles of an operand may be in flight."""
+    resident_blocks: int | None = None
+    """GPU: if set, at most this many blocks start, and each works through several places of the grid."""
+
+    def extent(self, axis: str) -> int:
+        return self.tile.get(axis, 1)

@@ -1,0 +1,258 @@
+"""The ops of the tile dialect. Arithmetic on tiles is the scalar dialect's.
+
+An index that mentions a tile axis has one value for each position along it.
+"""
+
+from dataclasses import dataclass, field
+
+from stepwell.dialects.core.function import SIGNATURE, Function
+from stepwell.dialects.core.index import Index, Mask, Symbol
+from stepwell.dialects.core.ir import Block, Declared, Effect, Op, Value, op, yielded
+from stepwell.dialects.core.parser import TYPE_SYNTAX, Parser
+from stepwell.dialects.core.types import Tensor, Tile, Type
+from stepwell.dialects.loop.schedule import Schedule
+from stepwell.dialects.scalar.functions import Combiner
+from stepwell.dialects.tile.layout import Layout, extent, thread_bits
+
+
+@dataclass(frozen=True, slots=True)
+class Shared(Type):
+    """A matrix in shared memory, where every thread of the block can reach it. Columns are neighbours."""
+
+    rows: Symbol
+    columns: Symbol
+
+    def __repr__(self) -> str:
+        return f"shared<{self.dtype}, {self.rows}, {self.columns}>"
+
+
+def _parse_shared(parser: Parser) -> Shared:
+    parser.expect("<")
+    dtype = parser.type().dtype
+    parser.expect(",")
+    rows = parser.lookup(Symbol)
+    parser.expect(",")
+    columns = parser.lookup(Symbol)
+    parser.expect(">")
+    return Shared(dtype, rows, columns)
+
+
+TYPE_SYNTAX["shared"] = _parse_shared
+
+
+def width(axis: Symbol) -> int:
+    """The extent of a tile axis, which is always a number."""
+    assert isinstance(axis.limit, int)
+    return axis.limit
+
+
+def axes_of(value: Value) -> tuple[Symbol, ...]:
+    return (value.type.rows, value.type.columns) if isinstance(value.type, Shared) else value.axes
+
+
+@op("tile.kernel", *SIGNATURE, "grid($grid)", effect=Effect.WRITE)
+class Kernel(Function):
+    """Runs its body once for each point of the grid, in any order."""
+
+    grid: tuple[Declared, ...] = ()
+    schedule: Schedule = field(kw_only=True)
+
+    def verify(self) -> None:
+        layouts = self.layouts
+        for axes in {
+            result.type.axes
+            for op in self.body.walk()
+            for result in op.results
+            if isinstance(result.type, Tile)
+        }:
+            self.require(set(axes) <= layouts.keys(), f"{list(axes)} are not all tile axes")
+            used = 0
+            for bits in (thread_bits([layouts[axis] or ()]) for axis in axes):
+                self.require(
+                    not used & bits, f"the axes {list(axes)} share a tile, so they cannot share threads"
+                )
+                used |= bits
+
+    @property
+    def layouts(self) -> dict[Symbol, Layout | None]:
+        return {op.axis: op.layout for op in self.body if isinstance(op, Axis)}
+
+    @property
+    def names(self) -> set[str]:
+        """The names that a new symbol must avoid."""
+        return {symbol.name for op in (self, *self.body.walk()) for symbol in op.declared}
+
+
+@op("tile.axis", "$axis", effect=Effect.WRITE)
+class Axis(Op):
+    """Declares an axis of tiles, and once a pass has chosen it, its layout."""
+
+    axis: Declared
+    layout: Layout | None = None
+
+    def verify(self) -> None:
+        self.require(isinstance(self.axis.limit, int), "its extent must be a number")
+        self.require(
+            self.layout is None or extent(self.layout) == self.axis.limit, "its layout has another extent"
+        )
+        self.require(isinstance(next(self.ancestors()), Kernel), "stands directly in a kernel")
+
+
+@op("tile.let", "$symbol = $index", effect=Effect.WRITE)
+class Let(Op):
+    """Names an index, which is known to be in the symbol's range."""
+
+    symbol: Declared
+    index: Index
+
+
+@op("tile.for", "$counter", "from($initial)", "carry($body)", effect=Effect.WRITE)
+class For(Op):
+    counter: Declared
+    body: Block
+    initial: tuple[Value, ...] = ()
+
+    def infer(self) -> list[Type]:
+        return [value.type for value in self.initial]
+
+    def verify(self) -> None:
+        self.require(self.counter.limit is not None, "its counter needs a limit")
+        for values in (self.body.arguments, yielded(self.body)):
+            self.require(
+                [value.type for value in values] == self.infer(), "must carry and yield what it starts from"
+            )
+
+
+@op("")
+class Access(Op):
+    """Touches `buffer` at a flat offset. Each thread moves `run` neighbours `along` an axis at once."""
+
+    buffer: Value
+    offset: Index
+    mask: Mask = field(default=(), kw_only=True)
+    along: Symbol | None = field(default=None, kw_only=True)
+    run: int = field(default=1, kw_only=True)
+
+    @property
+    def bounds(self) -> Mask:
+        return self.mask
+
+    @property
+    def axes(self) -> tuple[Symbol, ...]:
+        return self.operands[-1].axes
+
+
+@op("tile.load", "$buffer[$offset]", "if $mask", "within $edges")
+class Load(Access):
+    """Gives zero where the mask fails. Beyond its `edges`, where the tile overhangs, any value will do.
+
+    No load of an argument follows a store that could change it.
+    """
+
+    type: Tile
+    edges: Mask = ()
+
+    @property
+    def bounds(self) -> Mask:
+        return self.mask + self.edges
+
+    @property
+    def axes(self) -> tuple[Symbol, ...]:
+        return self.type.axes
+
+    def infer(self) -> Tile:
+        self.require(self.type.dtype is self.buffer.dtype, "gives the buffer's dtype")
+        return self.type
+
+
+@op("tile.store", "$buffer[$offset], $x", "with $combiner", "if $mask", effect=Effect.WRITE)
+class Store(Access):
+    """Stores once for each position of `x`."""
+
+    x: Value
+    combiner: Combiner | None = None
+
+    def infer(self) -> tuple[()]:
+        self.require(self.x.dtype is self.buffer.dtype, f"cannot store {self.x.dtype} in {self.buffer.type}")
+        return ()
+
+
+@op("tile.scratch", effect=Effect.READ)
+class Scratch(Op):
+    """A buffer that only this block sees."""
+
+    type: Tensor
+
+
+@op("tile.broadcast")
+class Broadcast(Op):
+    x: Value
+    type: Tile
+
+    def infer(self) -> Tile:
+        self.require(
+            self.x.dtype is self.type.dtype and set(self.x.axes) <= set(self.type.axes), "only adds axes"
+        )
+        return self.type
+
+
+@op("tile.reduce", "$combiner $x over $over")
+class Reduce(Op):
+    """If the positions lie in several warps, they meet in shared memory at byte `exchange`."""
+
+    combiner: Combiner
+    x: Value
+    over: tuple[Symbol, ...]
+    exchange: int | None = None
+
+    def infer(self) -> Tile:
+        self.require(set(self.over) <= set(self.x.axes), "its operand lacks an axis to reduce")
+        return Tile(self.x.dtype, tuple(axis for axis in self.x.axes if axis not in self.over))
+
+
+@op("tile.scan", "$combiner $x along $along")
+class Scan(Op):
+    combiner: Combiner
+    x: Value
+    along: Symbol
+
+    def infer(self) -> Type:
+        self.require(self.along in self.x.axes, "its operand lacks the axis to scan")
+        return self.x.type
+
+
+@op("tile.copy", "$x[$rows, $columns]")
+class Copy(Op):
+    """`x` in shared memory, with its axes `rows` and `columns` as those of the result."""
+
+    x: Value
+    rows: Symbol
+    columns: Symbol
+    type: Shared
+
+    def infer(self) -> Shared:
+        extents = (self.rows.limit, self.columns.limit) == (self.type.rows.limit, self.type.columns.limit)
+        self.require(
+            extents and self.x.type == Tile(self.type.dtype, (self.rows, self.columns)), "keeps the shape"
+        )
+        return self.type
+
+
+@op("tile.dot")
+class Dot(Op):
+    """`accumulator + a*b`, summed over the axes that the accumulator lacks. 16-bit floats are widened."""
+
+    a: Value
+    b: Value
+    accumulator: Value
+
+    def infer(self) -> Type:
+        self.require(
+            self.a.dtype.widened is self.b.dtype.widened is self.accumulator.dtype, "the dtypes differ"
+        )
+        return self.accumulator.type
+
+    @property
+    def over(self) -> tuple[Symbol, ...]:
+        axes = dict.fromkeys((*axes_of(self.a), *axes_of(self.b)))
+        return tuple(axis for axis in axes if axis not in self.accumulator.axes)

@@ -1,0 +1,99 @@
+"""The passes that fit a tile kernel to a CPU's vectors and caches."""
+
+from stepwell.dialects.core.index import (
+    Index,
+    Symbol,
+    highest,
+    minimum,
+    product,
+    stride_along,
+    symbols_of,
+    upper_bound,
+)
+from stepwell.dialects.core.ir import Block, Builder, substituted
+from stepwell.dialects.core.passes import Pass, PassManager
+from stepwell.dialects.core.text import Module
+from stepwell.dialects.core.types import Tensor, Tile
+from stepwell.dialects.scalar.ops import ScalarBuilder
+from stepwell.dialects.tile.layout import lanes, layout_of, registers
+from stepwell.dialects.tile.ops import Axis, Dot, For, Kernel, Load, Scratch, Store, width
+from stepwell.dialects.tile.passes import hoist_invariants, on_kernels, simplify, split_spread_dots
+
+
+def assign_lanes(kernel: Kernel) -> None:
+    for declaration in kernel.body.find(Axis):
+        count = kernel.schedule.lanes.get(declaration.axis.name, 1)
+        kernel.require(width(declaration.axis) % count == 0, "a tile must be a whole number of vectors")
+        declaration.layout = layout_of(registers(width(declaration.axis) // count), lanes(count))
+    for op in kernel.body.walk():
+        for result in op.results:
+            along = [a for a in getattr(result.type, "axes", ()) if a.name in kernel.schedule.lanes]
+            kernel.require(len(along) <= 1, f"a tile cannot have vectors along all of {along}")
+
+
+def clamp_edges(kernel: Kernel) -> None:
+    """Past an edge, load the last row again: that needs no test, unlike leaving the row out."""
+    for load in kernel.body.find(Load):
+        for edge in load.edges:
+            (axis,) = symbols_of(edge.index) & set(load.axes)
+            if axis.name not in kernel.schedule.lanes and stride_along(edge.index, axis) == 1:
+                clamped = {axis: minimum(axis, edge.limit - 1 - (edge.index - axis))}
+                load.offset, load.mask = substituted((load.offset, load.mask), clamped)
+                load.edges = tuple(other for other in load.edges if other != edge)
+
+
+def pack_operands(kernel: Kernel) -> None:
+    """Copy vectors that a loop would load again and again into scratch, in the order that it loads them."""
+    for load in kernel.body.find(Load):
+        in_vectors = any(axis.name in kernel.schedule.lanes for axis in load.axes)
+        if in_vectors and all(isinstance(user, Dot) for user in load.result.users):
+            loops = [loop for loop in load.ancestors() if isinstance(loop, For)]
+            for depth, repeating in enumerate(loops[1:], 1):
+                if _pack(kernel, load, loops[:depth][::-1], repeating):
+                    break
+
+
+def _pack(kernel: Kernel, load: Load, loops: list[For], repeating: For) -> bool:
+    counters = [loop.counter for loop in loops]
+    needs = load.symbols.union(*(symbols_of(counter.size) for counter in counters)) - set(counters)
+    if needs & {symbol for op in (repeating, *repeating.body.walk()) for symbol in op.declared}:
+        return False
+    limits = [_most_steps(counter) for counter in counters]
+    shape = (*(limit for limit in limits if limit is not None), *map(width, load.axes))
+    if None in limits:
+        return False
+    panel = Tensor(load.result.dtype.widened, shape).contiguous()
+    scratch = kernel.body.insert(
+        Scratch(Tensor(panel.dtype, (product(shape),), (1,))), kernel.body.first
+    ).result
+    offset = panel.offset((*counters, *load.axes))
+    b = ScalarBuilder.ahead_of(repeating)
+    for counter in counters:
+        b = ScalarBuilder(b.insert(For(counter, Block())).body)
+    b.insert(Store(scratch, offset, b.widen(b.emit(load.clone({})))))
+    load.replace_with(Builder.ahead_of(load).emit(Load(scratch, offset, Tile(panel.dtype, load.axes))))
+    return True
+
+
+def _most_steps(counter: Symbol) -> Index | None:
+    return highest(counter.size) if highest(counter.size) <= 1 << 16 else upper_bound(counter.size)
+
+
+PASSES = PassManager[Module](
+    "cpu",
+    [
+        Pass("simplify-tiles", on_kernels(simplify, on_cpu=True)),
+        Pass("hoist-invariants", on_kernels(hoist_invariants, on_cpu=True), after=("simplify-tiles",)),
+        Pass("assign-lanes", on_kernels(assign_lanes, on_cpu=True), required=True),
+        Pass(
+            "split-spread-dots",
+            on_kernels(split_spread_dots, on_cpu=True),
+            after=("assign-lanes",),
+            required=True,
+        ),
+        Pass("clamp-edges", on_kernels(clamp_edges, on_cpu=True), after=("simplify-tiles",)),
+        Pass(
+            "pack-operands", on_kernels(pack_operands, on_cpu=True), after=("hoist-invariants", "clamp-edges")
+        ),
+    ],
+)

@@ -1,0 +1,1 @@
+"""From whole tensors to loop nests in a host program."""

@@ -1,0 +1,140 @@
+"""Building nests, and the scalar code for one element of a graph value."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from stepwell.dialects.core.index import Bound, Index, Mask, Symbol, fresh_symbol, needed, symbols_of
+from stepwell.dialects.core.ir import Block, Value, Yield
+from stepwell.dialects.core.types import DType, Shape, Tile
+from stepwell.dialects.graph.movement import Concat, Gather, Indexing, Iota, Pad, View
+from stepwell.dialects.loop.ops import Load, Read, Stage, Store
+from stepwell.dialects.scalar.functions import Combiner
+from stepwell.dialects.scalar.ops import Bind, Constant, Elementwise, IndexValue, Masked, ScalarBuilder
+
+
+def axes_in(index: Sequence[Index]) -> tuple[Symbol, ...]:
+    return tuple(
+        axis for position in index for axis in sorted(symbols_of(position), key=str) if axis.limit is not None
+    )
+
+
+class NestBuilder:
+    def __init__(self, buffers: Mapping[Value, Value], taken_names: set[str]) -> None:
+        self.body = Block()
+        self.buffers = buffers
+        self.taken_names = set(taken_names)
+
+    def axes(self, shape: Sequence[Index], stem: str = "i") -> Shape:
+        """An index that runs over `shape`. A dimension of size 1 needs no axis."""
+        return tuple(0 if size == 1 else self.axis(size, stem) for size in shape)
+
+    def axis(self, size: Index, stem: str) -> Symbol:
+        return fresh_symbol(stem, size, self.taken_names)
+
+    def stage(
+        self, parallel: Sequence[Index], compute: Callable[["Body"], Value | None], **attributes: Any
+    ) -> Stage:
+        body = Body(self)
+        if (value := compute(body)) is not None:
+            body.insert(Yield((value,)))
+        return self.body.insert(Stage(body.block, axes_in(parallel), **attributes))
+
+    def map(self, parallel: Sequence[Index], compute: Callable[["Body"], Value]) -> Value:
+        return self.stage(parallel, compute).result
+
+    def reduce(
+        self,
+        combiner: Combiner,
+        parallel: Sequence[Index],
+        over: Sequence[Index],
+        compute: Callable[["Body"], Value],
+        mask: Mask = (),
+        initial: float | None = None,
+    ) -> Value:
+        if not (axes := axes_in(over)):
+            return self.map(parallel, compute)
+        return self.stage(
+            parallel, compute, reduce=axes, combiner=combiner, mask=mask, initial=initial
+        ).result
+
+    def store(self, buffer: Value, index: Sequence[Index], result: Value) -> None:
+        """Stores stand in stages of their own, so that fusion can read `result` and drop the store."""
+
+        def sink(body: Body) -> None:
+            body.insert(Store(buffer, tuple(index), body.read(result)))
+
+        self.stage(index, sink)
+
+
+class Body(ScalarBuilder):
+    """Builds the body of one stage."""
+
+    def __init__(self, nest: NestBuilder) -> None:
+        super().__init__(Block())
+        self.nest = nest
+        self.known: dict[tuple[Value, Shape, Mask], Value] = {}
+
+    def read(self, result: Value) -> Value:
+        return self.emit(Read(result))
+
+    def index(self, index: Index) -> Value:
+        return self.emit(IndexValue(index, Tile(DType.I64)))
+
+    def element(self, value: Value, index: Sequence[Index], mask: Mask = ()) -> Value:
+        """`value[index]`. Where `mask` fails the index may be out of range, and the result is anything."""
+        key = (value, tuple(index), mask)
+        if key not in self.known:
+            self.known[key] = self._compute(*key)
+        return self.known[key]
+
+    def _compute(self, value: Value, index: Shape, mask: Mask) -> Value:
+        if 0 in value.shape:
+            return self.constant(0, value.dtype)
+        if value in self.nest.buffers:
+            return self.emit(Load(self.nest.buffers[value], index, mask=mask))
+        match op := value.op:
+            case View(x):
+                return self.element(x, op.source_index(index), mask)
+            case Constant(number):
+                return self.constant(number, value.dtype)
+            case IndexValue(size):
+                return self.emit(IndexValue(size, Tile(value.dtype)))
+            case Iota(dim):
+                return self.index(index[dim])
+            case Elementwise():
+                operands = {
+                    x: self.element(x, index if x.rank else (), mask if x.rank else ()) for x in op.operands
+                }
+                return self.emit(op.clone(operands))
+            case Pad(x, dim, start, _, step, fill):
+                otherwise = self.constant(fill, x.dtype)
+                return self._placed(x, dim, index[dim] - start, step, index, mask, otherwise)
+            case Concat(parts, dim):
+                joined, position = self.constant(0, value.dtype), index[dim]
+                for part in parts:
+                    joined = self._placed(part, dim, position, 1, index, mask, joined)
+                    position -= part.shape[dim]
+                return joined
+            case Gather(x):
+                return self.element(x, self.picked(op, index, mask), mask)
+        raise AssertionError(f"{value} has no buffer")
+
+    def _placed(
+        self, x: Value, dim: int, distance: Index, step: int, index: Shape, mask: Mask, otherwise: Value
+    ) -> Value:
+        """The element of `x` that lies `distance` from its start along `dim`, if there is one."""
+        inside = needed([Bound(distance // step, x.shape[dim]), Bound(distance % step, 1)])
+        element = self.element(x, (*index[:dim], distance // step, *index[dim + 1 :]), needed(mask + inside))
+        return self.emit(Masked(element, otherwise, Tile(x.dtype), inside))
+
+    def picked(self, op: Indexing, index: Shape, mask: Mask = ()) -> Shape:
+        """The index into `op.x` for one point of the op's domain."""
+        indices = iter(op.indices)
+        picked: list[Index] = []
+        for dim, size in zip(op.dims, op.x.shape, strict=True):
+            if dim is None:
+                position = self.element(next(indices), index, mask)
+                picked.append(self.insert(Bind(position, self.nest.axis(size, "t"), mask)).symbol)
+            else:
+                picked.append(index[dim])
+        return tuple(picked)

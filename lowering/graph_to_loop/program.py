@@ -1,0 +1,124 @@
+"""One forward walk that turns a graph function into a host program with a nest for each stored value."""
+
+from stepwell.dialects.core.function import Return
+from stepwell.dialects.core.index import Symbol, calls_in
+from stepwell.dialects.core.ir import Block, Builder, Op, Value
+from stepwell.dialects.core.types import Shape, Tensor
+from stepwell.dialects.graph.movement import Reshape, Scatter, View
+from stepwell.dialects.graph.ops import Func, Materialize, Update
+from stepwell.dialects.host.ops import Alias, Alloc, Call, Program
+from stepwell.dialects.loop.ops import Nest, Store
+from stepwell.dialects.scalar.ops import Check
+from stepwell.lowering.graph_to_loop.elements import Body, NestBuilder
+from stepwell.lowering.graph_to_loop.stages import build_stages
+from stepwell.lowering.graph_to_loop.storage import (
+    INLINABLE,
+    reused_operands,
+    scatters_in_place,
+    values_to_store,
+)
+
+
+def lower_function(func: Func) -> Program:
+    return _Lowering(func).run()
+
+
+class _Lowering:
+    def __init__(self, func: Func) -> None:
+        self.func = func
+        self.host = Builder(Block(argument.type for argument in func.body.arguments))
+        self.buffers = dict(zip(func.body.arguments, self.host.block.arguments, strict=True))
+        self.size_names = {symbol.name for op in (func, *func.body) for symbol in op.declared}
+        self.updates: list[tuple[Value, Value]] = []
+
+    def run(self) -> Program:
+        stored = values_to_store(self.func)
+        for op in self.func.body:
+            if not isinstance(op, INLINABLE) or op.result in stored:
+                self.lower(op)
+        return Program(self.func.label, self.host.block, self.func.sizes, self.func.size_hints)
+
+    def lower(self, op: Op) -> None:
+        match op:
+            case Materialize(x, type):
+                if op.result not in self.buffers:
+                    self.buffers[op.result] = self.copy(x, self.host.emit(Alloc(type)))
+            case Update(argument, x):
+                if self.buffers.get(x) is not self.buffers[argument]:
+                    # Every new value is computed before any argument is overwritten.
+                    snapshot = self.copy(x, self.host.emit(Alloc(x.tensor.contiguous())))
+                    self.updates.append((self.buffers[argument], snapshot))
+            case Return():
+                for buffer, snapshot in self.updates:
+                    self.buffers[snapshot] = snapshot
+                    self.copy(snapshot, buffer)
+                self.host.insert(op.clone(self.buffers))
+            case Call() | Alias():
+                self.host.insert(op.clone(self.buffers))
+            case Check(condition, fault):
+                nest = self.nest()
+                index = nest.axes(condition.shape)
+                nest.stage(index, lambda b: b.insert(Check(b.element(condition, index), fault)) and None)
+                self.finish(nest, condition.shape)
+            case Scatter():
+                self.scatter(op)
+            case _:
+                for operand in reused_operands(op):
+                    self.make_strided(operand)
+                nest = self.nest()
+                results = zip(op.results, build_stages(op, nest), strict=True)
+                for result, (index, computed) in list(results):
+                    self.buffers[result] = self.allocate(result)
+                    nest.store(self.buffers[result], index, computed)
+                self.finish(nest, op.results[-1].shape)
+
+    def nest(self) -> NestBuilder:
+        return NestBuilder(self.buffers, self.size_names)
+
+    def finish(self, nest: NestBuilder, domain: Shape) -> None:
+        built = self.host.insert(Nest(nest.body))
+        if 0 in domain:
+            built.erase()
+
+    def allocate(self, value: Value) -> Value:
+        """A buffer for `value`. If it is to be materialized, that buffer serves both."""
+        for user in value.users:
+            if isinstance(user, Materialize):
+                self.buffers[user.result] = self.host.emit(Alloc(user.type))
+                return self.buffers[user.result]
+        return self.host.emit(Alloc(value.tensor.contiguous()))
+
+    def copy(self, value: Value, buffer: Value) -> Value:
+        nest = self.nest()
+        index = nest.axes(value.shape)
+        nest.store(buffer, index, nest.map(index, lambda b: b.element(value, index)))
+        self.finish(nest, value.shape)
+        return buffer
+
+    def scatter(self, op: Scatter) -> None:
+        target = self.buffers[op.x] if scatters_in_place(op) else self.copy(op.x, self.allocate(op.result))
+        nest = self.nest()
+        index = nest.axes(op.domain)
+
+        def write(b: Body) -> None:
+            b.insert(Store(target, b.picked(op, index), b.element(op.updates, index), op.combiner))
+
+        nest.stage(index, write)
+        self.finish(nest, op.domain)
+        self.buffers[op.result] = target
+
+    def make_strided(self, operand: Value) -> None:
+        """Copy what a reshape views, if a contraction would otherwise need divisions to address it."""
+        index: Shape = tuple(Symbol(f"d{dim}", size) for dim, size in enumerate(operand.shape))
+        tiled = set(index[-2:])
+        value, reshaped = operand, None
+        while value not in self.buffers and (view := value.defined_by(View)):
+            index, value = view.source_index(index), view.x
+            if isinstance(view, Reshape) and any(tiled & call.symbols for i in index for call in calls_in(i)):
+                reshaped = reshaped or value
+        if reshaped and reshaped not in self.buffers and value in self.buffers:
+            type: Tensor = self.buffers[value].tensor
+            if any(tiled & call.symbols for call in calls_in(type.offset(index))):
+                self.buffers[reshaped] = self.copy(
+                    reshaped, self.host.emit(Alloc(reshaped.tensor.contiguous()))
+                )

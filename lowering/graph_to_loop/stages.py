@@ -1,0 +1,182 @@
+"""The stages of the graph ops that combine elements.
+
+Matmul, convolution and attention end here: below, they are sums of products that differ in their indices.
+"""
+
+import math
+from collections.abc import Sequence
+from functools import singledispatch
+
+import numpy as np
+
+from stepwell.dialects.core.arrays import NUMPY
+from stepwell.dialects.core.index import Bound, Index, Mask, Symbol, needed, product
+from stepwell.dialects.core.ir import Op, Value
+from stepwell.dialects.core.types import DType, Shape, Tile
+from stepwell.dialects.graph.algebra import Attention, Convolution, Matmul, Moments, Reduce, Scan, Softmax
+from stepwell.dialects.scalar.functions import Combiner
+from stepwell.dialects.scalar.ops import Masked
+from stepwell.lowering.graph_to_loop.elements import Body, NestBuilder
+
+Results = list[tuple[Shape, Value]]
+"""For each result of the op: an index that runs over it, and the stage that has the element there."""
+
+
+@singledispatch
+def build_stages(op: Op, nest: NestBuilder) -> Results:
+    """Any op that can be computed one element at a time."""
+    index = nest.axes(op.result.shape)
+    return [(index, nest.map(index, lambda b: b.element(op.result, index)))]
+
+
+def _rows(index: Shape, dims: Sequence[int]) -> tuple[Shape, list[Index]]:
+    """The index with `dims` collapsed, and the axes of those dimensions."""
+    return tuple(0 if dim in dims else axis for dim, axis in enumerate(index)), [index[dim] for dim in dims]
+
+
+@build_stages.register
+def _reduce(op: Reduce, nest: NestBuilder) -> Results:
+    index = nest.axes(op.x.shape)
+    row, over = _rows(index, op.dims)
+    return [(row, nest.reduce(op.combiner, row, over, lambda b: b.element(op.x, index)))]
+
+
+@build_stages.register
+def _scan(op: Scan, nest: NestBuilder) -> Results:
+    index = nest.axes(op.x.shape)
+    row, (along,) = _rows(index, [op.dim])
+    wide = DType.F64 if op.x.dtype.is_float else op.x.dtype  # a running float32 sum drifts
+    scan = {"scan": along, "combiner": op.combiner} if isinstance(along, Symbol) else {}
+    running = nest.stage(row, lambda b: b.cast(b.element(op.x, index), wide), **scan).result
+    return [(index, nest.map(index, lambda b: b.cast(b.read(running), op.x.dtype)))]
+
+
+@build_stages.register
+def _moments(op: Moments, nest: NestBuilder) -> Results:
+    """Two passes, as the mean of squares minus the squared mean would cancel."""
+    index = nest.axes(op.x.shape)
+    row, over = _rows(index, op.dims)
+    count = product(op.x.shape[dim] for dim in op.dims)
+
+    def average(total: Value) -> Value:
+        return nest.map(row, lambda b: b.apply("div", b.read(total), b.cast(b.index(count), op.x.dtype)))
+
+    def squared_distance(b: Body) -> Value:
+        distance = b.apply("sub", b.element(op.x, index), b.read(mean))
+        return b.apply("mul", distance, distance)
+
+    mean = average(nest.reduce(Combiner.ADD, row, over, lambda b: b.element(op.x, index)))
+    return [(row, mean), (row, average(nest.reduce(Combiner.ADD, row, over, squared_distance)))]
+
+
+class _SoftmaxStages:
+    """The maximum, the weights `exponential((score - maximum) * rate)` and their sum, along `key`."""
+
+    def __init__(
+        self,
+        nest: NestBuilder,
+        row: Shape,
+        key: Symbol,
+        scores: Value,
+        exponential: str,
+        rate: float,
+        mask: Mask = (),
+    ) -> None:
+        def weight(b: Body) -> Value:
+            return b.apply(
+                exponential, b.apply("mul", b.apply("sub", b.read(scores), b.read(self.peak)), rate)
+            )
+
+        lowest = float(np.finfo(NUMPY[scores.dtype]).min)
+        self.peak = nest.reduce(Combiner.MAX, row, [key], lambda b: b.read(scores), mask, lowest)
+        self.weights = nest.map((*row, key), weight)
+        self.mass = nest.reduce(Combiner.ADD, row, [key], lambda b: b.read(self.weights), mask)
+
+    def unless_empty(self, b: Body, x: Value, empty_rows_are_zero: bool) -> Value:
+        """`x`, or zero if the row has no weight and should give that."""
+        return b.apply("select", b.apply("eq", b.read(self.mass), 0), 0, x) if empty_rows_are_zero else x
+
+    def normalised(self, b: Body, x: Value, empty_rows_are_zero: bool) -> Value:
+        inverse = b.apply("div", 1, b.read(self.mass))
+        return b.apply("mul", b.read(x), self.unless_empty(b, inverse, empty_rows_are_zero))
+
+
+@build_stages.register
+def _softmax(op: Softmax, nest: NestBuilder) -> Results:
+    row, _ = _rows(nest.axes(op.x.shape), [op.dim])
+    key = nest.axis(op.x.shape[op.dim], "k")
+    index = (*row[: op.dim], key, *row[op.dim + 1 :])
+    softmax = _SoftmaxStages(nest, row, key, nest.map(index, lambda b: b.element(op.x, index)), "exp", 1)
+    return [
+        (index, nest.map(index, lambda b: softmax.normalised(b, softmax.weights, op.empty_rows_are_zero)))
+    ]
+
+
+def _times(b: Body, left: Value, right: Value) -> Value:
+    return b.apply("mul", b.widen(left), b.widen(right))
+
+
+@build_stages.register
+def _matmul(op: Matmul, nest: NestBuilder) -> Results:
+    *batch, i, j = index = nest.axes(op.result.shape)
+    (k,) = nest.axes(op.a.shape[-1:], "k")
+
+    def term(b: Body) -> Value:
+        return _times(b, b.element(op.a, (*batch, i, k)), b.element(op.b, (*batch, k, j)))
+
+    return [(index, nest.reduce(Combiner.ADD, index, [k], term))]
+
+
+@build_stages.register
+def _convolution(op: Convolution, nest: NestBuilder) -> Results:
+    batch, filters, *spatial = op.result.shape
+    channels, per_group = op.weight.shape[1], filters // op.groups
+    n, group, member, *positions = parallel = nest.axes((batch, op.groups, per_group, *spatial))
+    *taps, channel = over = nest.axes((*op.weight.shape[2:], channels), "k")
+    geometry = zip(positions, taps, op.stride, op.dilation, op.padding, strict=True)
+    places = [
+        stride * position + dilation * tap - padding for position, tap, stride, dilation, padding in geometry
+    ]
+    inside = needed(map(Bound, places, op.x.shape[2:]))
+
+    def term(b: Body) -> Value:
+        pixel = b.element(op.x, (n, group * channels + channel, *places), inside)
+        padded = b.emit(Masked(pixel, b.constant(0, pixel.dtype), Tile(pixel.dtype), inside))
+        return _times(b, b.element(op.weight, (group * per_group + member, channel, *taps)), padded)
+
+    return [((n, group * per_group + member, *positions), nest.reduce(Combiner.ADD, parallel, over, term))]
+
+
+@build_stages.register
+def _attention(op: Attention, nest: NestBuilder) -> Results:
+    *batch, i, e = index = nest.axes(op.results[0].shape)
+    row = (*batch, i)
+    j, (d,) = nest.axis(op.key.shape[-2], "k"), nest.axes(op.key.shape[-1:], "k")
+    pair = (*row, j)
+    visible = needed([Bound(j, i + 1)]) if op.causal else ()
+    # Scores in base 2 save a multiplication, but a very negative bias would overflow.
+    to_base_two, rate = (1, math.log2(math.e)) if op.bias else (math.log2(math.e), 1)
+
+    def similarity(b: Body) -> Value:
+        return _times(b, b.element(op.query, (*row, d)), b.element(op.key, (*batch, j, d)))
+
+    def score(b: Body) -> Value:
+        scaled = b.apply("mul", b.read(products), b.apply("mul", b.element(op.scale, ()), to_base_two))
+        biased = b.apply("add", scaled, b.element(op.bias, pair)) if op.bias else scaled
+        return b.apply("select", b.element(op.mask, pair), biased, -math.inf) if op.mask else biased
+
+    def weighted_value(b: Body) -> Value:
+        return _times(b, b.cast(b.read(softmax.weights), op.value.dtype), b.element(op.value, (*batch, j, e)))
+
+    def log_mass(b: Body) -> Value:
+        peak = b.apply("mul", b.read(softmax.peak), 1 / to_base_two)
+        return softmax.unless_empty(b, b.apply("add", peak, b.apply("log", b.read(softmax.mass))), zero)
+
+    zero = op.empty_rows_are_zero
+    products = nest.reduce(Combiner.ADD, pair, [d], similarity)
+    softmax = _SoftmaxStages(nest, row, j, nest.map(pair, score), "exp2_flush", rate, visible)
+    mixed = nest.reduce(Combiner.ADD, index, [j], weighted_value, visible)
+    return [
+        (index, nest.map(index, lambda b: softmax.normalised(b, mixed, zero))),
+        (row, nest.map(row, log_mass)),
+    ]

@@ -1,0 +1,102 @@
+"""Which values get a buffer. The rest are computed where they are read."""
+
+from dataclasses import dataclass
+
+from stepwell.dialects.core.ir import Op, Value
+from stepwell.dialects.graph.algebra import Attention, Convolution, Matmul
+from stepwell.dialects.graph.movement import Concat, Gather, Iota, Pad, Scatter, View
+from stepwell.dialects.graph.ops import Func, Materialize, Update
+from stepwell.dialects.scalar.ops import Apply, Cast, Constant, Elementwise, IndexValue
+
+INLINABLE = (Elementwise, View, Iota, Pad, Concat, Gather)
+
+_CHEAP_FUNCTIONS = frozenset("add sub mul neg abs max min eq ne lt le not and or xor shl shr select".split())
+_DEAR = 9
+_WORTH_REPEATING = 8
+_LONGEST_EXPRESSION = 100
+_DEEPEST_EXPRESSION = 100
+
+
+@dataclass(frozen=True)
+class _Expression:
+    """What computing one element of a value takes."""
+
+    cost: int
+    depth: int
+    sources: frozenset[Value]
+
+
+def is_free(op: Op | None) -> bool:
+    """Whether storing the op's result could never beat computing it again."""
+    widens = isinstance(op, Cast) and op.dtype.bytes > op.x.dtype.bytes
+    return widens or isinstance(op, View | Constant | IndexValue | Iota)
+
+
+def _cost(op: Op) -> int:
+    if isinstance(op, Gather) or (isinstance(op, Apply) and op.function not in _CHEAP_FUNCTIONS):
+        return _DEAR
+    return 0 if is_free(op) else 1
+
+
+def reused_operands(op: Op) -> list[Value]:
+    """The operands of which a contraction reads each element many times."""
+    return op.operands[:3] if isinstance(op, Matmul | Convolution | Attention) else []
+
+
+def values_to_store(func: Func) -> set[Value]:
+    def size(value: Value) -> int:
+        return func.hint(value.tensor.numel)
+
+    # How many times each element is read, looking through free ops.
+    reads: dict[Value, float] = {}
+    wanted: set[Value] = set()
+    for op in reversed(list(func.body)):
+        if is_free(op):
+            for operand in op.operands:
+                share = size(op.result) / max(size(operand), 1)
+                reads[operand] = reads.get(operand, 0) + reads.get(op.result, 0) * share
+                if op.result in wanted:
+                    wanted.add(operand)
+            continue
+        wanted.update(reused_operands(op))
+        for operand in dict.fromkeys(op.operands):
+            spreads = isinstance(op, Elementwise | Gather) and size(op.result) > size(operand)
+            reads[operand] = reads.get(operand, 0) + 1 + spreads
+
+    stored: set[Value] = set()
+    expressions: dict[Value, _Expression] = {}
+    for op in func.body:
+        if not isinstance(op, INLINABLE):
+            continue
+        value = op.result
+        parts = [expressions.get(x) or _Expression(0, 0, frozenset([x])) for x in dict.fromkeys(op.operands)]
+        expression = _Expression(
+            _cost(op) + sum(part.cost for part in parts),
+            1 + max((part.depth for part in parts), default=0),
+            frozenset().union(*(part.sources for part in parts)),
+        )
+        traffic = sum(size(source) * source.dtype.bytes for source in expression.sources)
+        repeatable = expression.cost <= _WORTH_REPEATING and traffic <= size(value) * value.dtype.bytes
+        worth_storing = (
+            value in wanted
+            or expression.cost > _LONGEST_EXPRESSION
+            or (reads.get(value, 0) > 1 and not repeatable)
+            or (len(value.users) > 1 and any(isinstance(user, Materialize) for user in value.users))
+        )
+        if (worth_storing and not is_free(op)) or expression.depth > _DEEPEST_EXPRESSION:
+            stored.add(value)
+        else:
+            expressions[value] = expression
+    return stored
+
+
+def scatters_in_place(op: Scatter) -> bool:
+    """Whether `op` may write straight into the argument that it scatters into.
+
+    That argument must be about to take the result anyway, and nothing else may want its old contents.
+    """
+    updates = [user for user in op.x.users if user is not op]
+    reads_it_once = op.operands.count(op.x) == 1
+    return (
+        reads_it_once and len(updates) == 1 and isinstance(updates[0], Update) and updates[0].x is op.result
+    )

@@ -1,0 +1,1 @@
+"""From a loop kernel and its schedule to loops over tiles."""

@@ -1,0 +1,331 @@
+"""Tiling: the loops that a schedule asks for, around the stages that they need.
+
+Work is pulled from the stores. To have a stage's tile, its parallel axes must be open, and a reduction
+then opens its own. A stage that several loops read is computed in each of them.
+"""
+
+import math
+from collections import ChainMap
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from stepwell.dialects.core.index import (
+    Bound,
+    Index,
+    Mask,
+    Symbol,
+    ceil_div,
+    fresh_symbol,
+    highest,
+    minimum,
+    needed,
+    stride_along,
+    substitute,
+    symbols_of,
+)
+from stepwell.dialects.core.ir import Block, Value, Yield, substituted
+from stepwell.dialects.core.types import Tile
+from stepwell.dialects.loop import ops as loop
+from stepwell.dialects.loop.analysis import Contraction, Factor, as_contraction, cone, stages_behind
+from stepwell.dialects.loop.online import depends_on
+from stepwell.dialects.scalar.ops import Constant, ScalarBuilder
+from stepwell.dialects.tile import ops as tile
+from stepwell.lowering.loop_to_tile.bodies import BodyEmitter
+from stepwell.lowering.loop_to_tile.scope import Scope
+
+Carried = Sequence[Value]
+Step = Callable[[Scope, Carried], Carried]
+
+
+def tile_kernel(kernel: loop.Kernel) -> tile.Kernel:
+    return _Tiler(kernel).run()
+
+
+class _Tiler:
+    def __init__(self, kernel: loop.Kernel) -> None:
+        assert kernel.schedule is not None
+        self.kernel, self.schedule = kernel, kernel.schedule
+        self.stages = loop.stages_of(kernel.body)
+        self.axes = {axis.name: axis for stage in self.stages for axis in stage.declared}
+        self.names = {size.name for size in kernel.sizes}
+        self.body = Block(argument.type for argument in kernel.body.arguments)
+        buffers = dict(zip(kernel.body.arguments, self.body.arguments, strict=True))
+        self.bodies = BodyEmitter(buffers, self.names, self.result)
+
+    def run(self) -> tile.Kernel:
+        coordinates = {a: self.new_tile_axis(a) for a in reversed(self.axes.values()) if self.tile(a) > 1}
+        whole: dict[Symbol, Index] = {a: 0 for a in self.axes.values() if self.tile_count(a, a.size) == 1}
+        scope = Scope(ScalarBuilder(self.body), whole, coordinates, ChainMap())
+        spread = [self.axes[name] for name in self.schedule.grid if self.axes[name] not in whole]
+        grid = {
+            a: fresh_symbol(f"{a}_block", ceil_div(a.size, self.block(a)), self.names)
+            for a in spread
+            if ceil_div(a.size, self.block(a)) != 1
+        }
+        sinks = [stage for stage in self.stages if stage.effects]
+
+        def open_blocks(scope: Scope, axes: Sequence[Symbol]) -> Carried:
+            if not axes:
+                for domain in dict.fromkeys(frozenset(sink.parallel) for sink in sinks):
+                    guard = needed(Bound(scope.origins[axis], 1) for axis in spread if axis not in domain)
+                    self.store([sink for sink in sinks if set(sink.parallel) == domain], scope, guard)
+                return ()
+            start = grid.get(axes[0], 0) * self.block(axes[0])
+            length = minimum(self.block(axes[0]), axes[0].size - start)
+            return self.tiles(
+                scope, axes[0], start, length, (), lambda inner, _: open_blocks(inner, axes[1:]), sinks
+            )
+
+        open_blocks(scope, spread)
+        kernel = self.kernel
+        return tile.Kernel(
+            kernel.label,
+            self.body,
+            kernel.sizes,
+            kernel.size_hints,
+            tuple(grid.values()),
+            schedule=self.schedule,
+        )
+
+    def tile(self, axis: Symbol) -> int:
+        return self.schedule.extent(axis.name)
+
+    def block(self, axis: Symbol) -> int:
+        return self.schedule.block.get(axis.name, self.tile(axis))
+
+    def tile_count(self, axis: Symbol, length: Index) -> Index:
+        return ceil_div(length, self.tile(axis))
+
+    def new_tile_axis(self, axis: Symbol) -> Symbol:
+        stem = f"{axis}_copy" if axis.name in self.names else axis.name
+        coordinate = fresh_symbol(stem, self.tile(axis), self.names)
+        self.body.insert(tile.Axis(coordinate), self.body.first)
+        self.bodies.varies_along[coordinate] = (coordinate,)
+        return coordinate
+
+    def repeat(
+        self,
+        scope: Scope,
+        stem: str,
+        count: Index,
+        carried: Carried,
+        step: Callable[[Scope, Index, Carried], Carried],
+    ) -> Carried:
+        if count == 1:
+            return step(scope, 0, carried)
+        body = Block(value.type for value in carried)
+        counter = fresh_symbol(stem, count, self.names)
+        if following := step(scope.inside(body), counter, body.arguments):
+            body.insert(Yield(tuple(following)))
+        return scope.b.insert(tile.For(counter, body, tuple(carried))).results
+
+    def tiles(
+        self,
+        scope: Scope,
+        axis: Symbol,
+        start: Index,
+        length: Index,
+        carried: Carried,
+        step: Step,
+        users: Sequence[loop.Stage],
+    ) -> Carried:
+        """A loop over `length` positions of an axis, for the stages that are its `users`."""
+        count = self.tile_count(axis, length)
+        if axis.name in self.schedule.grid and self.block(axis) == self.tile(axis):
+            count = 1
+        if count != 1:
+            self.reduce_ahead(scope, axis, users)
+        return self.repeat(
+            scope,
+            f"{axis}_tile",
+            count,
+            carried,
+            lambda inner, n, held: step(inner.at(axis, start + n * self.tile(axis)), held),
+        )
+
+    def reduce_ahead(self, scope: Scope, axis: Symbol, users: Sequence[loop.Stage]) -> None:
+        """Emit the reductions that `users` need and that a loop over `axis` would only repeat."""
+        for stage in stages_behind(op for user in users for op in user.body):
+            ready = axis not in stage.parallel and all(a in scope.origins for a in stage.parallel)
+            if stage.reduce and ready and stage not in users:
+                self.result(stage, scope)
+
+    def store(self, sinks: list[loop.Stage], scope: Scope, guard: Mask) -> None:
+        scans = [stage for stage in stages_behind(op for sink in sinks for op in sink.body) if stage.scan]
+        scanned = {stage.scan for stage in scans}
+        closed = sorted((a for a in sinks[0].parallel if a not in scope.origins), key=scanned.__contains__)
+        self.kernel.require(
+            len(scanned) <= 1 and scanned <= set(sinks[0].parallel), "stores a scan along its one axis"
+        )
+
+        def step(scope: Scope, totals: Carried) -> Carried:
+            totals = [self.scan(stage, scope, total) for stage, total in zip(scans, totals, strict=True)]
+            for sink in sinks:  # an update in place loads everything before it stores anything
+                self.bodies.emit(sink, sink.effects, scope)
+            for sink in sinks:
+                for effect in sink.effects:
+                    self.bodies.effect(sink, effect, scope, guard)
+            return totals
+
+        def open_axes(scope: Scope, axes: Sequence[Symbol]) -> Carried:
+            if axes and axes[0] not in scanned:
+                return self.tiles(
+                    scope, axes[0], 0, axes[0].size, (), lambda inner, _: open_axes(inner, axes[1:]), sinks
+                )
+            totals = [self.start(stage, scope) for stage in scans]
+            self.tiles(scope, axes[0], 0, axes[0].size, totals, step, sinks) if axes else step(scope, totals)
+            return ()
+
+        open_axes(scope, closed)
+
+    def scan(self, stage: loop.Stage, scope: Scope, total: Value) -> Value:
+        """Makes the stage's tile known, and gives the running total after it."""
+        assert stage.combiner is not None
+        assert stage.scan is not None
+        along = scope.tile_axes([stage.scan])
+        x = running = self.bodies.spread(self.bodies.value(stage, stage.value, scope), along, scope)
+        if along:
+            running = scope.b.emit(tile.Scan(stage.combiner, x, along[0]))
+            x = scope.b.emit(tile.Reduce(stage.combiner, x, along))
+        scope.known[scope.key(stage, stage.kept)] = scope.b.apply(stage.combiner.value, total, running)
+        return scope.b.apply(stage.combiner.value, total, x)
+
+    def result(self, stage: loop.Stage, scope: Scope) -> Value:
+        if (key := scope.key(stage, stage.kept)) not in scope.known:
+            if stage.reduce:
+                self.reduce(self.group(stage, scope), scope)
+            else:
+                scope.known[key] = self.bodies.value(stage, stage.value, scope)
+        known = scope.known[key]
+        assert isinstance(known, Value)
+        return known
+
+    def group(self, stage: loop.Stage, scope: Scope) -> list[loop.Stage]:
+        """The reductions that share a loop with `stage`: a maximum, then the sums that it rescales."""
+        maximum = stage.maximum.op if stage.maximum else stage
+        assert isinstance(maximum, loop.Stage)
+        looped = any(self.tile_count(axis, axis.size) != 1 for axis in stage.reduce)
+        if not looped or scope.key(maximum, maximum.kept) in scope.known:
+            return [stage]
+        sums = (
+            s
+            for s in self.stages
+            if s.maximum is maximum.result and all(a in scope.origins for a in s.parallel)
+        )
+        return [maximum, *sums]
+
+    def start(self, stage: loop.Stage, scope: Scope, deferred: Sequence[Symbol] = ()) -> Value:
+        assert stage.combiner is not None
+        dtype = stage.result.dtype
+        initial = stage.combiner.identity(dtype) if stage.initial is None else stage.initial
+        return scope.b.emit(Constant(initial, Tile(dtype, scope.tile_axes((*stage.parallel, *deferred)))))
+
+    def reduce(self, group: list[loop.Stage], scope: Scope) -> None:
+        first = group[0]
+        deferred = [axis for axis in first.reduce if axis.name in self.schedule.deferred]
+
+        def starts(scope: Scope) -> Carried:
+            # Its sums need the running maximum at every step, so it cannot be put off.
+            return [self.start(s, scope, () if s is first and group[1:] else deferred) for s in group]
+
+        def open_axes(scope: Scope, axes: Sequence[Symbol], carried: Carried) -> Carried:
+            if not axes:
+                return self.accumulate(group, scope, carried)
+            axis, length, block = axes[0], self.visited_length(first, axes[0], scope), self.block(axes[0])
+
+            def rest(inner: Scope, held: Carried) -> Carried:
+                return open_axes(inner, axes[1:], held)
+
+            def partial_sum(inner: Scope, n: Index, held: Carried) -> Carried:
+                assert first.combiner is not None
+                (part,) = self.tiles(
+                    inner, axis, n * block, minimum(block, length - n * block), starts(inner), rest, group
+                )
+                return [inner.b.apply(first.combiner.value, held[0], part)]
+
+            if block == self.tile(axis) or group[1:] or highest(length) <= block or first.initial is not None:
+                return self.tiles(scope, axis, 0, length, carried, rest, group)
+            self.reduce_ahead(scope, axis, group)
+            return self.repeat(scope, f"{axis}_part", ceil_div(length, block), carried, partial_sum)
+
+        for stage, total in zip(group, open_axes(scope, first.reduce, starts(scope)), strict=True):
+            scope.known[scope.key(stage, stage.kept)] = self.fold(
+                stage, total, scope.tile_axes(stage.parallel), scope
+            )
+
+    def visited_length(self, stage: loop.Stage, axis: Symbol, scope: Scope) -> Index:
+        """How much of a reduce axis the stage's mask can reach from anywhere in the current tile."""
+        length = axis.size
+        for bound in stage.mask:
+            others = symbols_of(bound.limit) & set(stage.declared)
+            if bound.index is axis and all(
+                a in stage.parallel and stride_along(bound.limit, a) == 1 for a in others
+            ):
+                last = {other: scope.origins[other] + self.tile(other) - 1 for other in others}
+                length = minimum(substitute(bound.limit, last), length)
+        return length
+
+    def fold(self, stage: loop.Stage, x: Value, kept: Sequence[Symbol], scope: Scope) -> Value:
+        assert stage.combiner is not None
+        over = tuple(axis for axis in x.axes if axis not in kept)
+        return scope.b.emit(tile.Reduce(stage.combiner, x, over)) if over else x
+
+    def accumulate(self, group: list[loop.Stage], scope: Scope, carried: Carried) -> Carried:
+        first, b = group[0], scope.b
+        positions = {axis: scope.position(axis) for axis in first.declared}
+        mask = needed(substituted(first.mask, positions) + scope.edges(first.reduce))
+        if not group[1:]:
+            return [self.add_terms(first, scope, carried[0], mask)]
+        # Scores that are -inf where the mask fails give weights of zero, so the sums need no mask.
+        (scores,) = (op.stage for op in first.body if isinstance(op, loop.Read))
+        masked = self.bodies.masked(self.result(scores, scope), mask, -math.inf, scope)
+        scope.known[scope.key(scores, scores.kept)] = masked
+        peak = scope.known[scope.key(first, first.kept)] = self.add_terms(first, scope, carried[0], ())
+        totals = [peak]
+        for stage, total in zip(group[1:], carried[1:], strict=True):
+            shrink = b.apply("exp2_flush", b.apply("mul", b.apply("sub", carried[0], peak), stage.rate))
+            totals.append(self.add_terms(stage, scope, b.apply("mul", total, shrink), mask, zeroed_by=first))
+        return totals
+
+    def add_terms(
+        self, stage: loop.Stage, scope: Scope, total: Value, mask: Mask, zeroed_by: loop.Stage | None = None
+    ) -> Value:
+        """`total` with one tile of the stage's terms combined into it."""
+        assert stage.combiner is not None
+        over = scope.tile_axes(stage.reduce)
+        if contraction := as_contraction(stage):
+            a, b = (self.factor(contraction, factor, scope, zeroed_by) for factor in contraction.factors)
+            return scope.b.emit(tile.Dot(a, b, total))
+        x = self.bodies.spread(self.bodies.value(stage, stage.value, scope), over, scope)
+        if not zeroed_by:
+            x = self.bodies.masked(x, mask, stage.combiner.identity(x.dtype), scope)
+        return scope.b.apply(stage.combiner.value, total, self.fold(stage, x, total.axes, scope))
+
+    def factor(
+        self, contraction: Contraction, factor: Factor, scope: Scope, zeroed_by: loop.Stage | None
+    ) -> Value:
+        stage, outer = contraction.stage, scope
+        axes = [axis for axis in stage.declared if axis in factor.axes and axis in scope.coordinates]
+        shared = self.schedule.rows is not None and contraction.has_reuse and len(axes) == 2
+        ops = cone(stage, [factor.value.op])
+        if shared and not any(source.combiner for source in stages_behind(ops)):
+            # On its way to shared memory the factor is free to take a layout that suits its loads.
+            scope = replace(
+                scope, coordinates={**scope.coordinates, **{a: self.new_tile_axis(a) for a in axes}}
+            )
+        x = self.bodies.value(stage, factor.value, scope)
+        if not (zeroed_by and depends_on(factor.value, zeroed_by)):
+            own = tuple(bound for bound in stage.mask if bound.symbols & set(stage.declared) <= factor.axes)
+            mask = substituted(own, {axis: scope.position(axis) for axis in factor.axes}) + scope.edges(
+                stage.reduce
+            )
+            x = self.bodies.masked(x, needed(mask), 0, scope)
+        x = self.bodies.spread(x, scope.tile_axes(axes), scope)
+        if not shared:
+            return x
+        offsets = [op.offset for op in ops if isinstance(op, loop.Load)]
+        if offsets and stride_along(offsets[-1], axes[0]) == 1 != stride_along(offsets[-1], axes[1]):
+            axes.reverse()
+        return scope.b.emit(
+            tile.Copy(x, *scope.tile_axes(axes), tile.Shared(x.dtype, *outer.tile_axes(axes)))
+        )

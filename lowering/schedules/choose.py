@@ -1,0 +1,48 @@
+"""The pass that gives each kernel a schedule, and the check of one that a user wrote."""
+
+from stepwell.dialects.core.text import Module
+from stepwell.dialects.gpu.machine import GPUS
+from stepwell.dialects.loop.ops import Kernel
+from stepwell.dialects.loop.schedule import Schedule
+from stepwell.lowering.schedules.cpu import schedule_for_cpu
+from stepwell.lowering.schedules.gpu import schedule_for_gpu
+from stepwell.lowering.schedules.shape import KernelShape, names
+from stepwell.lowering.targets import host_cpu
+
+
+def schedule_kernels(module: Module, target: str) -> None:
+    """A kernel that has a schedule keeps it."""
+    for kernel in module:
+        if isinstance(kernel, Kernel):
+            shape = KernelShape(kernel)
+            if kernel.schedule:
+                _check(kernel, kernel.schedule, shape)
+            elif target == "cpu" or any(buffer.tensor.on_host for buffer in kernel.body.arguments):
+                kernel.schedule = schedule_for_cpu(shape, host_cpu())
+            else:
+                kernel.schedule = schedule_for_gpu(shape, target, GPUS[target])
+
+
+def _check(kernel: Kernel, schedule: Schedule, shape: KernelShape) -> None:
+    kernel.require(schedule.target in ("cpu", *GPUS), f"a schedule's target is one of cpu, {', '.join(GPUS)}")
+    named = {
+        *schedule.tile,
+        *schedule.block,
+        *schedule.deferred,
+        *schedule.lanes,
+        *schedule.grid,
+        schedule.rows,
+    }
+    unknown = sorted(filter(None, named - set(names(shape.axes))))
+    kernel.require(not unknown, f"its schedule names {', '.join(unknown)}, which it has no axis for")
+    kernel.require(
+        set(schedule.grid) <= set(names(shape.free)), "an axis that is combined cannot be on the grid"
+    )
+    kernel.require(all(extent > 0 for extent in schedule.tile.values()), "tiles must be positive")
+    whole_tiles = all(
+        block > 0 and block % schedule.extent(axis) == 0 for axis, block in schedule.block.items()
+    )
+    kernel.require(whole_tiles, "a block must be a whole number of tiles")
+    kernel.require(
+        schedule.warps in (1, 2, 4, 8, 16) and schedule.stages > 0, "warps must be 1, 2, 4, 8 or 16"
+    )

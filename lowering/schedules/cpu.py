@@ -1,0 +1,117 @@
+"""Schedules for a CPU. A tile is what fits in vector registers, and a block is a task for one thread."""
+
+from stepwell.dialects.core.index import Symbol
+from stepwell.dialects.loop.schedule import Schedule
+from stepwell.lowering.schedules.shape import (
+    KernelShape,
+    Product,
+    Tiles,
+    by_name,
+    names,
+    power_of_two_at_least,
+    round_up,
+)
+from stepwell.lowering.targets import Cpu
+
+TASK_POINTS = 1 << 15
+"""Enough work to be worth handing to another thread."""
+PARTIAL_SUM_STEPS = 256
+"""Rounding errors grow with the steps that one accumulator takes."""
+WIDEST_WHOLE_AXIS = 128
+
+
+def schedule_for_cpu(shape: KernelShape, cpu: Cpu) -> Schedule:
+    lanes = cpu.vector_bytes // max(shape.element_bytes if shape.combining else 4, 4)
+    found = shape.products()
+    if found and len(found[1]) > 1:
+        vectors, tiles = _chained_products(shape, *found, lanes)
+    elif found and shape.size[found[0]] >= 4:
+        vectors, tiles = _one_product(shape, found[0], found[1][0], lanes, cpu)
+    else:
+        vectors, tiles = _streaming(shape, lanes)
+    shared_out = [
+        a
+        for a in shape.free
+        if a not in shape.colliding
+        and tiles.get(a, 1) < shape.size[a]
+        or a in shape.rows
+        and a not in shape.colliding
+    ]
+    if found and len(found[1]) == 1 and shape.size[found[0]] >= 4:
+        # Rows go innermost and in bulk, so that one packed panel of columns serves many of them.
+        grid = sorted(shared_out, key=lambda axis: (axis is found[0], axis in vectors))
+        row_blocks = -(-shape.size[found[0]] // 512)
+        blocks = {found[0]: round_up(-(-shape.size[found[0]] // row_blocks), tiles[found[0]])}
+    else:
+        grid = sorted(shared_out, key=vectors.__contains__)
+        blocks = _tasks(shape, grid, tiles)
+    blocks |= {
+        axis: PARTIAL_SUM_STEPS * tiles.get(axis, 1)
+        for axis in shape.reduced
+        if shape.tile_count([axis], tiles) > PARTIAL_SUM_STEPS or not shape.is_fixed(axis)
+    }
+    deferred = [axis for axis in vectors if axis in shape.reduced]
+    return Schedule(
+        "cpu",
+        names(grid),
+        by_name(tiles),
+        by_name(blocks),
+        names(deferred),
+        by_name(dict.fromkeys(vectors, lanes)),
+    )
+
+
+def _one_product(
+    shape: KernelShape, rows: Symbol, product: Product, lanes: int, cpu: Cpu
+) -> tuple[list[Symbol], Tiles]:
+    """Two vectors of columns, by as many rows as leave registers for the operands."""
+    return [product.columns], {
+        product.columns: 2 * lanes,
+        rows: min(cpu.vector_registers * 3 // 8, shape.size[rows]),
+    }
+
+
+def _chained_products(
+    shape: KernelShape, rows: Symbol, products: list[Product], lanes: int
+) -> tuple[list[Symbol], Tiles]:
+    """Vectors run along the rows, so that whatever lies between the products never has to cross lanes."""
+    tiles = {product.columns: 8 for product in products}
+    last = products[-1].columns
+    return [rows], tiles | {rows: lanes, last: min(shape.size[last], WIDEST_WHOLE_AXIS)}
+
+
+def _streaming(shape: KernelShape, lanes: int) -> tuple[list[Symbol], Tiles]:
+    """Vectors along the axes that are contiguous, as long as no stage gets two of them."""
+    vectors: list[Symbol] = []
+    usable = [a for a in shape.streamed() or shape.axes[-1:] if a not in shape.scanned and shape.size[a] > 2]
+    for axis in usable:
+        if not any(axis in stage.declared and set(vectors) & set(stage.declared) for stage in shape.stages):
+            vectors.append(axis)
+    tiles: Tiles = {}
+    for axis in vectors:
+        # Several accumulators hide the latency of an addition.
+        unroll = 4 if axis in shape.reduced else 8 if shape.reduced else 1
+        tiles[axis] = min(lanes * unroll, max(power_of_two_at_least(shape.size[axis]), lanes))
+    for axis in shape.free:
+        if axis not in shape.rows:
+            tiles[axis] = round_up(min(shape.size[axis], WIDEST_WHOLE_AXIS), lanes if axis in vectors else 1)
+    return vectors, tiles
+
+
+def _tasks(shape: KernelShape, grid: list[Symbol], tiles: Tiles) -> Tiles:
+    """Widen blocks, innermost axis first, until each is a task."""
+    work = max(shape.volume(a for a in stage.declared if a not in grid) for stage in shape.stages)
+    for axis in grid:
+        work *= tiles.get(axis, 1)
+    blocks: Tiles = {}
+    for axis in reversed(grid):
+        wanted = -(-TASK_POINTS // work)
+        count = (
+            min(wanted, shape.tile_count([axis], tiles))
+            if shape.is_fixed(axis) or axis is not grid[0]
+            else wanted
+        )
+        if count > 1:
+            blocks[axis] = count * tiles.get(axis, 1)
+            work *= count
+    return blocks

@@ -1,0 +1,112 @@
+"""The facts about a kernel that every scheduler starts from."""
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+from stepwell.dialects.core.index import Symbol, stride_along, symbols_of
+from stepwell.dialects.loop.analysis import Contraction, axes_behind, reusing_contractions
+from stepwell.dialects.loop.ops import Access, Kernel, Store, stages_of
+
+Tiles = dict[Symbol, int]
+
+
+def power_of_two_at_least(n: int) -> int:
+    return 1 << max(n - 1, 0).bit_length()
+
+
+def round_up(n: int, multiple: int) -> int:
+    return -(-n // multiple) * multiple
+
+
+def by_name(extents: Mapping[Symbol, int]) -> dict[str, int]:
+    return {axis.name: extent for axis, extent in extents.items() if extent > 1}
+
+
+def names(axes: Iterable[Symbol]) -> tuple[str, ...]:
+    return tuple(axis.name for axis in axes)
+
+
+@dataclass(frozen=True)
+class Product:
+    """A contraction seen as a product of matrices, whose rows the whole kernel shares."""
+
+    contraction: Contraction
+    columns: Symbol
+    depth: Symbol
+
+
+class KernelShape:
+    def __init__(self, kernel: Kernel) -> None:
+        self.stages = stages_of(kernel.body)
+        self.axes = list(dict.fromkeys(axis for stage in self.stages for axis in stage.declared))
+        self.size = {axis: max(kernel.hint(axis.size), 1) for axis in self.axes}
+        self.combining = [stage for stage in self.stages if stage.combiner]
+        self.scanned = {stage.scan for stage in self.combining if stage.scan}
+        self.reduced = [axis for axis in self.axes if any(axis in stage.reduce for stage in self.combining)]
+        self.free = [axis for axis in self.axes if axis not in self.reduced and axis not in self.scanned]
+        """The axes that blocks can share out."""
+        self.rows = [axis for axis in self.free if all(axis in stage.parallel for stage in self.combining)]
+        """The axes that they can share out without repeating a reduction."""
+        self.contiguous: Counter[Symbol] = Counter()
+        """For each axis, the bytes that are touched with unit stride along it."""
+        self.colliding: set[Symbol] = set()
+        """The axes along which two points may store to one element."""
+        self.element_bytes = max(
+            result.dtype.bytes for s in self.stages for op in s.body for result in op.results
+        )
+        for stage in self.stages:
+            for access in stage.body.find(Access):
+                volume = self.volume(axes_behind(stage, access)) * access.buffer.dtype.bytes
+                self.contiguous.update(
+                    {a: volume for a in stage.declared if stride_along(access.offset, a) == 1}
+                )
+                if isinstance(access, Store):
+                    self.colliding |= set(stage.parallel) - symbols_of(access.offset)
+
+    def volume(self, axes: Iterable[Symbol]) -> int:
+        return math.prod(self.size[axis] for axis in axes)
+
+    def tile_volume(self, tiles: Tiles) -> int:
+        """The most points that any stage works on at once."""
+        return max(math.prod(tiles.get(axis, 1) for axis in stage.declared) for stage in self.stages)
+
+    def tile_count(self, axes: Iterable[Symbol], tiles: Tiles) -> int:
+        return math.prod(-(-self.size[axis] // tiles.get(axis, 1)) for axis in axes)
+
+    def is_fixed(self, axis: Symbol) -> bool:
+        return isinstance(axis.size, int)
+
+    def streamed(self) -> list[Symbol]:
+        """The axes that carry a fair share of the contiguous traffic, most first."""
+        ranked = self.contiguous.most_common()
+        return [axis for axis, volume in ranked if 4 * volume >= ranked[0][1]]
+
+    def products(self) -> tuple[Symbol, list[Product]] | None:
+        """The kernel's row axis and its products, if every contraction reuses both of its factors."""
+        contractions = reusing_contractions(self.stages)
+        if not contractions or not all(c.own_axes(0) and c.own_axes(1) for c in contractions):
+            return None
+        last = contractions[-1]
+        candidates = [max(last.own_axes(side), key=self.size.__getitem__) for side in (0, 1)]
+        # Rows are best the axis along which the result is not contiguous.
+        for rows in sorted(candidates, key=self._stored_contiguously):
+            found = [self._as_product(contraction, rows) for contraction in contractions]
+            if rows in self.rows and all(found):
+                return rows, [product for product in found if product]
+        return None
+
+    def _stored_contiguously(self, axis: Symbol) -> bool:
+        stores = (store for stage in self.stages for store in stage.body.find(Store))
+        return any(stride_along(store.offset, axis) == 1 for store in stores)
+
+    def _as_product(self, contraction: Contraction, rows: Symbol) -> Product | None:
+        for side in (0, 1):
+            if rows in contraction.own_axes(side):
+                columns = max(contraction.own_axes(1 - side), key=self.size.__getitem__)
+                depth = max(
+                    contraction.stage.reduce, key=lambda a: (min(self.size[a], 32), self.contiguous[a])
+                )
+                return Product(contraction, columns, depth)
+        return None
