@@ -9,11 +9,12 @@ from stepwell.backends.cuda import ptx
 from stepwell.backends.cuda.threads import ThreadEmitter
 from stepwell.backends.llvm.code import F32, I8, I32, I64, VOID, Code, Register
 from stepwell.backends.llvm.tiles import Point
-from stepwell.dialects.core.index import Index, Symbol, product, split_multiples
+from stepwell.dialects.core.index import Index, Symbol, split_multiples
 from stepwell.dialects.core.ir import Op, Value
-from stepwell.dialects.core.types import Type, unflatten
+from stepwell.dialects.core.types import Type
 from stepwell.dialects.gpu import ops as gpu
 from stepwell.dialects.gpu import swizzle
+from stepwell.dialects.gpu.grid import grid_position, place_symbol
 from stepwell.dialects.gpu.machine import GPUS, WARPGROUP, WGMMA_DEPTH, WGMMA_ROWS
 from stepwell.dialects.scalar.ops import constant_of
 from stepwell.dialects.tile import ops as tile
@@ -49,9 +50,8 @@ class _KernelEmitter(ThreadEmitter):
             # Naming the parameter keeps LLVM from copying it to local memory, where TMA could not read it.
             text = f"{{ mov.b64 $0, {kernel.label}_param_{n}; cvta.param.u64 $0, $0; }}"
             (self.handles[tensor_map.result],) = ptx.instruction(code, text, results=[I64], pure=True)
-        sizes = [axis.size for axis in kernel.grid]
-        self.indices.bind(block := Symbol("block number", product(sizes)), self.special("ctaid.x"))
-        for axis, index in zip(kernel.grid, unflatten(block, sizes), strict=True):
+        self.indices.bind(place := place_symbol(kernel), self.special("ctaid.x"))
+        for axis, index in grid_position(kernel, place).items():
             self.indices.bind(axis, self.indices.value(index, self.indices.type_for(axis)))
         self.enter_group(self.special("tid.x"), gpu.block_warps(kernel), barrier=0)
         for tensor_map in maps:
@@ -193,13 +193,15 @@ class _KernelEmitter(ThreadEmitter):
                     ptx.instruction(code, "fence.proxy.async.shared::cta;")
             return
         address = self.shared_address(op.barriers, 8 * op.index)
+        if not isinstance(op, gpu.Wait):
+            # One lane signals for its warp, so none may lag behind it.
+            ptx.instruction(code, "bar.warp.sync -1;")
         match op:
             case gpu.Wait(_, _, parity):
                 test = "try_wait" if self.is_hopper else "test_wait"
                 text = f"{{ .reg .pred done; AGAIN: mbarrier.{test}.parity.shared::cta.b64 done, [$0], $1; @!done bra AGAIN; }}"
                 ptx.instruction(code, text, address, self.integer(parity))
             case gpu.Arrive(_, _, mask):
-                ptx.instruction(code, "bar.warp.sync -1;")
                 active = code.all_of([self.has_no_bits(WARP - 1), self.indices.holds(mask)])
                 ptx.instruction(code, "mbarrier.arrive.shared::cta.b64 _, [$0];", address, when=active)
             case gpu.Expect(_, _, expected):

@@ -158,7 +158,7 @@ def emit_segment(segment: Segment, aligned: Sequence[Value]) -> ir.Module:
         node = code.element_at(nodes, first_word, I64)
         _return_on_error(
             code,
-            code.external(launch.kernel, I32, reader.arguments(launch), context, node, I32(first_word > 0)),
+            code.external(launch.kernel, I32, reader.arguments(launch), context, node, I32(min(first_word, 1))),
         )
         first_word += node_words(launch)
     code.ret(I32(0))

@@ -6,12 +6,12 @@ from typing import Any
 from llvmlite import ir
 
 from stepwell.backends.llvm.arithmetic import Arithmetic
-from stepwell.backends.llvm.code import F32, I1, I16, I32, I64, VOID, Code, Register, register_type
+from stepwell.backends.llvm.code import F32, F64, I1, I16, I32, VOID, Code, Register, register_type
 from stepwell.dialects.core.types import DType
 
 GLOBAL, SHARED = ir.PointerType(addrspace=1), ir.PointerType(addrspace=3)
 
-_CONSTRAINTS = {"i1": "b", "i16": "h", "i32": "r", "i64": "l", "float": "f", str(GLOBAL): "l"}
+_CONSTRAINTS = {"i1": "b", "i16": "h", "i32": "r", "i64": "l", "float": "f", "double": "d", str(GLOBAL): "l"}
 
 
 def instruction(
@@ -98,7 +98,28 @@ class GpuArithmetic(Arithmetic):
         return self._unary("cvt.rn.bf16.f32", x, I16)
 
     def float_to_integer(self, x: Register, bits: int) -> Register:
-        source = "f32" if x.type == F32 else "f64"
-        operand = x if x.type == F32 else self.code.bitcast(x, I64)
-        text = f"cvt.rzi.s{bits}.{source} $0, $1;"
-        return instruction(self.code, text, operand, results=[ir.IntType(bits)], pure=True)[0]
+        return self._unary(f"cvt.rzi.s{bits}.{'f32' if x.type == F32 else 'f64'}", x, ir.IntType(bits))
+
+
+class CallFreeArithmetic(GpuArithmetic):
+    """For kernels with `wgmma`, which the assembler serialises if they call anything.
+
+    PTX's exact float32 division and root are calls. Refining an estimate in float64 rounds to the same bits.
+    """
+
+    def apply(self, function: str, dtype: DType, *operands: Register) -> Register:
+        if dtype is not DType.F32 or function not in ("div", "sqrt"):
+            return super().apply(function, dtype, *operands)
+        code, wide = self.code, [self.code.fpext(x, F64) for x in operands]
+        x = wide[-1]
+        if function == "div":
+            estimate = self._unary("rcp.approx.ftz.f64", x, F64)
+            residue, series, at_extremes = code.fneg(x), (1.0, 1.0), code.fmul(wide[0], estimate)
+        else:
+            estimate = self._unary("rsqrt.approx.ftz.f64", x, F64)
+            residue, series = code.fneg(code.fmul(x, estimate)), (0.5, 0.375)
+            at_extremes = code.select(code.fcmp_ordered("<", x, F64(0)), estimate, x)
+        error = code.intrinsic("fma", residue, estimate, F64(1))
+        correction = code.fmul(error, code.intrinsic("fma", error, F64(series[1]), F64(series[0])))
+        refined = code.fmul(wide[0], code.intrinsic("fma", estimate, correction, estimate))
+        return code.fptrunc(code.select(code.fcmp_unordered("uno", error, error), at_extremes, refined), F32)

@@ -75,7 +75,8 @@ class Library:
         for name in exports:
             builder.export_symbol(name)
         with LOCK:
-            self._jit = llvm.create_lljit_compiler()
+            # The older linker may put code and constants further apart than they can address.
+            self._jit = llvm.create_lljit_compiler(use_jit_link=True)
             self._code = builder.link(self._jit, "program")
 
     def function(self, name: str, *parameters: Any) -> Any:

@@ -1,24 +1,38 @@
 """Passes about how blocks are launched."""
 
-from stepwell.dialects.core.index import ceil_div, fresh_symbol, minimum, product
+from stepwell.dialects.core.index import Index, Symbol, ceil_div, fresh_symbol, minimum, product
 from stepwell.dialects.core.ir import Block, Builder
-from stepwell.dialects.core.types import unflatten
 from stepwell.dialects.gpu import ops as gpu
 from stepwell.dialects.gpu.machine import GPUS
 from stepwell.dialects.tile.ops import For, Kernel, Let
 
 
+MOST_BLOCKS = 2**31 - 1
+
+
+def place_symbol(kernel: Kernel) -> Symbol:
+    """Counts through the grid. Saying that it fits 32 bits, as it must, keeps its divisions short."""
+    return fresh_symbol("place", minimum(product(axis.size for axis in kernel.grid), MOST_BLOCKS), kernel.names)
+
+
+def grid_position(kernel: Kernel, place: Symbol) -> dict[Symbol, Index]:
+    position, rest = {}, place + 0
+    for axis in reversed(kernel.grid):
+        size = minimum(axis.size, MOST_BLOCKS)
+        position[axis], rest = rest if axis is kernel.grid[0] else rest % size, rest // size
+    return position
+
+
 def make_persistent(kernel: Kernel) -> None:
     """Let each block take many places of the grid, so that it fetches for the next while it ends the last."""
-    resident, sizes = kernel.schedule.resident_blocks, [axis.size for axis in kernel.grid]
-    if resident is None or minimum(places := product(sizes), resident) == places:
+    resident, place = kernel.schedule.resident_blocks, place_symbol(kernel)
+    if resident is None or place.high < resident:
         return
-    names = kernel.names
-    block = fresh_symbol("block", minimum(places, resident), names)
-    visit = fresh_symbol("visit", ceil_div(places - block, resident), names)
+    block = fresh_symbol("block", minimum(place.size, resident), kernel.names)
+    visit = fresh_symbol("visit", ceil_div(place.size - block, resident), kernel.names)
     body = Block()
-    for axis, index in zip(kernel.grid, unflatten(block + resident * visit, sizes), strict=True):
-        body.insert(Let(axis, index))
+    for symbol, index in {place: block + resident * visit, **grid_position(kernel, place)}.items():
+        body.insert(Let(symbol, index))
     while work := gpu.first_op_of_work(kernel):
         body.insert(work)
     kernel.body.insert(For(visit, body))
