@@ -1,0 +1,1 @@
+"""`stepwell bench`: real architectures, timed in eager, with Inductor and with Stepwell."""
