@@ -62,7 +62,7 @@ def _key(kernel: loop.Kernel | tile.Kernel, pipeline: Pipeline, capability: Capa
 
 
 def compile_kernels(module: Module, pipeline: Pipeline) -> dict[str, Binary]:
-    """The binaries of a module's scheduled kernels, by label. Unless observed, cached ones leave the module."""
+    """The binaries of a module's scheduled kernels, by label. Cached ones are lowered only if observed."""
     device = torch.device(pipeline.settings.device)
     capability = torch.cuda.get_device_capability(device) if device.type == "cuda" else (0, 0)
     kernels = [op for op in module if isinstance(op, loop.Kernel | tile.Kernel)]

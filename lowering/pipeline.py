@@ -43,7 +43,7 @@ def check_skippable(names: Collection[str]) -> None:
 
 
 class Pipeline:
-    """Each step lowers the ops of its level, in place, and leaves the others, so a module may start anywhere."""
+    """Each step lowers the ops of its level in place and leaves the rest, so a module may start anywhere."""
 
     def __init__(self, settings: Settings, observer: Observer | None = None) -> None:
         check_skippable(settings.skip_passes)

@@ -170,7 +170,7 @@ class _Worker(TileEmitter):
         return self.code.extract_element(vector, I32(0))
 
     def pointers(self, op: tile.Access, point: Point, careful: bool) -> list[Register]:
-        """One address for a whole register if its lanes are neighbours and all taken, else one for each lane."""
+        """One address if the register's lanes are neighbours and all taken, else one for each lane."""
         code, base, element = self.code, self.handles[op.buffer], memory_type(op.buffer.dtype)
         lanes = self.lanes(op.axes)
         along = [axis for axis in op.axes if lane_count(self.layouts[axis]) > 1]

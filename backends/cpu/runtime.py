@@ -18,7 +18,7 @@ from stepwell.dialects.core.index import evaluate
 
 @cache
 def _parallel_region() -> int:
-    """The address of torch's `GOMP_parallel`, as a second pool would fight torch's for the cores. 0 if it has none."""
+    """The address of torch's `GOMP_parallel`, or 0. A pool of our own would fight torch's for the cores."""
     function = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
     return machine.address_of(function) if function else 0
 

@@ -199,7 +199,8 @@ class _KernelEmitter(ThreadEmitter):
         match op:
             case gpu.Wait(_, _, parity):
                 test = "try_wait" if self.is_hopper else "test_wait"
-                text = f"{{ .reg .pred done; AGAIN: mbarrier.{test}.parity.shared::cta.b64 done, [$0], $1; @!done bra AGAIN; }}"
+                attempt = f"mbarrier.{test}.parity.shared::cta.b64 done, [$0], $1;"
+                text = f"{{ .reg .pred done; AGAIN: {attempt} @!done bra AGAIN; }}"
                 ptx.instruction(code, text, address, self.integer(parity))
             case gpu.Arrive(_, _, mask):
                 active = code.all_of([self.has_no_bits(WARP - 1), self.indices.holds(mask)])
@@ -221,7 +222,8 @@ class _KernelEmitter(ThreadEmitter):
                     *map(self.integer, (op.start[0] + column, *op.start[1:])),
                 ]
                 if isinstance(op, gpu.TmaLoad):
-                    text = f"{opcode}.shared::cluster.global.mbarrier::complete_tx::bytes [$0], {place}, [${rank + 2}];"
+                    text = f"{opcode}.shared::cluster.global.mbarrier::complete_tx::bytes"
+                    text += f" [$0], {place}, [${rank + 2}];"
                     ptx.instruction(
                         self.code, text, *operands, self.shared_address(op.barriers, 8 * op.index)
                     )
@@ -233,7 +235,7 @@ class _KernelEmitter(ThreadEmitter):
                 ptx.instruction(self.code, "cp.async.bulk.commit_group;")
 
     def descriptor(self, value: Value, depth: Symbol, first: Index, step: int) -> Register:
-        """For the part of a shared operand that starts at `first` along its other axis and `step` along the depth."""
+        """For the part of a shared operand from `step` along the depth, and `first` along the other axis."""
         code, matrix = self.code, gpu.shared_type(value)
         depth_is_columns = matrix.columns is depth
 
@@ -278,8 +280,9 @@ class _KernelEmitter(ThreadEmitter):
         for operands in steps:
             a_text = f"${count}" if len(operands) == 2 else ptx.listed(count, 4)
             text = (
-                f"wgmma.mma_async.sync.aligned.m64n{tile.width(columns)}k16.f32.{dtype}.{dtype} {ptx.listed(0, count)},"
-                f" {a_text}, ${count + len(operands) - 1}, {int(bool(held))}, 1, 1, {transposed};"
+                f"wgmma.mma_async.sync.aligned.m64n{tile.width(columns)}k16.f32.{dtype}.{dtype}"
+                f" {ptx.listed(0, count)}, {a_text}, ${count + len(operands) - 1},"
+                f" {int(bool(held))}, 1, 1, {transposed};"
             )
             held = ptx.instruction(code, text, *operands, updates=held, results=[] if held else [F32] * count)
         ptx.instruction(code, "wgmma.commit_group.sync.aligned;")

@@ -32,7 +32,7 @@ class Mode(IntEnum):
 # A node is the kernel's function, its handle in the graph, and then the arguments that it last had.
 FUNCTION, HANDLE, LAST_ARGUMENTS = range(3)
 MISALIGNED = -1
-"""The status of a segment that launched nothing, because a buffer does not start at a multiple of 16 bytes."""
+"""The status of a segment that launched nothing, as a buffer does not start at a multiple of 16 bytes."""
 DRIVER_FUNCTIONS = (
     "cuLaunchKernelEx",
     "cuGraphAddKernelNode_v2",
@@ -158,7 +158,9 @@ def emit_segment(segment: Segment, aligned: Sequence[Value]) -> ir.Module:
         node = code.element_at(nodes, first_word, I64)
         _return_on_error(
             code,
-            code.external(launch.kernel, I32, reader.arguments(launch), context, node, I32(min(first_word, 1))),
+            code.external(
+                launch.kernel, I32, reader.arguments(launch), context, node, I32(min(first_word, 1))
+            ),
         )
         first_word += node_words(launch)
     code.ret(I32(0))

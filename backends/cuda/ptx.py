@@ -23,7 +23,7 @@ def instruction(
     when: Register | None = None,
     pure: bool = False,
 ) -> list[Register]:
-    """Inline PTX. `$n` counts through the new `results`, the registers that it `updates`, and then the operands.
+    """Inline PTX. `$n` counts through the new `results`, the registers that it `updates`, then the operands.
 
     Unless it is `pure`, it keeps its place among memory accesses and other such instructions.
     """

@@ -1,4 +1,4 @@
-"""Running a segment on torch's current stream: launch by launch at first, and as a CUDA graph once sizes repeat."""
+"""Running a segment on torch's current stream: launch by launch, or as a CUDA graph once sizes repeat."""
 
 import ctypes
 import itertools

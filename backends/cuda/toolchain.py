@@ -16,8 +16,8 @@ PTX_VERSION = "+ptx83"
 def require_numba_cuda() -> None:
     if importlib.util.find_spec("numba_cuda") is None:
         raise StepwellError(
-            "compiling for an NVIDIA GPU needs Numba CUDA, which is not installed. Install Stepwell with the extra"
-            ' that matches torch.version.cuda: pip install "stepwell[cu13]", or "stepwell[cu12]"'
+            "compiling for an NVIDIA GPU needs Numba CUDA, which is not installed. Install Stepwell with"
+            ' the extra that matches torch.version.cuda: pip install "stepwell[cu13]", or "stepwell[cu12]"'
         )
 
 

@@ -58,7 +58,7 @@ class Indices:
                 *code.matched(*(self.value(part, type) for part in parts)),
                 flags=[] if self.narrow else ["nsw"],
             )
-        factors = [self.value(factor, type) for factor in (*monomial, coefficient) if factor != 1]
+        factors = [self.value(atom, type) for atom in monomial] + [type(coefficient)] * (coefficient != 1)
         return reduce(code.mul, code.matched(*factors))
 
     def _call(self, call: Call) -> Register:

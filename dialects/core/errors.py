@@ -7,3 +7,8 @@ class StepwellError(RuntimeError):
 
 class IRError(StepwellError):
     """IR that breaks a rule of its dialect, or text that is not IR."""
+
+    def __init__(self, message: str, culprit: object = None) -> None:
+        super().__init__(message)
+        self.culprit = culprit
+        """The op that is wrong, if one is."""

@@ -170,7 +170,7 @@ class Op:
 
     def require(self, condition: object, message: str) -> None:
         if not condition:
-            raise IRError(f"{self.name}: {message}")
+            raise IRError(f"{self.name}: {message}", self)
 
     @property
     def name(self) -> str:

@@ -24,7 +24,8 @@ TYPE_SYNTAX: dict[str, Callable[["Parser"], Type]] = {}
 """Readers for the types that dialects add, by the word that starts them."""
 
 _TOKEN = re.compile(
-    r"""[ \t]* (?: \#.* | ( "(?:[^"\\]|\\.)*" | (?<![\w)])%\w+ | \$?[A-Za-z_][\w.]* | \d+(?:\.\d*)?(?:e[-+]?\d+)?
+    r"""\s* (?: \#.* | (
+        "(?:[^"\\]|\\.)*" | (?<![\w)])%\w+ | \$?[A-Za-z_][\w.]* | \d+(?:\.\d*)?(?:[eE][-+]?\d+)?
         | // | <= | >= | -> | \S ))""",
     re.VERBOSE,
 )
@@ -37,8 +38,14 @@ class Token(NamedTuple):
 
 
 def parse_module(text: str) -> Module:
-    module = Parser(text).module()
-    verify(module)
+    parser = Parser(text)
+    module = parser.module()
+    try:
+        verify(module)
+    except IRError as error:
+        if error.culprit in parser.line_of:
+            raise IRError(f"line {parser.line_of[error.culprit]}: {error}") from None
+        raise
     return module
 
 
@@ -52,6 +59,7 @@ class Parser:
         self.tokens += [Token(_END_OF_TEXT, len(lines))] * 3
         self.position = 0
         self.scope: dict[str, Any] = {}
+        self.line_of: dict[object, int] = {}
 
     def peek(self, ahead: int = 0) -> str:
         return self.tokens[self.position + ahead].text
@@ -104,7 +112,7 @@ class Parser:
             close = "".join(f"; did you mean `{match}`?" for match in difflib.get_close_matches(name, OPS, 1))
             self.fail(f"`{name}` is not an op{close}")
         construct = OPS[self.take()]
-        kind: Any = construct.func if isinstance(construct, partial) else construct
+        kind: Any = getattr(construct, "func", construct)
         outer = self.scope
         if kind.has_region:
             self.scope = dict(outer)
@@ -124,6 +132,7 @@ class Parser:
         self.scope, end = outer, self.position
         self.position = line
         op: Op = self.build(construct, name, fields)
+        self.line_of[op] = self.tokens[line].line
         found = tuple(result.type for result in op.results)
         if len(names) != len(found) or stated not in (None, found):
             self.fail(f"the results of this {name} are ({', '.join(map(str, found))})")
@@ -141,12 +150,9 @@ class Parser:
             block.insert(self.op())
 
     def build(self, construct: Any, name: str, fields: dict[str, Any]) -> Any:
-        kind, preset = (
-            (construct.func, construct.keywords) if isinstance(construct, partial) else (construct, {})
-        )
-        for field in dataclasses.fields(kind):
+        for field in dataclasses.fields(kind := getattr(construct, "func", construct)):
             required = field.default is field.default_factory is dataclasses.MISSING
-            if required and field.name not in fields and field.name not in preset:
+            if required and field.name not in (*fields, *getattr(kind, "implied", ())):
                 self.fail(f"{name} needs its `{field.name}`")
         try:
             return construct(**fields)
@@ -217,9 +223,9 @@ class Parser:
         if issubclass(hint, Type):
             return self.type()
         hints = typing.get_type_hints(hint)
-        if dataclasses.is_dataclass(hint):
+        if not issubclass(hint, tuple):
             return self.build(hint, hint.__name__, self.entries(hints))
-        fields = []
+        fields: list[Any] = []
         for field in hints.values():
             self.expect("," if fields else "(")
             fields.append(self.attribute(field))

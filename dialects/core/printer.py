@@ -12,7 +12,7 @@ from stepwell.dialects.core.text import (
     FORMAT_VERSION,
     IDENTIFIER,
     braced_fields,
-    defaults,
+    default_of,
     is_optional,
 )
 from stepwell.dialects.core.types import Type
@@ -95,4 +95,4 @@ def _is_default(record: Any, field: str) -> bool:
     held = getattr(record, field)
     if isinstance(held, Block):
         return not held.arguments
-    return held == {} or repr(defaults(type(record)).get(field, ...)) == repr(held)
+    return held == {} or (type(default := default_of(record, field)) is type(held) and default == held)

@@ -5,9 +5,7 @@ clauses, in which `$field` stands for a field and `$body` for the arguments of t
 starts with a word is left out when its fields have their defaults, and so is any attribute.
 """
 
-import dataclasses
 import re
-from functools import cache
 from typing import Any
 
 from stepwell.dialects.core.ir import Block, Op
@@ -34,12 +32,10 @@ class Module(Block):
         return print_ops(self)
 
 
-@cache
-def defaults(kind: Any) -> dict[str, object]:
-    return {f.name: f.default for f in dataclasses.fields(kind) if f.default is not dataclasses.MISSING}
+def default_of(kind: Any, field: str) -> object:
+    return kind.__dataclass_fields__[field].default
 
 
-@cache
 def braced_fields(kind: Any) -> tuple[str, ...]:
     """The fields that no clause names, which go between braces."""
     named = {"type", "types", "body", *kind.implied, *FIELD.findall(" ".join(kind.syntax))}

@@ -43,7 +43,7 @@ def place_barriers(kernel: Kernel) -> None:
 
 
 def _drain_before(write: gpu.Write) -> None:
-    """The store of an earlier iteration may still be reading, and only the thread that started it can tell."""
+    """An earlier iteration's store may still be reading, and only the thread that started it can tell."""
     if not isinstance(write.previous, gpu.Barrier):
         Builder.ahead_of(write).insert(gpu.Barrier())
     assert write.previous is not None

@@ -2,7 +2,7 @@
 
 import math
 
-from stepwell.dialects.core.index import Index, Symbol, fresh_symbol
+from stepwell.dialects.core.index import Symbol, fresh_symbol
 from stepwell.dialects.core.ir import Block, Builder, Value, Yield
 from stepwell.dialects.core.types import Tile
 from stepwell.dialects.gpu import ops as gpu
@@ -12,6 +12,7 @@ from stepwell.dialects.tile.ops import Axis, Copy, Dot, For, Kernel, Load, Share
 from stepwell.dialects.tile.passes import simplify
 
 COLUMN_THREADS = 16
+MOST_REGISTERS_LOADED_AHEAD = 64
 
 
 def select_dots(kernel: Kernel) -> None:
@@ -25,7 +26,7 @@ def select_dots(kernel: Kernel) -> None:
         kernel.require(
             shared and len(dot.over) == 1, "with `rows`, a contraction's tile must be a matrix product"
         )
-        if kernel.schedule.rows not in map(str, axes_of(dot.a)):
+        if kernel.schedule.rows not in [axis.name for axis in axes_of(dot.a)]:
             dot.update(a=dot.b, b=dot.a)
     warpgroups = kernel.schedule.warps / WARPGROUP
     on_tensor_cores = GPUS[kernel.schedule.target].is_hopper and all(
@@ -84,9 +85,9 @@ def _as_multiply_adds(kernel: Kernel, dot: Dot) -> Value:
     b = Builder(Block([dot.accumulator.type]))
 
     def read(x: Value) -> Value:
-        index: list[Index] = [run * step + inner if axis is depth else axis for axis in axes_of(x)]
+        row, column = (run * step + inner if axis is depth else axis for axis in axes_of(x))
         return b.emit(
-            gpu.Read(x, *index, Tile(x.dtype, tuple(inner if a is depth else a for a in axes_of(x))))
+            gpu.Read(x, row, column, Tile(x.dtype, tuple(inner if a is depth else a for a in axes_of(x))))
         )
 
     b.insert(Yield((b.emit(Dot(read(dot.a), read(dot.b), b.block.arguments[0])),)))
@@ -97,13 +98,12 @@ def load_during_products(kernel: Kernel) -> None:
     """Start the loads that follow a product before waiting for it."""
     for result in kernel.body.find(gpu.WgmmaResult):
         assert result.parent is not None
-        op, bound_since = result.next, set[Symbol]()
-        while op is not None and not isinstance(op, gpu.Wgmma | For):
-            op, current = op.next, op
-            bound_since.update(current.declared)
-            small = (
-                isinstance(current, Load)
-                and math.prod(map(width, current.axes)) <= 64 * WARP * kernel.schedule.warps
-            )
-            if small and not current.symbols & bound_since:
-                result.parent.insert(current, result)
+        following, declared_since = list(result.parent), set[Symbol]()
+        for op in following[following.index(result) :]:
+            if isinstance(op, gpu.Wgmma | For):
+                break
+            declared_since.update(op.declared)
+            if isinstance(op, Load) and not op.symbols & declared_since:
+                registers_held = math.prod(map(width, op.axes)) // (WARP * kernel.schedule.warps)
+                if registers_held <= MOST_REGISTERS_LOADED_AHEAD:
+                    result.parent.insert(op, result)

@@ -6,13 +6,14 @@ from stepwell.dialects.gpu import ops as gpu
 from stepwell.dialects.gpu.machine import GPUS
 from stepwell.dialects.tile.ops import For, Kernel, Let
 
-
 MOST_BLOCKS = 2**31 - 1
 
 
 def place_symbol(kernel: Kernel) -> Symbol:
     """Counts through the grid. Saying that it fits 32 bits, as it must, keeps its divisions short."""
-    return fresh_symbol("place", minimum(product(axis.size for axis in kernel.grid), MOST_BLOCKS), kernel.names)
+    return fresh_symbol(
+        "place", minimum(product(axis.size for axis in kernel.grid), MOST_BLOCKS), kernel.names
+    )
 
 
 def grid_position(kernel: Kernel, place: Symbol) -> dict[Symbol, Index]:

@@ -66,7 +66,7 @@ def assign_layouts(kernel: Kernel) -> None:
 
 
 def _contiguity(kernel: Kernel) -> tuple[Counter[Symbol], dict[Symbol, int]]:
-    """For each axis: the bytes that a tile moves with unit stride along it, and the longest run that could."""
+    """For each axis: the bytes that a tile moves with unit stride along it, and the longest run."""
     traffic: Counter[Symbol] = Counter()
     runs: dict[Symbol, int] = {}
     gathered = gathered_axes(kernel)

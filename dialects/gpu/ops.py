@@ -44,7 +44,7 @@ def _parse_pending(parser: Parser) -> Pending:
 
 
 TYPE_SYNTAX["pending"] = _parse_pending
-TYPE_SYNTAX.update({handle.kind: lambda _, handle=handle: handle for handle in HANDLES})  # type: ignore[misc]
+TYPE_SYNTAX.update({handle.kind: lambda _, handle=handle: handle for handle in HANDLES})
 
 
 def shared_type(value: Value) -> Shared:
@@ -152,7 +152,7 @@ class Write(SharedAccess):
 
 @op("gpu.mbarriers", effect=Effect.READ)
 class MBarriers(Op):
-    """`count` barriers, which one thread sets up. A phase ends after `arrivals` arrivals and all expected bytes."""
+    """Barriers that one thread sets up. A phase ends after so many `arrivals` and all expected bytes."""
 
     count: int
     arrivals: int
@@ -255,7 +255,7 @@ class Accumulator(Op):
 
 @op("gpu.wgmma", effect=Effect.WRITE)
 class Wgmma(Op):
-    """Starts `accumulator + a*b` on the tensor cores. `b` is in shared memory, and `a` may be in registers."""
+    """Starts `accumulator + a*b` on the tensor cores. Only `a` may be in registers."""
 
     a: Value
     b: Value

@@ -125,7 +125,7 @@ def fetch_with_tma(kernel: Kernel) -> None:
 
 
 def stage_stores(kernel: Kernel) -> None:
-    """The tensor cores leave each thread scraps of many rows. Going through shared memory makes rows whole."""
+    """The tensor cores leave each thread scraps of many rows, which shared memory makes whole."""
     accumulators = {frozenset(product.axes[:2]) for product in kernel.body.find(gpu.Wgmma)}
     operands = sum(slot_bytes(op.type) for op in kernel.body.walk() if isinstance(op, Copy | gpu.Fetch))
     room = (

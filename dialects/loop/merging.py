@@ -125,7 +125,7 @@ def _digits(offset: Index, axes: Sequence[Symbol], buffer: Value) -> dict[Symbol
 
 
 def _moves(first: Summary, second: Summary, links: list[tuple[Store, Load]]) -> list[Move]:
-    """The ways to line the nests up, best first. Across a reshape, the pointwise one adopts the other's axes."""
+    """The ways to line the nests up, best first. Across a reshape, one adopts the other's axes."""
     moves = [_matching_axes(first, second, links)]
     for store, load in links[:1]:
         moves += [_adopting(second, load, store), _adopting(first, store, load)]

@@ -13,6 +13,7 @@ from stepwell.dialects.scalar.ops import (
     Cast,
     Check,
     Constant,
+    Elementwise,
     IndexValue,
     Masked,
     ScalarBuilder,
@@ -35,7 +36,7 @@ def _stands_for(value: Value, result: Value) -> Value | None:
 
 
 @fold.rule(Apply, Cast, Bitcast)
-def fold_constants(op: Apply | Cast | Bitcast, b: ScalarBuilder) -> Value | None:
+def fold_constants(op: Elementwise, b: ScalarBuilder) -> Value | None:
     if any(constant_of(operand) is None for operand in op.operands):
         return None
     folded = op.evaluate({}, *(convert(constant_of(operand), operand.dtype) for operand in op.operands))

@@ -48,7 +48,8 @@ class Interpreter:
     def step(self, op: Op) -> Iterator[Op]:
         if isinstance(op, tile.For):
             carried = [self.values[value] for value in op.initial]
-            for self.symbols[op.counter] in range(self.index(op.counter.size)):
+            for step in range(self.index(op.counter.size)):
+                self.symbols[op.counter] = step
                 self.values.update(zip(op.body.arguments, carried, strict=True))
                 yield from self.region(op.body)
                 carried = [self.values[value] for value in yielded(op.body)]

@@ -59,12 +59,8 @@ class Kernel(Function):
 
     def verify(self) -> None:
         layouts = self.layouts
-        for axes in {
-            result.type.axes
-            for op in self.body.walk()
-            for result in op.results
-            if isinstance(result.type, Tile)
-        }:
+        types = {result.type for inner in self.body.walk() for result in inner.results}
+        for axes in (type.axes for type in types if isinstance(type, Tile)):
             self.require(set(axes) <= layouts.keys(), f"{list(axes)} are not all tile axes")
             used = 0
             for bits in (thread_bits([layouts[axis] or ()]) for axis in axes):

@@ -6,9 +6,9 @@ from stepwell.dialects.core.index import needed
 from stepwell.dialects.core.ir import Block, Effect, Op, Value
 from stepwell.dialects.core.passes import on_each
 from stepwell.dialects.core.rewriter import Rules
+from stepwell.dialects.scalar.functions import Combiner
 from stepwell.dialects.scalar.ops import Masked, ScalarBuilder, constant_of
 from stepwell.dialects.scalar.passes import clean_up
-from stepwell.dialects.scalar.functions import Combiner
 from stepwell.dialects.tile.layout import register_positions
 from stepwell.dialects.tile.ops import Axis, Dot, For, Kernel, Load, Reduce, Store, width
 

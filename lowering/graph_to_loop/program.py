@@ -55,11 +55,8 @@ class _Lowering:
                 self.host.insert(op.clone(self.buffers))
             case Call() | Alias():
                 self.host.insert(op.clone(self.buffers))
-            case Check(condition, fault):
-                nest = self.nest()
-                index = nest.axes(condition.shape)
-                nest.stage(index, lambda b: b.insert(Check(b.element(condition, index), fault)) and None)
-                self.finish(nest, condition.shape)
+            case Check():
+                self.check(op)
             case Scatter():
                 self.scatter(op)
             case _:
@@ -94,6 +91,16 @@ class _Lowering:
         nest.store(buffer, index, nest.map(index, lambda b: b.element(value, index)))
         self.finish(nest, value.shape)
         return buffer
+
+    def check(self, op: Check) -> None:
+        nest = self.nest()
+        index = nest.axes(op.condition.shape)
+
+        def test(b: Body) -> None:
+            b.insert(Check(b.element(op.condition, index), op.fault))
+
+        nest.stage(index, test)
+        self.finish(nest, op.condition.shape)
 
     def scatter(self, op: Scatter) -> None:
         target = self.buffers[op.x] if scatters_in_place(op) else self.copy(op.x, self.allocate(op.result))

@@ -3,14 +3,19 @@
 from dataclasses import dataclass
 
 from stepwell.dialects.core.ir import Op, Value
+from stepwell.dialects.core.types import DType
 from stepwell.dialects.graph.algebra import Attention, Convolution, Matmul
 from stepwell.dialects.graph.movement import Concat, Gather, Iota, Pad, Scatter, View
 from stepwell.dialects.graph.ops import Func, Materialize, Update
+from stepwell.dialects.scalar.functions import FUNCTIONS
 from stepwell.dialects.scalar.ops import Apply, Cast, Constant, Elementwise, IndexValue
 
 INLINABLE = (Elementwise, View, Iota, Pad, Concat, Gather)
 
-_CHEAP_FUNCTIONS = frozenset("add sub mul neg abs max min eq ne lt le not and or xor shl shr select".split())
+_CHEAP_FUNCTIONS = {name for name, signature in FUNCTIONS.items() if DType.I32 in signature.dtypes} - {
+    "div",
+    "rem",
+}
 _DEAR = 9
 _WORTH_REPEATING = 8
 _LONGEST_EXPRESSION = 100

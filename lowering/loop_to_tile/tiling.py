@@ -326,6 +326,5 @@ class _Tiler:
         offsets = [op.offset for op in ops if isinstance(op, loop.Load)]
         if offsets and stride_along(offsets[-1], axes[0]) == 1 != stride_along(offsets[-1], axes[1]):
             axes.reverse()
-        return scope.b.emit(
-            tile.Copy(x, *scope.tile_axes(axes), tile.Shared(x.dtype, *outer.tile_axes(axes)))
-        )
+        rows, columns = scope.tile_axes(axes)
+        return scope.b.emit(tile.Copy(x, rows, columns, tile.Shared(x.dtype, *outer.tile_axes(axes))))

@@ -32,10 +32,8 @@ def schedule_for_cpu(shape: KernelShape, cpu: Cpu) -> Schedule:
     shared_out = [
         a
         for a in shape.free
-        if a not in shape.colliding
-        and tiles.get(a, 1) < shape.size[a]
-        or a in shape.rows
-        and a not in shape.colliding
+        if (a not in shape.colliding and tiles.get(a, 1) < shape.size[a])
+        or (a in shape.rows and a not in shape.colliding)
     ]
     if found and len(found[1]) == 1 and shape.size[found[0]] >= 4:
         # Rows go innermost and in bulk, so that one packed panel of columns serves many of them.

@@ -53,7 +53,7 @@ def _on_tensor_cores(
 ) -> Schedule:
     tiles = {product.depth: min(round_up(shape.size[product.depth], 16), 64) for product in products}
     if len(products) > 1:
-        # Several small blocks share a multiprocessor, so one's products overlap with what another does between them.
+        # Small blocks share a multiprocessor, so one multiplies while another works between its products.
         for product in products:
             size = round_up(shape.size[product.depth], 16)
             tiles[product.depth] = size if size <= 256 and shape.is_fixed(product.depth) else 64
