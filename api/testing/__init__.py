@@ -1,0 +1,1 @@
+"""Random programs, and a check that names the first step of the compiler to get one wrong."""

@@ -1,0 +1,266 @@
+"""The statements that programs are made of. Each function draws one and adds it to the draft."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+
+from stepwell.testing.drafts import Draft, Unsuitable, Variable
+from stepwell.testing.programs import DTYPES, FLOATS, INTEGERS, name_of
+
+NUMBERS = (*FLOATS, *INTEGERS)
+WITH_DIMENSIONS = (2, 3, 1, 4)
+MATRIX_FLOATS = (torch.float16, torch.bfloat16, *FLOATS)
+
+SMOOTH = (
+    "{}.tanh()", "{}.sigmoid()", "{}.exp()", "{}.sin()", "{}.cos()", "{}.erf()", "F.gelu({})", "F.silu({})",
+    "F.gelu({}, approximate='tanh')", "F.softplus({})", "{}.abs().log1p()", "({}.abs() + 1).rsqrt()", "{} / 3",
+)  # fmt: skip
+PIECEWISE = ("-{}", "{}.abs()", "{}.relu()", "{}.clamp(0, 2)", "{} * 2", "{} + 1", "{} ** 2", "1 - {}")
+WITH_POLES = ("{}.log()", "{}.sqrt()", "{}.rsqrt()", "{}.reciprocal()")
+WITH_JUMPS = (
+    "{}.floor()",
+    "{}.round()",
+    "{}.sign()",
+    "{} > 0",
+    "{}.isnan()",
+    "{}.isinf()",
+    "{} // 3",
+    "{} % 3",
+)
+
+
+def _dimension(draft: Draft, x: Variable) -> int:
+    return draft.choose(range(x.rank - 1, -1, -1))
+
+
+def _resized(x: Variable, dimension: int, size: int) -> tuple[int, ...]:
+    return (*x.shape[:dimension], size, *x.shape[dimension + 1 :])
+
+
+def _partner(draft: Draft, x: Variable, dtypes: Sequence[torch.dtype], exact: bool = False) -> Variable:
+    """An operand that broadcasts to the shape of `x`."""
+
+    def suits(y: Variable) -> bool:
+        broadcasts = all(b in (1, a) for a, b in zip(reversed(x.shape), reversed(y.shape), strict=False))
+        fits = broadcasts and y.rank <= x.rank and y.dtype in dtypes and (y.exact or not exact)
+        return fits and not y.shares_memory_with(x)
+
+    if not draft.one_in(3) and (found := draft.existing(suits)):
+        return found
+    shape = tuple(1 if draft.one_in(4) else size for size in x.shape[draft.choose((0, 0, 1, 2)) :])
+    return draft.input(
+        shape, x.dtype if x.dtype in dtypes and not draft.one_in(4) else draft.choose(dtypes), exact=exact
+    )
+
+
+def smooth(draft: Draft) -> None:
+    draft.assign(draft.choose(SMOOTH).format(draft.operand(FLOATS)), rounds=True)
+
+
+def piecewise(draft: Draft) -> None:
+    draft.assign(draft.choose(PIECEWISE).format(draft.operand(NUMBERS)))
+
+
+def pole(draft: Draft) -> None:
+    x = draft.operand(FLOATS, exact=True)
+    draft.assign(draft.choose(WITH_POLES).format(x), rounds=True)
+
+
+def jump(draft: Draft) -> None:
+    draft.assign(draft.choose(WITH_JUMPS).format(draft.operand(NUMBERS, exact=True)))
+
+
+def arithmetic(draft: Draft) -> None:
+    x = draft.operand()
+    form = draft.choose(("{} + {}", "{} * {}", "{} - {}", "torch.maximum({}, {})", "torch.minimum({}, {})"))
+    draft.assign(form.format(x, _partner(draft, x, DTYPES)))
+
+
+def quotient(draft: Draft) -> None:
+    x = draft.operand(FLOATS)
+    draft.assign(f"{x} / ({_partner(draft, x, FLOATS)}.abs() + 1)", rounds=True)
+
+
+def comparison(draft: Draft) -> None:
+    x = draft.operand(exact=True)
+    draft.assign(f"{x} {draft.choose(('<', '>=', '==', '!='))} {_partner(draft, x, (x.dtype,), exact=True)}")
+
+
+def bitwise(draft: Draft) -> None:
+    x = draft.operand((*INTEGERS, torch.bool))
+    draft.assign(f"{x} {draft.choose(('&', '|', '^', '& ~'))} {_partner(draft, x, (*INTEGERS, torch.bool))}")
+
+
+def where(draft: Draft) -> None:
+    x = draft.operand()
+    condition = _partner(draft, x, (torch.bool,))
+    draft.assign(f"torch.where({condition}, {x}, {0 if draft.one_in(3) else _partner(draft, x, DTYPES)})")
+
+
+def cast(draft: Draft) -> None:
+    dtype = draft.choose(DTYPES)
+    x = draft.operand(exact=dtype not in FLOATS, finite=dtype in INTEGERS)
+    # A float outside an integer's range has no defined conversion.
+    source = f"{x}.clamp({-100 * dtype.is_signed}, 100)" if x.dtype in FLOATS and dtype in INTEGERS else x
+    draft.assign(f"{source}.to({name_of(dtype)}, copy=True)" if dtype is not torch.bool else f"{x}.bool()")
+
+
+def view(draft: Draft) -> None:
+    x = draft.operand(ranks=WITH_DIMENSIONS)
+    d, other = _dimension(draft, x), draft.choose(range(x.rank))
+    factor = draft.choose([n for n in (2, 3, 5, 8, 1) if x.shape[d] % n == 0])
+    forms = [f"transpose({d}, {other})", f"flatten({other})", f"flip({d})", f"reshape(-1, {x.shape[d]})"]
+    if x.rank < 4:
+        forms += [f"unflatten({d}, ({factor}, -1))", f"unsqueeze({d})", f"expand(2{', -1' * x.rank})"]
+    draft.assign(f"{x}.{draft.choose([*forms, 'contiguous()'])}")
+
+
+def _subscript(draft: Draft, x: Variable) -> str:
+    part = draft.choose(("1:", ":-1", "::2", "1::3", "2:7", "-3:", "0", "-1"))
+    return f"{x}[{':, ' * _dimension(draft, x)}{part}]"
+
+
+def subscript(draft: Draft) -> None:
+    draft.assign(_subscript(draft, draft.operand(ranks=WITH_DIMENSIONS)))
+
+
+def cat(draft: Draft) -> None:
+    x = draft.operand(ranks=WITH_DIMENSIONS)
+    d = _dimension(draft, x)
+    parts = [x] + [
+        draft.existing(lambda y: y is not x and y.rank == x.rank and _resized(y, d, 0) == _resized(x, d, 0))
+        or draft.input(_resized(x, d, draft.size(33)), x.dtype)
+        for _ in range(draft.choose((1, 2)))
+    ]
+    draft.assign(f"torch.cat([{', '.join(map(str, parts[:: draft.choose((1, -1))]))}], {d})")
+
+
+def pad(draft: Draft) -> None:
+    x = draft.operand(ranks=WITH_DIMENSIONS)
+    widths = tuple(draft.choose((1, 0, 3, -1)) for _ in range(2 * min(x.rank, draft.choose((1, 2)))))
+    draft.assign(f"F.pad({x}, {widths}, value={draft.choose((0, 1))})")
+
+
+def _reduce(draft: Draft, x: Variable, function: str, rounds: bool = False) -> None:
+    dimensions = sorted({_dimension(draft, x) for _ in range(draft.choose((1, 1, 2, 4)))})
+    draft.assign(f"{x}.{function}({dimensions}, keepdim={draft.one_in(2)})", rounds=rounds)
+
+
+def reduction(draft: Draft) -> None:
+    x = draft.operand(ranks=WITH_DIMENSIONS)
+    _reduce(draft, x, draft.choose(("sum", "amax", "amin", *(("any", "all") if x.exact else ()))))
+
+
+def statistic(draft: Draft) -> None:
+    x = draft.operand(FLOATS, WITH_DIMENSIONS)
+    _reduce(draft, x, draft.choose(("mean", "var", "logsumexp")), rounds=True)
+
+
+def argmax(draft: Draft) -> None:
+    x = draft.operand(NUMBERS, WITH_DIMENSIONS, exact=True)
+    draft.assign(f"{x}.{draft.choose(('argmax', 'argmin'))}({_dimension(draft, x)})")
+
+
+def cumsum(draft: Draft) -> None:
+    x = draft.operand(ranks=WITH_DIMENSIONS)
+    draft.assign(f"{x}.cumsum({_dimension(draft, x)})")
+
+
+def softmax(draft: Draft) -> None:
+    x = draft.operand(FLOATS, WITH_DIMENSIONS)
+    draft.assign(f"{x}.{draft.choose(('softmax', 'log_softmax'))}({_dimension(draft, x)})", rounds=True)
+
+
+def layer_norm(draft: Draft) -> None:
+    x = draft.operand(FLOATS, WITH_DIMENSIONS)
+    affine = "".join(
+        f", {draft.input(x.shape[-1:], x.dtype, finite=True)}" for _ in range(draft.choose((2, 0, 1)))
+    )
+    draft.assign(f"F.layer_norm({x}, {x}.shape[-1:]{affine})", rounds=True)
+
+
+def matmul(draft: Draft) -> None:
+    x = draft.operand(MATRIX_FLOATS, WITH_DIMENSIONS)
+    batch = x.shape[:-2] if draft.one_in(2) else ()
+    y = draft.existing(
+        lambda y: y is not x and y.dtype == x.dtype and y.rank > 1 and y.shape[:-1] == (*batch, x.shape[-1])
+    )
+    draft.assign(f"{x} @ {y or draft.input((*batch, x.shape[-1], draft.size()), x.dtype)}")
+
+
+def linear(draft: Draft) -> None:
+    x, width = draft.operand(MATRIX_FLOATS, WITH_DIMENSIONS), draft.size()
+    weight = draft.input((width, x.shape[-1]), x.dtype)
+    draft.assign(f"F.linear({x}, {weight}, {None if draft.one_in(3) else draft.input((width,), x.dtype)})")
+
+
+def conv1d(draft: Draft) -> None:
+    # Whether padding times an infinite weight gives NaN differs among eager's own kernels.
+    x = draft.operand(MATRIX_FLOATS, (3,))
+    groups = draft.choose([n for n in (1, 1, 2, x.shape[1]) if n and x.shape[1] % n == 0])
+    width = groups * max(draft.size(72 // groups), 1)
+    weight = draft.input((width, x.shape[1] // groups, draft.choose((3, 1, 2, 5))), x.dtype, finite=True)
+    bias = None if draft.one_in(2) else draft.input((width,), x.dtype)
+    stride, padding, dilation = draft.choose((1, 1, 2, 3)), draft.choose((1, 0, 2)), draft.choose((1, 1, 2))
+    draft.assign(f"F.conv1d({x}, {weight}, {bias}, {stride=}, {padding=}, {dilation=}, {groups=})")
+
+
+def attention(draft: Draft) -> None:
+    """Operands are finite, as a tile that is skipped passes on no NaN."""
+    q = draft.operand(MATRIX_FLOATS, (4, 3), finite=True) if draft.one_in(3) else None
+    q = q or draft.input(
+        (draft.choose((1, 2)), draft.choose((2, 1, 3)), draft.size(), draft.choose((16, 64, 8, 40, 5))),
+        draft.choose(MATRIX_FLOATS),
+        finite=True,
+    )
+    rows, keys = q.shape[-2], draft.size() if draft.one_in(2) else q.shape[-2]
+    k, v = (draft.input(_resized(q, q.rank - 2, keys), q.dtype, finite=True) for _ in "kv")
+    masking = draft.choose(("is_causal=True", "attn_mask=None", torch.bool, q.dtype))
+    if isinstance(masking, torch.dtype):
+        masking = f"attn_mask={draft.input((draft.choose((rows, 1)), keys), masking, finite=True)}"
+    draft.assign(f"F.scaled_dot_product_attention({q}, {k}, {v}, {masking})", rounds=True)
+
+
+def lookup(draft: Draft) -> None:
+    x = draft.operand(ranks=WITH_DIMENSIONS)
+    d, count = _dimension(draft, x), draft.size(33)
+    forms = [
+        (f"{x}.gather({d}, {{}})", _resized(x, d, count), x.shape[d]),
+        (f"{x}.index_select({d}, {{}})", (count,), x.shape[d]),
+        (f"F.embedding({{}}, {x})" if x.rank == 2 else f"{x}[{{}}]", (2, count), x.shape[0]),
+    ]
+    form, shape, size = draft.choose(forms)
+    draft.assign(form.format(draft.input(shape, torch.int64, below=size)))
+
+
+def update(draft: Draft) -> None:
+    x = draft.operand(NUMBERS, WITH_DIMENSIONS)
+    if 0 in x.tensor.stride():
+        raise Unsuitable  # Eager does not define what is written where elements overlap.
+    match draft.choose(("whole", "part", "indexed")):
+        case "whole":
+            draft.assign(f"{x}.{draft.choose(('add_', 'mul_', 'copy_'))}({_partner(draft, x, (x.dtype,))})")
+        case "part":
+            draft.assign(f"{_subscript(draft, x)}.{draft.choose(('mul_(2)', 'fill_(1)', 'relu_()'))}")
+        case "indexed":
+            d = _dimension(draft, x)
+            place, row = (
+                draft.input((1,), torch.int64, below=x.shape[d]),
+                draft.input(_resized(x, d, 1), x.dtype),
+            )
+            draft.assign(f"{x}.index_copy_({d}, {place}, {row})")
+
+
+Operation = Callable[[Draft], None]
+
+FAMILIES: dict[str, tuple[Operation, ...]] = {
+    "pointwise": (arithmetic, smooth, piecewise, cast, where, quotient, pole, jump, comparison, bitwise),
+    "movement": (view, subscript, cat, pad),
+    "reduction": (reduction, statistic, argmax, cumsum),
+    "normalisation": (softmax, layer_norm),
+    "matmul": (matmul, linear),
+    "convolution": (conv1d,),
+    "attention": (attention,),
+    "lookup": (lookup,),
+    "update": (update,),
+}

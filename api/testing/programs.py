@@ -1,0 +1,145 @@
+"""A test program is Python source, so what a failure prints is exactly what ran."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, fields
+from typing import Any
+
+import torch
+
+FLOATS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
+INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
+DTYPES = (*FLOATS, *INTEGERS, torch.bool)
+LAYOUTS = ("contiguous", "transposed", "stepped", "offset", "expanded")
+
+Shape = tuple[int, ...]
+
+
+def name_of(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+@dataclass(frozen=True)
+class Input:
+    """A recipe for a tensor."""
+
+    shape: Shape
+    dtype: torch.dtype
+    layout: str = "contiguous"
+    values: str = "coarse"
+    """Floats are "coarse" (quarters, which add and multiply exactly), "fine", or coarse with "special" ones."""
+    below: int | None = None
+    """Makes integers indices into a dimension of this size."""
+
+    def __repr__(self) -> str:
+        given = [
+            f"{f.name}={getattr(self, f.name)!r}"
+            for f in fields(self)[2:]
+            if getattr(self, f.name) != f.default
+        ]
+        return f"Input({', '.join([str(self.shape), name_of(self.dtype), *given])})"
+
+    def make(
+        self, random: torch.Generator, device: str = "cpu", floats: torch.dtype | None = None
+    ) -> torch.Tensor:
+        """`floats` is another dtype in which to hold the same floating-point values."""
+        dtype = floats if floats and self.dtype.is_floating_point else self.dtype
+
+        def filled(*shape: int) -> torch.Tensor:
+            return self._values(shape, random).to(self.dtype).to(device, dtype)
+
+        if not self.shape:
+            return filled()
+        *outer, last = self.shape
+        match self.layout:
+            case "transposed" if outer:
+                return filled(*outer[:-1], last, outer[-1]).mT
+            case "stepped":
+                return filled(*outer, 2 * last)[..., ::2]
+            case "offset":
+                return filled(*outer, last + 3)[..., 1 : last + 1]
+            case "expanded":
+                return filled(1, *self.shape[1:]).expand(self.shape)
+        return filled(*self.shape)
+
+    def _values(self, shape: Shape, random: torch.Generator) -> torch.Tensor:
+        def whole(low: int, high: int) -> torch.Tensor:
+            return torch.randint(low, high, shape, generator=random)
+
+        if self.dtype is torch.bool:
+            return whole(0, 3) > 0
+        if not self.dtype.is_floating_point:
+            return whole(0, self.below) if self.below else whole(-9, 10)
+        if self.values == "fine":
+            return torch.randn(shape, generator=random, dtype=torch.float64)
+        values = whole(-8, 9) / 4
+        if self.values == "special":
+            # About one of each, so that most rows of a reduction stay finite.
+            places = whole(0, max(values.numel(), 4))
+            for place, special in enumerate((math.nan, math.inf, -math.inf)):
+                values = values.masked_fill(places == place, special)
+        return values
+
+
+@dataclass(frozen=True)
+class Program:
+    """Statements over the inputs `x0`, `x1`, ..., which may use `torch`, `F` and the bare names of dtypes."""
+
+    inputs: tuple[Input, ...]
+    statements: tuple[str, ...]
+    outputs: tuple[str, ...]
+    dynamic: bool = False
+
+    def __repr__(self) -> str:
+        """Python that builds the program again."""
+        lines = [
+            "inputs=(",
+            *(f"    {recipe!r},  # x{n}" for n, recipe in enumerate(self.inputs)),
+            "),",
+            "statements=(",
+            *(f"    {statement!r}," for statement in self.statements),
+            "),",
+            f"outputs={self.outputs!r},",
+            f"dynamic={self.dynamic},",
+        ]
+        return "\n    ".join(["Program(", *lines]) + "\n)"
+
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        """Hypothesis would otherwise print the fields in its own way."""
+        printer.text(repr(self))
+
+    @property
+    def source(self) -> str:
+        parameters = ", ".join(f"x{n}" for n in range(len(self.inputs)))
+        return "\n    ".join(
+            [f"def program({parameters}):", *self.statements, f"return [{', '.join(self.outputs)}]"]
+        )
+
+    def function(self, floats: torch.dtype | None = None) -> Callable[..., list[torch.Tensor]]:
+        """With `floats`, every floating-point dtype that the program names means that one."""
+        dtypes: Mapping[str, torch.dtype] = {
+            name_of(d): floats if floats and d in FLOATS else d for d in DTYPES
+        }
+        namespace: dict[str, Any] = {"torch": torch, "F": torch.nn.functional, **dtypes}
+        exec(self.source, namespace)
+        function: Callable[..., list[torch.Tensor]] = namespace["program"]
+        return function
+
+    def arguments(
+        self, seed: int = 0, device: str = "cpu", floats: torch.dtype | None = None
+    ) -> list[torch.Tensor]:
+        random = torch.Generator().manual_seed(seed)
+        return [recipe.make(random, device, floats) for recipe in self.inputs]
+
+    def run(
+        self, seed: int = 0, device: str = "cpu", floats: torch.dtype | None = None
+    ) -> dict[str, torch.Tensor]:
+        """What eager gives."""
+        return self.observe(self.function(floats), self.arguments(seed, device, floats))
+
+    def observe(
+        self, function: Callable[..., list[torch.Tensor]], arguments: list[torch.Tensor]
+    ) -> dict[str, torch.Tensor]:
+        """The outputs of a call, and its inputs afterwards, by name."""
+        outputs = dict(zip(self.outputs, function(*arguments), strict=True))
+        return outputs | {f"x{n}": argument for n, argument in enumerate(arguments)}
