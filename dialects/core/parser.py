@@ -169,6 +169,8 @@ class Parser:
                 self.expect(word)
             elif field == "body":
                 self.items(partial(self.argument, fields["body"]))
+            elif kind.hints[field] == tuple[Value, ...] and self.peek() == "{":
+                fields[field] = ()
             elif typing.get_origin(hint := kind.hints[field]) is tuple:
                 fields[field] = self.items(partial(self.attribute, typing.get_args(hint)[0]))
             else:
