@@ -20,7 +20,7 @@ from stepwell.frontend.aten import lowering_of
 from stepwell.frontend.aten.builder import GraphState, OpBuilder, Unsupported
 from stepwell.frontend.aten.numbers import Symbolic
 from stepwell.frontend.fallback import CallArguments, Fallback, source_of
-from stepwell.frontend.internals import SymbolicNumber, expression_of, leaves, operator_name
+from stepwell.frontend.internals import SymbolicNumber, expression_of, fill_in_examples, leaves, operator_name
 from stepwell.frontend.memory import Memory, example_of, main_device
 from stepwell.frontend.program import Convention, Imported
 from stepwell.frontend.sizes import Sizes
@@ -29,6 +29,7 @@ aten = torch.ops.aten
 
 
 def import_graph(graph: fx.GraphModule, kind: str) -> Imported:
+    fill_in_examples(graph.graph)
     return _Importer(graph).run(kind)
 
 
@@ -83,7 +84,7 @@ class _Importer:
         is_literal = all(user.target is aten.lift_fresh_copy.default for user in node.users)
         if isinstance(type, Tensor) and type.numel in (0, 1) and is_literal:
             self.values[node] = self.body.insert(
-                Constant(held.sum().item(), type.with_shape(type.shape))
+                Constant(held.item() if type.numel else 0, type.with_shape(type.shape))
             ).result
         else:
             self._define(node, self._pass_object(held), in_memory=True)

@@ -1,6 +1,7 @@
 """Every use of torch's private APIs, so that a new release of torch is one file to review."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from torch._decomp import _core_aten_decompositions_post_autograd, get_decomposi
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch import config as aot_config
 from torch._functorch.partitioners import min_cut_rematerialization_partition
+from torch._guards import detect_fake_mode
 from torch._ops import OpOverload
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves
@@ -54,6 +56,15 @@ def stock_decompositions(beyond_core: Iterable[str]) -> Decompositions:
     """torch's decompositions into core ATen, and those that it has for the named operators."""
     named = [getattr(torch.ops.aten, name) for name in beyond_core if hasattr(torch.ops.aten, name)]
     return {**_core_aten_decompositions_post_autograd(), **get_decompositions(named)}
+
+
+def fill_in_examples(graph: fx.Graph) -> None:
+    """The partitioner adds some nodes without saying what they give. Run those on fake tensors."""
+    for node in graph.nodes:
+        if node.op == "call_function" and node.users and "val" not in node.meta:
+            args, kwargs = fx.map_arg((node.args, node.kwargs), lambda source: source.meta["val"])
+            with detect_fake_mode(leaves((args, kwargs))) or nullcontext():
+                node.meta["val"] = node.target(*args, **kwargs)
 
 
 def operator_name(target: Any) -> str | None:

@@ -9,6 +9,7 @@ from stepwell.dialects.core.text import Module
 from stepwell.dialects.graph.attention import find_masks, recognize_attention
 from stepwell.dialects.graph.canonicalize import canonicalize
 from stepwell.dialects.graph.ops import Func
+from stepwell.dialects.graph.positions import fold_positions
 
 
 def _on_functions(*steps: Callable[[Block], None]) -> Callable[[Module], None]:
@@ -31,7 +32,10 @@ PASSES: PassManager[Module] = PassManager(
             after=("canonicalize",),
         ),
         Pass("find_masks", _on_functions(find_masks, canonicalize), after=("recognize_attention",)),
-        Pass("cse", _on_functions(merge_common_subexpressions), after=("find_masks",)),
+        Pass(
+            "fold_positions", _on_functions(fold_positions, canonicalize, find_masks), after=("find_masks",)
+        ),
+        Pass("cse", _on_functions(merge_common_subexpressions), after=("fold_positions",)),
         Pass("dead_code", _on_functions(remove_dead_code), after=("cse",)),
     ],
 )

@@ -223,6 +223,11 @@ def index_reduce(
     return by_slice(b, x, dim, _with_a_dim(b, indices)).reduce(x, source, reduction, include_self)
 
 
+@lowers("take")
+def take(b: OpBuilder, x: Value, indices: Value) -> Value:
+    return index(b, b.reshape(x, (x.tensor.numel,)), [indices])
+
+
 @lowers("put")
 def put(b: OpBuilder, x: Value, indices: Value, source: Value, accumulate: bool) -> Value:
     flat = b.reshape(x, (x.tensor.numel,))
@@ -256,6 +261,16 @@ def as_strided_scatter(
     for dim, stride in enumerate(strides):
         places = b.add(places, b.mul(b.positions(tuple(shape), dim), stride))
     return b.reshape(by_slice(b, flat, 0, places).write(flat, source), x.shape)
+
+
+@lowers("replication_pad1d_backward", "replication_pad2d_backward", "replication_pad3d_backward")
+def replication_pad_backward(b: OpBuilder, grad: Value, *, padding: Sequence[Index]) -> Value:
+    for dim, before in zip(reversed(range(grad.rank)), padding[::2], strict=False):
+        size = b.shape[dim]
+        sources = b.apply("min", b.apply("max", b.sub(b.iota(grad.shape[dim]), before), 0), size - 1)
+        zeros = b.full(0, b.dtype.widened, (*grad.shape[:dim], size, *grad.shape[dim + 1 :]))
+        grad = by_slice(b, zeros, dim, sources).write(zeros, grad, Combiner.ADD)
+    return grad
 
 
 @lowers("gather")

@@ -19,8 +19,8 @@ FunctionT = TypeVar("FunctionT", bound=Callable[..., Any])
 
 
 class Lowering:
-    def __init__(self, function: Callable[..., Any], family: str) -> None:
-        self.function, self.family = function, family
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self.function = function
         _, *parameters = inspect.signature(function).parameters.values()
         self._positional = [p.name for p in parameters if p.kind is not p.KEYWORD_ONLY]
         self._keywords = [p.name for p in parameters if p.kind is p.KEYWORD_ONLY]
@@ -48,7 +48,7 @@ def lowers(*operators: str) -> Callable[[FunctionT], FunctionT]:
         for operator in operators:
             name = operator.replace(":", ".") if ":" in operator else f"aten.{operator}"
             assert name not in LOWERINGS, f"{name} has two lowerings"
-            LOWERINGS[name] = Lowering(function, function.__module__.rpartition(".")[2])
+            LOWERINGS[name] = Lowering(function)
         return function
 
     return declare

@@ -26,6 +26,9 @@ UNDEFINED_VALUES = {
 }
 """Operators that leave memory uninitialised, so that only shapes and dtypes can be compared."""
 
+UNDEFINED_TIES = {"argsort", "kthvalue", "median", "sort", "topk"}
+"""Operators that may give the position of any one among equal elements."""
+
 
 @dataclass
 class Outcome:
@@ -111,7 +114,9 @@ def try_sample(entry, sample, compile_graph, gradients=False, dynamic=False):
     def compare(got, want, values):
         assert len(got) == len(want), f"{len(got)} results, and eager has {len(want)}"
         for place, (g, w) in enumerate(zip(got, want, strict=True)):
-            if values and w is not None and not isinstance(w, str):
+            is_position = entry.name == "argsort" or (place == 1 and entry.name in UNDEFINED_TIES)
+            is_open = is_position and sample.input.unique().numel() < sample.input.numel()
+            if values and not is_open and not isinstance(w, str | None):
                 _compare(g, w, lambda place=place: exact(place))
             elif isinstance(w, torch.Tensor):
                 assert (g.dtype, g.shape) == (w.dtype, w.shape)

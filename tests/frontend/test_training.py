@@ -1,0 +1,102 @@
+"""Backward graphs."""
+
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support.backends import compiled
+from support.eager import LOOSE, check_gradients, same, seeded
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+
+def train(model, loss_of, steps=3):
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for step in range(steps):
+        optimizer.zero_grad()
+        loss_of(step).backward()
+        optimizer.step()
+    return list(model.state_dict().values())
+
+
+def trains_as_eager(model, loss, batches):
+    ours = copy.deepcopy(model)
+    run = compiled(lambda x, y: loss(ours(x), y), fullgraph=True)
+    got = train(ours, lambda step: run(*batches[step]))
+    same(got, train(model, lambda step: loss(model(batches[step][0]), batches[step][1])), **LOOSE)
+
+
+@pytest.mark.parametrize("loss", [F.mse_loss, F.cross_entropy])
+def test_an_mlp_trains_at_changing_batch_sizes(on, loss):
+    model = seeded(lambda: nn.Sequential(nn.Linear(6, 9), nn.GELU(), nn.LayerNorm(9), nn.Linear(9, 4)))
+
+    def batch(size):
+        labels = on.whole(size, low=0, high=4, dtype=torch.int64)
+        return on.randn(size, 6), on.randn(size, 4) if loss is F.mse_loss else labels
+
+    trains_as_eager(model.to(on.device), loss, [batch(size) for size in (5, 7, 11)])
+
+
+def test_a_convolutional_network_trains(on):
+    def build():
+        return nn.Sequential(
+            *(
+                nn.Conv2d(2, 4, 3, stride=2, padding=1, groups=2),
+                nn.BatchNorm2d(4),
+                nn.ReLU(),
+                nn.MaxPool2d(2),
+            ),
+            *(
+                nn.ConvTranspose2d(4, 6, 2, stride=2),
+                nn.GroupNorm(3, 6),
+                nn.AdaptiveAvgPool2d(3),
+                nn.Flatten(),
+            ),
+        )
+
+    batches = [(on.randn(3, 2, 9, 8).double(), on.randn(3, 54).double()) for _ in range(3)]
+    trains_as_eager(seeded(build).to(on.device, torch.float64), F.mse_loss, batches)
+
+
+def test_weight_norm(on):
+    def normalized(x, direction, gain):
+        return F.conv1d(x, torch._weight_norm(direction, gain, 2), padding=2, groups=2)
+
+    def make():
+        return [on.randn(*shape, dtype=torch.float64) for shape in ((2, 4, 9), (4, 2, 4), (1, 1, 4))]
+
+    check_gradients(compiled, normalized, make)
+
+
+def test_masked_assignment(on):
+    def augment(hidden, embedding, mask):
+        hidden = hidden * 2
+        hidden[mask] = embedding
+        return hidden
+
+    check_gradients(compiled, augment, lambda: (on.whole(2, 5, 3), on.whole(3), on.whole(2, 5) > 0))
+
+
+def test_checkpointed_dropout_repeats_its_mask(on):
+    def block(x):
+        return checkpoint(lambda x: F.dropout(x, 0.5) * x, x, use_reentrant=False)
+
+    x = on.whole(64, low=1).requires_grad_()
+    y = compiled(block, fallback="allow", fullgraph=True)(x)
+    y.sum().backward()
+    same(x.grad, 4 * x.detach() * (y != 0))
+
+
+def test_a_float32_region_keeps_float32_gradients(on):
+    def function(x, w):
+        with torch.autocast(on.device, enabled=False):
+            return x @ w
+
+    def under_autocast(run):
+        return torch.autocast(on.device, torch.bfloat16)(run)
+
+    def compile(_, **settings):
+        return under_autocast(compiled(function, **settings))
+
+    check_gradients(compile, under_autocast(function), lambda: (on.randn(4, 8), on.randn(8, 3)), **LOOSE)

@@ -1,0 +1,68 @@
+"""Writes docs/operators.md from the op table."""
+
+import textwrap
+from collections import defaultdict
+
+from stepwell.frontend.aten import LOWERINGS
+
+_INTRODUCTION = """\
+# Operators
+
+Stepwell compiles the ATen operators below, in bool, uint8, int8 to int64, float16, bfloat16, float32 and
+float64. It also compiles every operator that torch decomposes into them, such as `linear`, `einsum`,
+`cross_entropy`, `interpolate` and most backward formulas. That covers core ATen, except for its FFTs.
+
+Anything else is a *fallback*: ATen runs it between our kernels, and the logger `stepwell` warns once for each
+operator. With `options={"fallback": "error"}` the compilation stops instead, and names each operator and its
+source line. These always fall back:
+
+- complex, sparse, quantised, float8 and uint16 to uint64 tensors
+- FFTs, matrix factorisations, and most of `torch.special`
+- custom operators, and control-flow operators such as `torch.cond`
+- a random operator that is given a `generator`, and a tensor made with `pin_memory`
+- a subscript that mixes a mask with other indices
+- the backward pass of `embedding_bag`, `cdist` and `grid_sample`
+
+## Where results may differ from eager
+
+| Operators | Difference |
+|---|---|
+| Random numbers | Eager's distributions, but not its stream. `torch.manual_seed` repeats a run. |
+| `topk`, `kthvalue`, `median` | Equal elements come in the order of a stable sort. Eager promises none. |
+| `empty` and its relatives | Hold zeros. |
+
+## Adding one
+
+A lowering is a function in `frontend/aten/`; `table.py` there says how its parameters are filled.
+
+```python
+@lowers("silu")
+def silu(b: OpBuilder, x: Value) -> Value:
+    x = b.widen(x)
+    return b.div(x, b.add(b.apply("exp", b.apply("neg", x)), 1))
+```
+
+```sh
+PYTHONPATH=tests python -m support.opinfo nn.functional.silu --gradients    # compare with eager
+PYTHONPATH=tests python -m support.operators_page > docs/operators.md       # rewrite this page
+```
+
+## The table
+
+A name stands for all of its overloads, unless it names one.
+"""
+
+
+def page():
+    families = defaultdict(list)
+    for name, lowering in LOWERINGS.items():
+        families[lowering.function.__module__.rpartition(".")[2]].append(name.removeprefix("aten."))
+    sections = [
+        f"### {family.capitalize()}\n\n{textwrap.fill(', '.join(f'`{name}`' for name in sorted(names)), 110)}\n"
+        for family, names in sorted(families.items())
+    ]
+    return "\n".join([_INTRODUCTION, *sections])
+
+
+if __name__ == "__main__":
+    print(page(), end="")
