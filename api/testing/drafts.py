@@ -15,6 +15,8 @@ T = TypeVar("T")
 
 SIZES = (3, 2, 5, 8, 1, 7, 16, 17, 24, 33, 64, 72, 65, 130, 136)
 """Ragged and round, on both sides of the usual vector and tile widths."""
+USUAL_ELEMENTS = (300, 300, 1500, 1500, 10_000)
+"""What the tensors of one program aim to stay under. Most are small, as the interpreters are slow."""
 MOST_ELEMENTS = 40_000
 LARGEST_FLOAT = 4096
 """Far enough from float16's limit that no rounding decides whether a value overflows."""
@@ -60,6 +62,7 @@ def _is_on_grid(tensor: torch.Tensor) -> bool:
 class Draft:
     def __init__(self, draw: st.DrawFn) -> None:
         self.draw = draw
+        self.elements = self.choose(USUAL_ELEMENTS)
         self.program = Program((), (), ())
         self.variables: dict[str, Variable] = {}
         self.unused: tuple[str, ...] = ()
@@ -73,13 +76,15 @@ class Draft:
     def one_in(self, times: int) -> bool:
         return self.choose(range(times)) == times - 1
 
-    def size(self, most: int = MOST_ELEMENTS) -> int:
-        return 0 if self.one_in(40) else self.choose([size for size in SIZES if size <= max(most, 1)])
+    def size(self, beside: int = 1) -> int:
+        """A size for a tensor whose other dimensions hold `beside` elements."""
+        fitting = [size for size in SIZES if size * beside <= self.elements or size <= 3]
+        return 0 if self.one_in(40) else self.choose(fitting)
 
     def shape(self, rank: int) -> Shape:
         shape: Shape = ()
         for _ in range(rank):
-            shape = (self.size(MOST_ELEMENTS // 2 // max(math.prod(shape), 1)), *shape)
+            shape = (self.size(beside=math.prod(shape)), *shape)
         return shape
 
     def input(

@@ -8,8 +8,12 @@ from stepwell.accuracy import EAGER_FACTOR, allowed_error, distance, same_specia
 from stepwell.testing.programs import Program
 
 SAMPLES = 8
-"""On a small tensor eager can be accurate by luck, so its error is its worst over this many sets of inputs."""
+"""On a small tensor eager can be accurate by luck, so its error is its worst over this many inputs."""
 FLOAT64_PER_FLOAT32 = torch.finfo(torch.float64).eps / torch.finfo(torch.float32).eps
+
+
+def _described(tensor: torch.Tensor) -> str:
+    return f"{tensor.dtype}{list(tensor.shape)} on {tensor.device}"
 
 
 def _layout(tensor: torch.Tensor) -> list[int]:
@@ -31,6 +35,7 @@ def _aliases(tensors: Mapping[str, torch.Tensor]) -> list[list[str]]:
 
 class Expectation:
     def __init__(self, program: Program, device: str) -> None:
+        self.program = program
         self.eager, self.exact = program.run(0, device), program.run(0, device, torch.float64)
         self.allowed = {name: 0.0 for name, tensor in self.eager.items() if tensor.is_floating_point()}
         for seed in range(SAMPLES):
@@ -45,8 +50,8 @@ class Expectation:
     def differences(self, results: Mapping[str, torch.Tensor]) -> Iterator[str]:
         for name, want in self.eager.items():
             got = results[name]
-            if (got.dtype, got.shape, got.device) != (want.dtype, want.shape, want.device):
-                yield f"{name} is {got.type()}{list(got.shape)}, and eager's is {want.type()}{list(want.shape)}"
+            if _described(got) != _described(want):
+                yield f"{name} is {_described(got)}, and eager's is {_described(want)}"
             elif _layout(got) != _layout(want):
                 yield f"{name} has the strides {got.stride()}, and eager's has {want.stride()}"
             elif not want.is_floating_point():

@@ -18,6 +18,7 @@ from stepwell.testing.expectations import Expectation
 from stepwell.testing.programs import Program
 
 BARRIERS = GPU_PASSES.passes["place-barriers"]
+NATIVE = "native code"
 NATIVE_CALLS = 4
 """On a GPU, the first calls launch kernels one by one and the later ones replay a CUDA graph."""
 
@@ -44,28 +45,47 @@ class _Subject:
     """A program that is traced once. Any executable can then stand in for its graph."""
 
     def __init__(self, program: Program, device: str) -> None:
-        self.program, self.device = program, device
-        self.expectation = Expectation(program, device)
+        self.device = device
         self.graphs: list[tuple[str, Settings]] = []
+        """The text of the graph, unless the program computes nothing and Dynamo found none."""
         self._executable: Executable
         torch.compiler.reset()
         backend = make_backend(Options(fallback="error"), self._capture)
         self._compiled = torch.compile(
-            program.function(), backend=backend, fullgraph=True, dynamic=program.dynamic
+            program.function(), backend=backend, dynamic=program.dynamic, fullgraph=True
         )
-        with _blaming(lambda: "import" if device == "cpu" else "native code"):
-            self._compiled(*program.arguments(device=device))
+        with _blaming(lambda: "graph/import" if device == "cpu" else NATIVE):
+            self._run(program)
+            variants = [program.resized(*program.resize)] if program.resize else []
+            self.expectations = [
+                Expectation(each, device) for each in (program, *filter(self._serves, variants))
+            ]
 
     def check(self, step: str, executable: Executable) -> None:
         self._executable = executable
-        with _blaming(lambda: step):
-            results = self.program.observe(self._compiled, self.program.arguments(device=self.device))
-        if differences := list(self.expectation.differences(results)):
-            raise WrongStep(step, "; ".join(differences))
+        for expectation in self.expectations:
+            with _blaming(lambda: step):
+                results = self._run(expectation.program)
+            if differences := list(expectation.differences(results)):
+                raise WrongStep(step, "; ".join(differences))
+
+    def _run(self, program: Program) -> dict[str, torch.Tensor]:
+        return program.observe(self._compiled, program.arguments(device=self.device))
+
+    def _serves(self, variant: Program) -> bool:
+        """Whether the guards of the traced graph admit the sizes of `variant`."""
+        try:
+            with torch.compiler.set_stance("fail_on_recompile"):
+                self._run(variant)
+        except RuntimeError as error:
+            if "fail_on_recompile" in str(error):
+                return False
+            raise
+        return True
 
     def _capture(self, imported: Imported, settings: Settings) -> Executable:
-        self.graphs.append((str(imported.module), settings))
         module = imported.module
+        self.graphs.append((str(module), settings))
         self._executable = (
             interpret_module(module) if self.device == "cpu" else compile_module(module, settings)
         )
@@ -108,7 +128,7 @@ def check_levels(program: Program, targets: Sequence[str] = ("cpu", "emulator"),
         for target in targets:
             with _blaming(lambda: f"the step after {checker.last_step}"):
                 lower_module(parse_module(text), replace(settings, target=target), checker)
-        with _blaming(lambda: "native code"):
+        with _blaming(lambda: NATIVE):
             native = compile_module(parse_module(text), settings)
         for _ in range(NATIVE_CALLS):
-            subject.check("native code", native)
+            subject.check(NATIVE, native)

@@ -1,5 +1,6 @@
 """The statements that programs are made of. Each function draws one and adds it to the draft."""
 
+import math
 from collections.abc import Callable, Sequence
 
 import torch
@@ -12,8 +13,9 @@ WITH_DIMENSIONS = (2, 3, 1, 4)
 MATRIX_FLOATS = (torch.float16, torch.bfloat16, *FLOATS)
 
 SMOOTH = (
-    "{}.tanh()", "{}.sigmoid()", "{}.exp()", "{}.sin()", "{}.cos()", "{}.erf()", "F.gelu({})", "F.silu({})",
-    "F.gelu({}, approximate='tanh')", "F.softplus({})", "{}.abs().log1p()", "({}.abs() + 1).rsqrt()", "{} / 3",
+    "{}.tanh()", "{}.sigmoid()", "{}.exp()", "{}.sin()", "{}.cos()", "{}.erf()", "{} / 3",
+    "F.gelu({})", "F.gelu({}, approximate='tanh')", "F.silu({})", "F.softplus({})",
+    "{}.abs().log1p()", "({}.abs() + 1).rsqrt()",
 )  # fmt: skip
 PIECEWISE = ("-{}", "{}.abs()", "{}.relu()", "{}.clamp(0, 2)", "{} * 2", "{} + 1", "{} ** 2", "1 - {}")
 WITH_POLES = ("{}.log()", "{}.sqrt()", "{}.rsqrt()", "{}.reciprocal()")
@@ -35,6 +37,16 @@ def _dimension(draft: Draft, x: Variable) -> int:
 
 def _resized(x: Variable, dimension: int, size: int) -> tuple[int, ...]:
     return (*x.shape[:dimension], size, *x.shape[dimension + 1 :])
+
+
+def _across(x: Variable, dimension: int) -> int:
+    """The elements in one slice along `dimension`."""
+    return math.prod(_resized(x, dimension, 1))
+
+
+def _width(draft: Draft, x: Variable) -> int:
+    """How wide to make a product of `x`."""
+    return draft.size(beside=max(x.shape[-1], _across(x, x.rank - 1)))
 
 
 def _partner(draft: Draft, x: Variable, dtypes: Sequence[torch.dtype], exact: bool = False) -> Variable:
@@ -129,7 +141,7 @@ def cat(draft: Draft) -> None:
     d = _dimension(draft, x)
     parts = [x] + [
         draft.existing(lambda y: y is not x and y.rank == x.rank and _resized(y, d, 0) == _resized(x, d, 0))
-        or draft.input(_resized(x, d, draft.size(33)), x.dtype)
+        or draft.input(_resized(x, d, draft.size(beside=_across(x, d))), x.dtype)
         for _ in range(draft.choose((1, 2)))
     ]
     draft.assign(f"torch.cat([{', '.join(map(str, parts[:: draft.choose((1, -1))]))}], {d})")
@@ -185,11 +197,12 @@ def matmul(draft: Draft) -> None:
     y = draft.existing(
         lambda y: y is not x and y.dtype == x.dtype and y.rank > 1 and y.shape[:-1] == (*batch, x.shape[-1])
     )
-    draft.assign(f"{x} @ {y or draft.input((*batch, x.shape[-1], draft.size()), x.dtype)}")
+    draft.assign(f"{x} @ {y or draft.input((*batch, x.shape[-1], _width(draft, x)), x.dtype)}")
 
 
 def linear(draft: Draft) -> None:
-    x, width = draft.operand(MATRIX_FLOATS, WITH_DIMENSIONS), draft.size()
+    x = draft.operand(MATRIX_FLOATS, WITH_DIMENSIONS)
+    width = _width(draft, x)
     weight = draft.input((width, x.shape[-1]), x.dtype)
     draft.assign(f"F.linear({x}, {weight}, {None if draft.one_in(3) else draft.input((width,), x.dtype)})")
 
@@ -198,7 +211,7 @@ def conv1d(draft: Draft) -> None:
     # Whether padding times an infinite weight gives NaN differs among eager's own kernels.
     x = draft.operand(MATRIX_FLOATS, (3,))
     groups = draft.choose([n for n in (1, 1, 2, x.shape[1]) if n and x.shape[1] % n == 0])
-    width = groups * max(draft.size(72 // groups), 1)
+    width = groups * max(draft.size(beside=groups * _across(x, 1)), 1)
     weight = draft.input((width, x.shape[1] // groups, draft.choose((3, 1, 2, 5))), x.dtype, finite=True)
     bias = None if draft.one_in(2) else draft.input((width,), x.dtype)
     stride, padding, dilation = draft.choose((1, 1, 2, 3)), draft.choose((1, 0, 2)), draft.choose((1, 1, 2))
@@ -209,11 +222,16 @@ def attention(draft: Draft) -> None:
     """Operands are finite, as a tile that is skipped passes on no NaN."""
     q = draft.operand(MATRIX_FLOATS, (4, 3), finite=True) if draft.one_in(3) else None
     q = q or draft.input(
-        (draft.choose((1, 2)), draft.choose((2, 1, 3)), draft.size(), draft.choose((16, 64, 8, 40, 5))),
+        (
+            draft.choose((1, 2)),
+            draft.choose((2, 1, 3)),
+            draft.size(beside=40),
+            draft.choose((16, 64, 8, 40, 5)),
+        ),
         draft.choose(MATRIX_FLOATS),
         finite=True,
     )
-    rows, keys = q.shape[-2], draft.size() if draft.one_in(2) else q.shape[-2]
+    rows, keys = q.shape[-2], draft.size(beside=40) if draft.one_in(2) else q.shape[-2]
     k, v = (draft.input(_resized(q, q.rank - 2, keys), q.dtype, finite=True) for _ in "kv")
     masking = draft.choose(("is_causal=True", "attn_mask=None", torch.bool, q.dtype))
     if isinstance(masking, torch.dtype):
@@ -223,7 +241,7 @@ def attention(draft: Draft) -> None:
 
 def lookup(draft: Draft) -> None:
     x = draft.operand(ranks=WITH_DIMENSIONS)
-    d, count = _dimension(draft, x), draft.size(33)
+    d, count = _dimension(draft, x), draft.size(beside=x.tensor.numel() // 4)
     forms = [
         (f"{x}.gather({d}, {{}})", _resized(x, d, count), x.shape[d]),
         (f"{x}.index_select({d}, {{}})", (count,), x.shape[d]),

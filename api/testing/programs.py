@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 import torch
@@ -27,7 +27,7 @@ class Input:
     dtype: torch.dtype
     layout: str = "contiguous"
     values: str = "coarse"
-    """Floats are "coarse" (quarters, which add and multiply exactly), "fine", or coarse with "special" ones."""
+    """Floats are "coarse" (quarters, whose sums are exact), "fine", or coarse with "special" ones."""
     below: int | None = None
     """Makes integers indices into a dimension of this size."""
 
@@ -89,6 +89,8 @@ class Program:
     statements: tuple[str, ...]
     outputs: tuple[str, ...]
     dynamic: bool = False
+    resize: tuple[int, int] | None = None
+    """A size of the inputs, and another that the code compiled for it must also serve."""
 
     def __repr__(self) -> str:
         """Python that builds the program again."""
@@ -100,13 +102,20 @@ class Program:
             *(f"    {statement!r}," for statement in self.statements),
             "),",
             f"outputs={self.outputs!r},",
-            f"dynamic={self.dynamic},",
+            f"dynamic={self.dynamic}, resize={self.resize},",
         ]
         return "\n    ".join(["Program(", *lines]) + "\n)"
 
     def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
         """Hypothesis would otherwise print the fields in its own way."""
         printer.text(repr(self))
+
+    def resized(self, old: int, new: int) -> "Program":
+        def changed(recipe: Input) -> Input:
+            shape = tuple(new if size == old else size for size in recipe.shape)
+            return replace(recipe, shape=shape, below=new if recipe.below == old else recipe.below)
+
+        return replace(self, inputs=tuple(map(changed, self.inputs)), resize=None)
 
     @property
     def source(self) -> str:
