@@ -1,0 +1,83 @@
+"""Small versions of the target models match eager, with no fallback."""
+
+import copy
+
+import pytest
+import torch
+from support import tiny_models
+from support.backends import Interpreted, compiled, on_each_device
+
+from stepwell.dialects.graph.algebra import Attention
+
+SIZES = {
+    tiny_models.wav2vec2: [(2, 800), (3, 1130)],
+    tiny_models.wav2vec2_bert: [(2, 20), (3, 37)],
+    tiny_models.t5: [(2, 10), (3, 17)],
+    tiny_models.gpt2: [(2, 10), (3, 17)],
+    tiny_models.unet: [(2, 12), (3, 10)],
+}
+
+
+def moved(inputs, device, dtype=None):
+    def move(x):
+        return x.to(device, dtype if x.is_floating_point() else None) if isinstance(x, torch.Tensor) else x
+
+    return {name: move(x) for name, x in inputs.items()}
+
+
+@torch.no_grad()
+def assert_as_accurate_as_eager(run, model, inputs):
+    """The error against float64 is at most twice eager's, or a few units in the last place."""
+    exact = copy.deepcopy(model).double()(**moved(inputs, model.device, torch.float64))[0]
+    got, want = run(**inputs)[0], model(**inputs)[0]
+    assert (got.dtype, got.shape) == (want.dtype, want.shape)
+    last_places = 4 * torch.finfo(want.dtype).eps * exact.abs().max()
+    assert (got - exact).abs().max() <= max(2 * (want - exact).abs().max(), last_places)
+
+
+@on_each_device
+@pytest.mark.parametrize("build", SIZES, ids=lambda build: build.__name__)
+def test_one_graph_serves_changing_sizes(device, build):
+    model = build()[0].to(device)
+    run = compiled(model, fullgraph=True, dynamic=True)
+    for call, sizes in enumerate(SIZES[build]):
+        with torch.compiler.set_stance("fail_on_recompile" if call else "default"):
+            assert_as_accurate_as_eager(run, model, moved(build(*sizes)[1], device))
+
+
+@on_each_device
+@pytest.mark.parametrize(
+    ("build", "dtype"),
+    [(tiny_models.t5, torch.float16), (tiny_models.unet, torch.float16), (tiny_models.gpt2, torch.bfloat16)],
+    ids=["t5", "unet", "gpt2"],
+)
+def test_half_precision(device, build, dtype):
+    model, inputs = build()
+    model = model.to(device).type(dtype)
+    assert_as_accurate_as_eager(compiled(model, fullgraph=True), model, moved(inputs, device, dtype))
+
+
+@on_each_device
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+def test_gpt2_generates_eagers_tokens(device, cache):
+    model, inputs = tiny_models.gpt2()
+    model, inputs = model.to(device), moved(inputs, device)
+    settings = {"max_new_tokens": 5, "cache_implementation": cache, "disable_compile": True}
+    settings |= {"output_logits": True, "return_dict_in_generate": True}
+    want = model.generate(**inputs, **settings)
+    model.forward = compiled(model.forward, fullgraph=True)
+    got = model.generate(**inputs, **settings)
+    torch.testing.assert_close((got.sequences, got.logits), (want.sequences, want.logits))
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("implementation", ["sdpa", "eager"])
+def test_gpt2_attention_is_fused(implementation):
+    model, inputs = tiny_models.gpt2()
+    model.set_attn_implementation(implementation)
+    compile = Interpreted()
+    assert_as_accurate_as_eager(compile(model), model, {"input_ids": inputs["input_ids"], "use_cache": False})
+    attentions = compile.ops(Attention)
+    assert len(attentions) == model.config.n_layer
+    if implementation == "sdpa":
+        assert all(op.causal and op.mask is None and op.bias is None for op in attentions)
