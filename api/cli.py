@@ -1,21 +1,25 @@
 """The `stepwell` command. Each subcommand imports its work when it runs, so `--help` needs no torch."""
 
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from enum import StrEnum
+from pathlib import Path
 from typing import Annotated, NoReturn
 
 import typer
 
-from stepwell.dialects.core.errors import StepwellError
+from stepwell import StepwellError, __version__
 from stepwell.terminal import console
 
-MODEL_PACKAGES = ("transformers", "diffusers")
+MODEL_PACKAGES = ("transformers", "diffusers", "huggingface_hub")
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
 Device = StrEnum("Device", ["auto", "cpu", "cuda"])
 Peer = StrEnum("Peer", ["eager", "inductor"])
+Level = StrEnum("Level", ["loop", "gpu", "cpu", "llvm", "ptx"])
+Target = StrEnum("Target", ["cpu", "sm_80", "sm_90"])
 
 DeviceOption = Annotated[Device, typer.Option(help="Where to run. auto is the GPU if there is one.")]
 
@@ -35,9 +39,7 @@ def _plain_errors() -> Iterator[None]:
     except ModuleNotFoundError as error:
         if error.name not in MODEL_PACKAGES:
             raise
-        _fail(
-            f"this command needs {error.name}. Install Stepwell with its `models` extra: pip install '.[models]'"
-        )
+        _fail(f'this needs {error.name}. Install Stepwell with its extra: pip install "stepwell[models]"')
 
 
 def _resolve(device: Device) -> str:
@@ -53,9 +55,65 @@ def _resolve(device: Device) -> str:
     return "cuda"
 
 
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        typer.echo(f"stepwell {__version__}")
+        raise typer.Exit
+
+
+def _require_text(prompt: str) -> str:
+    if not prompt:
+        raise typer.BadParameter("it is empty, and GPT-2 needs something to continue")
+    if any("\ud800" <= character <= "\udfff" for character in prompt):
+        raise typer.BadParameter("it is not valid UTF-8")
+    return prompt
+
+
 @app.callback()
-def main() -> None:
+def main(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
     """Stepwell, a compiler for PyTorch."""
+    # The keyword that replaces this one is missing from the older transformers that we support.
+    warnings.filterwarnings("ignore", "`past_key_values` is deprecated")
+
+
+@app.command()
+def demo(
+    prompt: Annotated[
+        str, typer.Option(callback=_require_text, help="The text to continue.")
+    ] = "The best thing about writing a compiler is",
+    tokens: Annotated[int, typer.Option(min=2, help="How many tokens to generate.")] = 32,
+    device: DeviceOption = Device.auto,
+) -> None:
+    """Compile GPT-2, generate text, and compare with eager."""
+    with _plain_errors():
+        from stepwell.demo import run
+
+        passed = run(prompt, tokens, _resolve(device))
+    raise typer.Exit(0 if passed else 1)
+
+
+@app.command()
+def opt(
+    file: Annotated[
+        Path, typer.Argument(exists=True, dir_okay=False, help="IR of any level, as a .sw file.")
+    ],
+    to: Annotated[Level | None, typer.Option(help="Lower it to this level.")] = None,
+    target: Annotated[
+        Target | None,
+        typer.Option(help="The machine to lower for.", show_default="the schedules' own, or sm_90"),
+    ] = None,
+) -> None:
+    """Parse, verify and print IR."""
+    if target and not to:
+        raise typer.BadParameter("it has no effect without --to", param_hint="--target")
+    with _plain_errors():
+        from stepwell.opt import run
+
+        typer.echo(run(file, to and to.value, target and target.value), nl=False)
 
 
 @app.command()
@@ -63,7 +121,8 @@ def bench(
     workloads: Annotated[
         list[str] | None,
         typer.Argument(
-            help="Any of wav2vec2, wav2vec2_bert, t5, t5_fp32, gpt2_prefill, gpt2_decode, unet and wav2vec2_train.",
+            help="Any of wav2vec2, wav2vec2_bert, t5, t5_fp32, gpt2_prefill, gpt2_decode, unet "
+            "and wav2vec2_train.",
             show_default="gpt2_prefill gpt2_decode",
         ),
     ] = None,

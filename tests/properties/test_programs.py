@@ -1,10 +1,11 @@
 """Random programs agree with eager at every level. `make sweep` tries many more of them."""
 
+import math
 import os
 
 import pytest
-import torch
 from hypothesis import HealthCheck, Phase, given, seed, settings
+from support.backends import on_each_device
 
 from stepwell.testing.levels import check_levels
 from stepwell.testing.operations import FAMILIES
@@ -13,28 +14,32 @@ from stepwell.testing.strategies import programs
 EXAMPLES = int(os.environ.get("STEPWELL_TEST_EXAMPLES", "10"))
 SEED = os.environ.get("STEPWELL_TEST_SEED", "0")
 
-MACHINES = {"cpu": ("cpu", "emulator"), **({"cuda": ()} if torch.cuda.is_available() else {})}
-"""For each device, the targets whose steps are interpreted before the native code runs."""
-
-pytestmark = [
-    pytest.mark.filterwarnings("ignore:.*degrees of freedom"),
-    pytest.mark.timeout(600 + 10 * EXAMPLES),
-]
+MOST_FOR_CPU_TILES = 2000
+"""A CPU tile is a few registers, so a larger program is slow to interpret. Its native code still runs."""
 
 
+def interpreted_targets(program, device):
+    if device != "cpu":
+        return ()
+    elements = sum(math.prod(recipe.shape) for recipe in program.inputs)
+    return ("cpu", "emulator") if elements <= MOST_FOR_CPU_TILES else ("emulator",)
+
+
+@pytest.mark.filterwarnings("ignore:.*degrees of freedom")
+@pytest.mark.timeout(600 + 10 * EXAMPLES)
 @pytest.mark.parametrize("family", FAMILIES)
-@pytest.mark.parametrize("device", MACHINES)
+@on_each_device
 def test_every_step_agrees_with_eager(device, family):
     @seed(f"{SEED} {family}")
     @settings(
         max_examples=EXAMPLES,
         deadline=None,
         database=None,
-        phases=[Phase.generate],
+        phases=[Phase.generate],  # Programs are short, and each try at shrinking one is a compilation.
         suppress_health_check=list(HealthCheck),
     )
     @given(programs(family))
     def agrees(program):
-        check_levels(program, MACHINES[device], device)
+        check_levels(program, interpreted_targets(program, device), device)
 
     agrees()
