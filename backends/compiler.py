@@ -51,13 +51,18 @@ def interpret_module(module: Module) -> Executable:
     return Runner(entry, torch.device("cpu"), partial(interpreted.load_segment, kernels=kernels))
 
 
+def _lower_kernels(module: Module, pipeline: Pipeline) -> None:
+    pipeline.to_tiles(module)
+    if pipeline.observer:
+        for kernel in module.find(Kernel):
+            emit(kernel, pipeline.observer)
+
+
 def lower_module(module: Module, settings: Settings, observer: Observer | None = None) -> None:
     """Lower a module in place as far as the IR goes. An observer sees the code too. This needs no GPU."""
     pipeline = _pipeline(module, settings, observer)
     pipeline.to_loops(module)
-    pipeline.to_tiles(module)
-    for kernel in module.find(Kernel) if pipeline.observer else ():
-        emit(kernel, pipeline.observer)
+    _lower_kernels(module, pipeline)
 
 
 def compile_module(module: Module, settings: Settings, observer: Observer | None = None) -> Executable:
@@ -70,7 +75,10 @@ def compile_module(module: Module, settings: Settings, observer: Observer | None
         require_numba_cuda()
     pipeline = _pipeline(module, settings, observer)
     pipeline.to_loops(module)
-    binaries = compile_kernels(module, pipeline)
+    capability = torch.cuda.get_device_capability(device) if device.type == "cuda" else (0, 0)
+    binaries = compile_kernels(module, settings, capability)
+    if pipeline.observer:
+        _lower_kernels(module, pipeline)
 
     def load_segment(segment: Segment) -> Run:
         used = {launch.kernel: binaries[launch.kernel] for launch in segment.launches}

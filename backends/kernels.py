@@ -1,6 +1,9 @@
-"""Machine code for the kernels of a module, from the cache or from LLVM."""
+"""Machine code for the kernels of a module, from the cache or from LLVM.
 
-import torch
+Worker processes import this file, so it must not import torch.
+"""
+
+import joblib
 
 from stepwell.backends import cache
 from stepwell.backends.binary import Binary
@@ -8,7 +11,8 @@ from stepwell.backends.cpu import emit as cpu
 from stepwell.backends.cuda import emit as cuda
 from stepwell.backends.cuda import launcher, toolchain
 from stepwell.backends.llvm import machine
-from stepwell.dialects.core.printer import print_op
+from stepwell.dialects.core.parser import parse_module
+from stepwell.dialects.core.printer import print_ops
 from stepwell.dialects.core.text import Module
 from stepwell.dialects.gpu import ops as gpu
 from stepwell.dialects.gpu.allocation import shared_bytes
@@ -16,32 +20,37 @@ from stepwell.dialects.gpu.machine import GPUS
 from stepwell.dialects.loop import ops as loop
 from stepwell.dialects.tile import ops as tile
 from stepwell.lowering.pipeline import Pipeline
-from stepwell.lowering.settings import Observer
+from stepwell.lowering.settings import Observer, Settings
 from stepwell.lowering.targets import host_cpu
 
 Capability = tuple[int, int]
 
+KERNELS_FOR_WORKERS = 12
+"""With fewer kernels to compile, starting worker processes costs more than it saves."""
+MOST_WORKERS = 16
 
-def emit(kernel: tile.Kernel, observer: Observer | None = None) -> str:
+
+def emit(kernel: tile.Kernel, observer: Observer) -> str:
     """LLVM IR for the CPU, or PTX."""
     on_cpu = kernel.schedule.target == "cpu"
     text = str((cpu if on_cpu else cuda).emit_kernel(kernel))
-    if observer:
-        observer.emitted("llvm", kernel.label, text)
+    observer.emitted("llvm", kernel.label, text)
     if not on_cpu:
         text = toolchain.to_ptx(text, GPUS[kernel.schedule.target])
-        if observer:
-            observer.emitted("ptx", kernel.label, text)
+        observer.emitted("ptx", kernel.label, text)
     return text
 
 
-def _compile(kernel: tile.Kernel, text: str, capability: Capability) -> Binary:
+def _compile(source: str, settings: Settings, capability: Capability) -> Binary:
+    """From the text of one scheduled kernel, which is all that its code depends on."""
+    module = parse_module(source)
+    Pipeline(settings).to_tiles(module)
+    (kernel,) = module.find(tile.Kernel)
+    text = emit(kernel, Observer())
     if kernel.schedule.target == "cpu":
         return Binary(machine.compile_kernel(text))
     stores = [op.buffer for op in kernel.body.find(tile.Store)]
-    stores += [
-        mapped.buffer for op in kernel.body.find(gpu.TmaStore) if (mapped := op.map.defined_by(gpu.TensorMap))
-    ]
+    stores += [gpu.mapped_buffer(op.map) for op in kernel.body.find(gpu.TmaStore)]
     return Binary(
         machine.compile_glue(launcher.emit_launcher(kernel)),
         toolchain.assemble(text, capability),
@@ -52,29 +61,27 @@ def _compile(kernel: tile.Kernel, text: str, capability: Capability) -> Binary:
     )
 
 
-def _key(kernel: loop.Kernel | tile.Kernel, pipeline: Pipeline, capability: Capability) -> str:
+def _canonical_text(kernel: loop.Kernel | tile.Kernel) -> str:
     """Size hints have had their say in the schedule, so they are left out."""
     canonical = kernel.clone({})
     canonical.size_hints = {}
-    return cache.key_of(
-        print_op(canonical), repr((host_cpu(), capability, sorted(pipeline.settings.skip_passes)))
-    )
+    return print_ops([canonical])
 
 
-def compile_kernels(module: Module, pipeline: Pipeline) -> dict[str, Binary]:
-    """The binaries of a module's scheduled kernels, by label. Cached ones are lowered only if observed."""
-    device = torch.device(pipeline.settings.device)
-    capability = torch.cuda.get_device_capability(device) if device.type == "cuda" else (0, 0)
-    kernels = [op for op in module if isinstance(op, loop.Kernel | tile.Kernel)]
-    keys = {kernel.label: _key(kernel, pipeline, capability) for kernel in kernels}
+def compile_kernels(module: Module, settings: Settings, capability: Capability) -> dict[str, Binary]:
+    """The binaries of a module's scheduled kernels, by label."""
+    sources = {op.label: _canonical_text(op) for op in module if isinstance(op, loop.Kernel | tile.Kernel)}
+    circumstances = repr((host_cpu(), capability, sorted(settings.skip_passes)))
+    keys = {label: cache.key_of(source, circumstances) for label, source in sources.items()}
     binaries = {
         label: Binary.deserialised(entry) for label, key in keys.items() if (entry := cache.read(key))
     }
-    pending = module if pipeline.observer else Module(*(k for k in kernels if k.label not in binaries))
-    pipeline.to_tiles(pending)
-    for kernel in pending.find(tile.Kernel):
-        text = emit(kernel, pipeline.observer)
-        if kernel.label not in binaries:
-            binaries[kernel.label] = _compile(kernel, text, capability)
-            cache.write(keys[kernel.label], binaries[kernel.label].serialised())
+    missing = sorted(sources.keys() - binaries.keys(), key=lambda label: (-len(sources[label]), label))
+    workers = min(joblib.cpu_count(), MOST_WORKERS) if len(missing) >= KERNELS_FOR_WORKERS else 1
+    # Loky's workers neither fork this process nor import the user's script.
+    pool = joblib.Parallel(workers, backend="loky", return_as="generator", batch_size=1)
+    compiled = pool(joblib.delayed(_compile)(sources[label], settings, capability) for label in missing)
+    for label, binary in zip(missing, compiled, strict=True):
+        binaries[label] = binary
+        cache.write(keys[label], binary.serialised())
     return binaries

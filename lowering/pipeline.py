@@ -14,6 +14,7 @@ from stepwell.dialects.graph.passes import PASSES as GRAPH_PASSES
 from stepwell.dialects.host.memory import plan_memory
 from stepwell.dialects.host.ops import Program
 from stepwell.dialects.loop.ops import Kernel
+from stepwell.dialects.loop.passes import GPU_ONLY
 from stepwell.dialects.loop.passes import PASSES as LOOP_PASSES
 from stepwell.dialects.tile.vectors import PASSES as CPU_PASSES
 from stepwell.lowering.graph_to_loop.program import lower_function
@@ -24,17 +25,17 @@ from stepwell.lowering.settings import Observer, Settings
 
 def loop_passes(target: str) -> PassManager[Module]:
     """The loop dialect's own passes, then those that need to know the machine."""
-    own = LOOP_PASSES.passes
+    own = [*LOOP_PASSES.passes.values(), *(GPU_ONLY if target != "cpu" else ())]
     schedule = partial(schedule_kernels, target="sm_90" if target == "emulator" else target)
     last = [
-        Pass("schedule", schedule, after=tuple(own), required=True),
+        Pass("schedule", schedule, after=tuple(each.name for each in own), required=True),
         Pass("plan-memory", on_each(Program, plan_memory), after=("outline-kernels",)),
     ]
-    return PassManager("loop", [*own.values(), *last])
+    return PassManager("loop", [*own, *last])
 
 
 def check_skippable(names: Collection[str]) -> None:
-    managers = (GRAPH_PASSES, loop_passes("cpu"), GPU_PASSES, CPU_PASSES)
+    managers = (GRAPH_PASSES, loop_passes("sm_90"), GPU_PASSES, CPU_PASSES)
     optional = {name for manager in managers for name, each in manager.passes.items() if not each.required}
     if unknown := sorted(set(names) - optional):
         raise StepwellError(

@@ -32,7 +32,9 @@ def emit_kernel(kernel: tile.Kernel) -> ir.Module:
     )
     code = Code(module, kernel.label, VOID, parameters)
     code.function.calling_convention = "ptx_kernel"
-    # llvmlite lists no attributes with values. This one tells the assembler how many registers it may use.
+    # llvmlite lists no attributes with values. These tell the assembler how many registers it may use.
+    if kernel.schedule.occupancy > 1:
+        set.add(code.function.attributes, f'"nvvm.minctasm"="{kernel.schedule.occupancy}"')
     set.add(code.function.attributes, f'"nvvm.maxntid"="{gpu.block_warps(kernel) * WARP}"')
     _KernelEmitter(kernel, code).emit(maps)
     return module
@@ -90,8 +92,9 @@ class _KernelEmitter(ThreadEmitter):
         match op:
             case gpu.Role():
                 self.role(op)
-            case gpu.AwaitPrevious():
+            case gpu.StartNext():
                 ptx.instruction(code, "griddepcontrol.launch_dependents;")
+            case gpu.AwaitPrevious():
                 ptx.instruction(code, "griddepcontrol.wait;")
             case gpu.Barrier():
                 self.barrier()
@@ -132,7 +135,11 @@ class _KernelEmitter(ThreadEmitter):
                             self.element_address(op, run[0]),
                             align=op.run * x.dtype.bytes,
                         )
-            case gpu.MBarriers() | gpu.Wait() | gpu.Arrive() | gpu.Expect():
+            case gpu.CopyAsync():
+                self.copy_async(op)
+            case gpu.TmaPrefetch():
+                self.prefetch(op)
+            case gpu.MBarriers() | gpu.Wait() | gpu.Arrive() | gpu.ArriveAfterCopies() | gpu.Expect():
                 self.mbarrier(op)
             case gpu.TmaLoad() | gpu.TmaStore():
                 self.tma(op)
@@ -165,7 +172,7 @@ class _KernelEmitter(ThreadEmitter):
             code.ret_void()
         self.enter_group(*whole_block)
 
-    def element_address(self, op: gpu.SharedAccess, point: Point) -> Register:
+    def element_address(self, op: gpu.SharedAccess | gpu.CopyAsync, point: Point) -> Register:
         code, matrix = self.code, gpu.shared_type(op.matrix)
         offset = swizzle.plain_offset(matrix, *self.at((op.row, op.column), point))
         # The permutation repeats every eight rows, so whole periods are added after it, mostly as constants.
@@ -180,7 +187,9 @@ class _KernelEmitter(ThreadEmitter):
         within = code.once(("permuted", rest, period), permuted)
         return code.element_at(within, self.integer(self.handles[op.matrix] + periods * period), I8)
 
-    def mbarrier(self, op: gpu.MBarriers | gpu.Wait | gpu.Arrive | gpu.Expect) -> None:
+    def mbarrier(
+        self, op: gpu.MBarriers | gpu.Wait | gpu.Arrive | gpu.ArriveAfterCopies | gpu.Expect
+    ) -> None:
         code = self.code
         if isinstance(op, gpu.MBarriers):
             op.require(op.offset is not None, "has no offset")
@@ -193,7 +202,7 @@ class _KernelEmitter(ThreadEmitter):
                     ptx.instruction(code, "fence.proxy.async.shared::cta;")
             return
         address = self.shared_address(op.barriers, 8 * op.index)
-        if not isinstance(op, gpu.Wait):
+        if isinstance(op, gpu.Arrive | gpu.Expect):
             # One lane signals for its warp, so none may lag behind it.
             ptx.instruction(code, "bar.warp.sync -1;")
         match op:
@@ -205,9 +214,31 @@ class _KernelEmitter(ThreadEmitter):
             case gpu.Arrive(_, _, mask):
                 active = code.all_of([self.has_no_bits(WARP - 1), self.indices.holds(mask)])
                 ptx.instruction(code, "mbarrier.arrive.shared::cta.b64 _, [$0];", address, when=active)
+            case gpu.ArriveAfterCopies():
+                ptx.instruction(code, "cp.async.mbarrier.arrive.noinc.shared::cta.b64 [$0];", address)
             case gpu.Expect(_, _, expected):
                 text = f"mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], {expected};"
                 ptx.instruction(code, text, address, when=self.elected())
+
+    def copy_async(self, op: gpu.CopyAsync) -> None:
+        code, size = self.code, op.run * op.buffer.dtype.bytes
+        text = f"cp.async.{'cg' if size == 16 else 'ca'}.shared.global [$0], [$1], {size}, $2;"
+        for first, *_ in self.runs(op.axes, op.along, op.run):
+            inside = self.indices.holds(self.at(op.bounds, first))
+            read = I32(size) if inside is None else code.select(inside, I32(size), I32(0))
+            target = code.ptrtoint(self.element_address(op, first), I32)
+            ptx.instruction(
+                code, text, target, self.address(op, first), read, when=self.is_first_holder(op.axes)
+            )
+
+    def prefetch(self, op: gpu.TmaPrefetch) -> None:
+        described, rank = op.map.defined_by(gpu.TensorMap), len(op.start)
+        assert described is not None
+        text = f"cp.async.bulk.prefetch.tensor.{rank}d.L2.global [$0, {ptx.listed(1, rank)}];"
+        with self.code.when(self.code.all_of([self.elected(), self.indices.holds(op.mask)])):
+            for column in range(0, op.columns, described.box[0]):
+                start = map(self.integer, (op.start[0] + column, *op.start[1:]))
+                ptx.instruction(self.code, text, self.handles[op.map], *start)
 
     def tma(self, op: gpu.TmaLoad | gpu.TmaStore) -> None:
         """One instruction for each panel of the matrix."""

@@ -15,9 +15,10 @@ from stepwell.dialects.core.ir import Op, Value
 from stepwell.dialects.gpu import ops as gpu
 from stepwell.dialects.gpu.swizzle import matrix_bytes
 from stepwell.dialects.tile.interpreter import Interpreter
+from stepwell.dialects.tile.layout import WARP
 from stepwell.dialects.tile.ops import Shared, width
 
-THREADS, PRODUCTS, STORES = "threads", "products", "stores"
+THREADS, COPIES, PRODUCTS, STORES = "threads", "copies", "products", "stores"
 
 
 class Emulator(Interpreter):
@@ -149,7 +150,7 @@ class Emulator(Interpreter):
                 operands[0][0].write(write, self.known, contents)
             case gpu.TensorMap() | gpu.Accumulator():
                 return operands[0]
-            case gpu.AwaitPrevious():
+            case gpu.StartNext() | gpu.AwaitPrevious() | gpu.TmaPrefetch():
                 pass
             case _:
                 return self.asynchronous(op, *operands)
@@ -166,6 +167,14 @@ class Emulator(Interpreter):
                     landing, self.known, points.load(*self.box(tensor_map, start, type))
                 )
                 barrier.signal(Clock({barrier: landing.number}), bytes_due=-matrix_bytes(type))
+            case gpu.CopyAsync(_, offset, _, row, column):
+                self.check_run(op)
+                loaded = points.load(operands[0], self.index(offset), holds(op.mask, self.symbols))
+                contents = self.as_matrix(self.space.spread(loaded, op.axes), row, column)
+                operands[1][0].write(self.event(COPIES, op), self.known, contents)
+            case gpu.ArriveAfterCopies(barriers, index):
+                landed = Clock({(self, COPIES): self.started[COPIES]})
+                self.barrier(op, barriers, index).signal(landed, arrivals=self.warps * WARP)
             case gpu.TmaStore(matrix, tensor_map, start):
                 contents = self.contents(matrix, self.event(STORES, op), asynchronous=True)
                 points.store(*self.box(tensor_map, start, gpu.shared_type(matrix)), contents)

@@ -24,6 +24,11 @@ def _bytes_needed(op: Op, kernel: Kernel) -> int:
     return 0
 
 
+def shared_budget(kernel: Kernel) -> int:
+    """The bytes that matrices may take. The driver keeps some for each block, and barriers need some."""
+    return (GPUS[kernel.schedule.target].shared_bytes + 1024) // kernel.schedule.occupancy - 2048
+
+
 def shared_bytes(kernel: Kernel) -> int:
     return sum(_bytes_needed(op, kernel) for op in kernel.body.walk())
 

@@ -1,9 +1,8 @@
 """Passes about how blocks are launched."""
 
 from stepwell.dialects.core.index import Index, Symbol, ceil_div, fresh_symbol, minimum, product
-from stepwell.dialects.core.ir import Block, Builder
+from stepwell.dialects.core.ir import Block
 from stepwell.dialects.gpu import ops as gpu
-from stepwell.dialects.gpu.machine import GPUS
 from stepwell.dialects.tile.ops import For, Kernel, Let
 
 MOST_BLOCKS = 2**31 - 1
@@ -38,9 +37,3 @@ def make_persistent(kernel: Kernel) -> None:
         body.insert(work)
     kernel.body.insert(For(visit, body))
     kernel.grid = (block,)
-
-
-def launch_early(kernel: Kernel) -> None:
-    """Set up while the previous kernel still runs, and wait for it only before touching memory."""
-    if GPUS[kernel.schedule.target].is_hopper:
-        Builder(kernel.body, gpu.first_op_of_work(kernel)).insert(gpu.AwaitPrevious())

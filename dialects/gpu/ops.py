@@ -10,7 +10,7 @@ from stepwell.dialects.core.ir import Block, Declared, Effect, Op, OpT, Value, o
 from stepwell.dialects.core.parser import TYPE_SYNTAX, Parser
 from stepwell.dialects.core.types import DType, Tile, Type
 from stepwell.dialects.gpu.machine import WGMMA_DEPTH, WGMMA_ROWS
-from stepwell.dialects.tile.ops import Axis, Kernel, Shared, axes_of, width
+from stepwell.dialects.tile.ops import Access, Axis, Kernel, Shared, axes_of, width
 
 
 @dataclass(frozen=True, slots=True)
@@ -78,9 +78,14 @@ def block_warps(kernel: Kernel) -> int:
     )
 
 
+@op("gpu.start_next", effect=Effect.WRITE)
+class StartNext(Op):
+    """Lets the next kernel start, once every block of this one has come here."""
+
+
 @op("gpu.await_previous", effect=Effect.WRITE)
 class AwaitPrevious(Op):
-    """Waits for the kernel launched before this one to end, and lets the next one start early."""
+    """Waits for the kernel launched before this one to end."""
 
 
 @op("gpu.barrier", effect=Effect.WRITE)
@@ -189,6 +194,27 @@ class Expect(Op):
     bytes: int
 
 
+@op("gpu.copy_async", "$buffer[$offset] -> $matrix[$row, $column]", "if $mask", effect=Effect.WRITE)
+class CopyAsync(Access):
+    """Each thread starts copying its runs. Where the mask fails, zeros arrive."""
+
+    matrix: Value
+    row: Symbol
+    column: Symbol
+
+    @property
+    def axes(self) -> tuple[Symbol, ...]:
+        return Tile(self.buffer.dtype, (self.row, self.column)).axes
+
+
+@op("gpu.arrive_after_copies", "$barriers[$index]", effect=Effect.WRITE)
+class ArriveAfterCopies(Op):
+    """Each thread arrives once the copies that it has started have landed."""
+
+    barriers: Value
+    index: Index
+
+
 @op("gpu.tensor_map", "$buffer", "at $offset")
 class TensorMap(Op):
     """Describes part of a buffer to TMA, innermost dimension first. The host fills it in at each launch.
@@ -210,6 +236,11 @@ class TensorMap(Op):
         return TENSOR_MAP
 
 
+def mapped_buffer(tensor_map: Value) -> Value:
+    assert isinstance(tensor_map.op, TensorMap)
+    return tensor_map.op.buffer
+
+
 @op("gpu.fetch", "$map[$start]")
 class Fetch(Op):
     """The matrix that starts at these coordinates. A later pass says when it is copied, and to where."""
@@ -228,6 +259,16 @@ class TmaLoad(Op):
     matrix: Value
     barriers: Value
     index: Index
+
+
+@op("gpu.tma_prefetch", "$map[$start] columns $columns", "if $mask", effect=Effect.WRITE)
+class TmaPrefetch(Op):
+    """One thread asks for a matrix to be brought into the L2 cache."""
+
+    map: Value
+    start: tuple[Index, ...]
+    columns: int
+    mask: Mask = ()
 
 
 @op("gpu.tma_store", "$matrix -> $map[$start]", effect=Effect.WRITE)

@@ -7,9 +7,11 @@ from stepwell.dialects.core.text import Module
 from stepwell.dialects.gpu.allocation import allocate_shared
 from stepwell.dialects.gpu.barriers import place_barriers
 from stepwell.dialects.gpu.dots import load_during_products, select_dots
-from stepwell.dialects.gpu.grid import launch_early, make_persistent
+from stepwell.dialects.gpu.early import launch_early, load_ahead
+from stepwell.dialects.gpu.grid import make_persistent
 from stepwell.dialects.gpu.layouts import assign_layouts, vectorise
-from stepwell.dialects.gpu.pipeline import build_pipeline, copy_in_step, overlap_products
+from stepwell.dialects.gpu.overlap import copy_asynchronously, overlap_products
+from stepwell.dialects.gpu.pipeline import build_pipeline, copy_in_step
 from stepwell.dialects.gpu.tma import fetch_with_tma, stage_stores
 from stepwell.dialects.tile.ops import Kernel
 from stepwell.dialects.tile.passes import hoist_invariants, on_kernels, simplify, split_spread_dots
@@ -35,8 +37,10 @@ PASSES = PassManager[Module](
         _pass("assign-layouts", assign_layouts, "copy-in-step", required=True),
         _pass("split-spread-dots", split_spread_dots, "assign-layouts", required=True),
         _pass("vectorise", vectorise, "assign-layouts"),
+        _pass("copy-asynchronously", copy_asynchronously, "vectorise", "overlap-products"),
         _pass("launch-early", launch_early, "copy-in-step"),
-        _pass("place-barriers", place_barriers, "overlap-products", "launch-early", required=True),
+        _pass("load-ahead", load_ahead, "launch-early", "copy-asynchronously"),
+        _pass("place-barriers", place_barriers, "load-ahead", required=True),
         _pass("allocate-shared", allocate_shared, "split-spread-dots", "place-barriers", required=True),
     ],
 )

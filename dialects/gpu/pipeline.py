@@ -8,18 +8,17 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from stepwell.dialects.core.index import Bound, Index, Symbol, fresh_symbol, highest, needed
-from stepwell.dialects.core.ir import Block, Builder, Effect, Op, Value, yielded
+from stepwell.dialects.core.index import Index, fresh_symbol, highest
+from stepwell.dialects.core.ir import Block, Builder, Effect, Op, Value
 from stepwell.dialects.gpu import ops as gpu
-from stepwell.dialects.gpu.machine import GPUS, WARPGROUP
+from stepwell.dialects.gpu.allocation import shared_budget
+from stepwell.dialects.gpu.machine import WARPGROUP
 from stepwell.dialects.gpu.swizzle import matrix_bytes, slot_bytes
 from stepwell.dialects.tile.accesses import gathered_axes
 from stepwell.dialects.tile.ops import Copy, For, Kernel, Let
 from stepwell.dialects.tile.passes import simplify
 
 Transfer = Copy | gpu.Fetch
-RESERVED_BYTES = 1024
-"""Shared memory that is left for barriers."""
 
 
 @dataclass
@@ -40,25 +39,15 @@ class _Ring:
         fetches = any(isinstance(transfer, gpu.Fetch) for transfer in transfers)
         arrivals = fetches + writers * any(isinstance(transfer, Copy) for transfer in transfers)
         full = gpu.declare(kernel, gpu.MBarriers(slots, arrivals)).result
-        return cls(
-            transfers,
-            slots,
-            matrices,
-            full,
-            gpu.declare(kernel, gpu.MBarriers(slots, readers)).result if readers else None,
-        )
+        free = gpu.declare(kernel, gpu.MBarriers(slots, readers)).result if readers else None
+        return cls(transfers, slots, matrices, full, free)
 
     def next_turn(self, b: Builder, counters: Builder, names: set[str]) -> tuple[Index, Index, list[Value]]:
         """The slot that is next, the parity of its phase, and its matrices."""
-        turn = b.insert(
-            gpu.Count(counters.emit(gpu.Counter()), fresh_symbol("turn", 2 * self.slots, names))
-        ).symbol
-        slot = turn % self.slots
-        return (
-            slot,
-            turn // self.slots,
-            [b.emit(gpu.Slot(ring, slot)) if self.free else ring for ring in self.matrices],
-        )
+        turn = fresh_symbol("turn", 2 * self.slots, names)
+        b.insert(gpu.Count(counters.emit(gpu.Counter()), turn))
+        slot, parity = turn % self.slots, turn // self.slots
+        return slot, parity, [b.emit(gpu.Slot(ring, slot)) if self.free else ring for ring in self.matrices]
 
     def fill(self, b: Builder, slot: Index, matrices: Sequence[Value], values: dict[Value, Value]) -> None:
         pairs = list(zip(self.transfers, matrices, strict=True))
@@ -105,6 +94,15 @@ def _users_in_block(transfers: Sequence[Transfer]) -> list[Op]:
     return [op for op in transfers[0].parent or () if op in users]
 
 
+def _end_of_use(transfers: Sequence[Transfer]) -> Op:
+    """The op after which the transfers' slots are free. Products that follow each other end together."""
+    last = _users_in_block(transfers)[-1]
+    end = op = next(iter(last.result.users)) if isinstance(last, gpu.Wgmma) else last
+    while isinstance(op, gpu.Wgmma | gpu.WgmmaResult | gpu.Accumulator | gpu.Fetch) and op.next:
+        end, op = op if isinstance(op, gpu.WgmmaResult) else end, op.next
+    return end
+
+
 def _repeats(op: Op) -> int:
     return math.prod(highest(loop.counter.size) for loop in op.ancestors() if isinstance(loop, For))
 
@@ -114,11 +112,11 @@ def build_pipeline(kernel: Kernel) -> None:
     ingredients = {t: found for t in transfers if (found := _ingredients(t, kernel)) is not None}
     groups: dict[Op, list[Transfer]] = {}
     for transfer in ingredients:
-        groups.setdefault(_users_in_block([transfer])[-1], []).append(transfer)
+        groups.setdefault(_end_of_use([transfer]), []).append(transfer)
     cycling = [transfer for transfer in ingredients if _repeats(transfer) > 1]
     if not cycling:
         return
-    room = GPUS[kernel.schedule.target].shared_bytes - RESERVED_BYTES
+    room = shared_budget(kernel)
     room -= sum(slot_bytes(transfer.type) for transfer in transfers if transfer not in cycling)
     stages = max(
         min(kernel.schedule.stages, room // sum(slot_bytes(transfer.type) for transfer in cycling)), 1
@@ -167,61 +165,12 @@ def _producer(work: Block, rings: list[_Ring], ingredients: set[Op], names: set[
 
 def _consume(ring: _Ring, counters: Builder, names: set[str]) -> None:
     assert ring.free is not None
-    users = _users_in_block(ring.transfers)
-    b = Builder.ahead_of(users[0])
+    b = Builder.ahead_of(_users_in_block(ring.transfers)[0])
     slot, parity, matrices = ring.next_turn(b, counters, names)
     b.insert(gpu.Wait(ring.full, slot, parity))
-    done = next(iter(users[-1].result.users)) if isinstance(users[-1], gpu.Wgmma) else users[-1]
-    Builder.after(done).insert(gpu.Arrive(ring.free, slot))
+    Builder.after(_end_of_use(ring.transfers)).insert(gpu.Arrive(ring.free, slot))
     for transfer, matrix in zip(ring.transfers, matrices, strict=True):
         transfer.replace_with(matrix)
-
-
-def overlap_products(kernel: Kernel) -> None:
-    """In a loop that only multiplies, start each product before waiting for the one before it."""
-    for loop in kernel.body.find(For):
-        match list(loop.body):
-            case [
-                gpu.Accumulator() as start,
-                gpu.Count() as count,
-                gpu.Slot(),
-                gpu.Slot(),
-                gpu.Wait(),
-                gpu.Wgmma() as product,
-                gpu.WgmmaResult() as result,
-                gpu.Arrive() as release,
-                end,
-            ] if (
-                yielded(loop.body) == result.results
-                and loop.body.arguments == [start.x]
-                and count.symbol.limit != 2
-            ):
-                slots = count.symbol.size // 2
-                carried = start.x
-                carried.type = loop.result.type = start.result.type
-                start.replace_with(carried)
-                loop.update(initial=(Builder.ahead_of(loop).emit(gpu.Accumulator(loop.initial[0])),))
-                end.update(values=(product.result,))
-                Builder.ahead_of(result).insert(gpu.WgmmaWait(1))
-                result.erase()
-                release.index, release.mask = (
-                    (count.symbol - 1) % slots,
-                    (Bound(loop.counter - 1, loop.counter.size),),
-                )
-                _finish_last_product(
-                    loop, count, release, fresh_symbol("turn", count.symbol.limit, kernel.names)
-                )
-
-
-def _finish_last_product(loop: For, count: gpu.Count, release: gpu.Arrive, turn: Symbol) -> None:
-    b, users = Builder.after(loop), list(loop.result.users)
-    total = b.emit(gpu.WgmmaResult(loop.result))
-    for user in users:
-        user.replace_operand(loop.result, total)
-    b.insert(gpu.Count(count.counter, turn, step=0))
-    b.insert(
-        gpu.Arrive(release.barriers, (turn - 1) % (turn.size // 2), needed([Bound(0, loop.counter.size)]))
-    )
 
 
 def copy_in_step(kernel: Kernel) -> None:

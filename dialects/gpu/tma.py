@@ -20,6 +20,7 @@ from stepwell.dialects.core.index import (
 from stepwell.dialects.core.ir import Builder, Value, substituted
 from stepwell.dialects.core.types import Tile
 from stepwell.dialects.gpu import ops as gpu
+from stepwell.dialects.gpu.allocation import shared_budget
 from stepwell.dialects.gpu.machine import GPUS
 from stepwell.dialects.gpu.swizzle import panel_columns, slot_bytes
 from stepwell.dialects.tile.accesses import gathered_axes
@@ -128,11 +129,7 @@ def stage_stores(kernel: Kernel) -> None:
     """The tensor cores leave each thread scraps of many rows, which shared memory makes whole."""
     accumulators = {frozenset(product.axes[:2]) for product in kernel.body.find(gpu.Wgmma)}
     operands = sum(slot_bytes(op.type) for op in kernel.body.walk() if isinstance(op, Copy | gpu.Fetch))
-    room = (
-        GPUS[kernel.schedule.target].shared_bytes
-        - 1024
-        - operands * min(kernel.schedule.stages, FEWEST_STAGES)
-    )
+    room = shared_budget(kernel) - operands * min(kernel.schedule.stages, FEWEST_STAGES)
     for store in kernel.body.find(Store):
         if frozenset(store.axes) not in accumulators or store.x.dtype.bytes != 2 or store.combiner:
             continue

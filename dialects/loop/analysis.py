@@ -27,6 +27,13 @@ def cone(stage: Stage, roots: Iterable[Op | None]) -> list[Op]:
     return [op for op in stage.body if op in wanted]
 
 
+def unused_binds(stage: Stage) -> list[Bind]:
+    """Binds that no address depends on, as when the source is broadcast. They still check their range."""
+    binds = stage.body.find(Bind)
+    used = {s for op in stage.body if binds and not isinstance(op, Bind) for s in symbols_used(op)}
+    return [bind for bind in binds if bind.symbol not in used]
+
+
 def axes_behind(stage: Stage, *roots: Op | None) -> frozenset[Symbol]:
     """The axes of the stage along which the `roots` may vary."""
     return frozenset(stage.declared) & {symbol for op in cone(stage, roots) for symbol in symbols_used(op)}

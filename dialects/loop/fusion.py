@@ -9,7 +9,7 @@ import networkx as nx
 from stepwell.dialects.core.index import product
 from stepwell.dialects.core.ir import Op, Value
 from stepwell.dialects.host.ops import Alias, Alloc, Program
-from stepwell.dialects.loop.merging import Refusal, Summary, merge, plan_merge
+from stepwell.dialects.loop.merging import Plan, Refusal, Summary, merge, plan_merge, plan_products
 from stepwell.dialects.loop.ops import Nest
 
 log = logging.getLogger("stepwell.fusion")
@@ -22,8 +22,8 @@ NEIGHBOURS_TRIED = 4
 class _Dependencies:
     """The nests seen so far, by position, with an edge wherever one must run before another."""
 
-    def __init__(self, program: Program) -> None:
-        self.program = program
+    def __init__(self, program: Program, plan: Plan) -> None:
+        self.program, self.plan = program, plan
         self.graph: nx.DiGraph[int] = nx.DiGraph()
         self.nests: dict[int, Summary] = {}
         self.merged_into: dict[int, int] = {}
@@ -61,9 +61,16 @@ class _Dependencies:
         self.by_domain[sizes].append(node)
         return [other for other in dict.fromkeys(reversed(recent)) if other < node]
 
+    def products_beside(self, node: int) -> list[int]:
+        readers = (
+            reader for buffer in self.nests[node].reads for reader in self.readers[buffer][-NEIGHBOURS_TRIED:]
+        )
+        others = sorted({other for other in map(self.current, readers) if other < node}, reverse=True)
+        return [other for other in others if self.nests[node].contracts and self.nests[other].contracts]
+
     def try_merge(self, first: int, second: int) -> bool:
         try:
-            move = plan_merge(self.nests[first], self.nests[second], self.program)
+            move = self.plan(self.nests[first], self.nests[second], self.program)
             if nx.has_path(self.graph, second, first) or any(
                 nx.has_path(self.graph, between, second) for between in self.graph[first] if between != second
             ):
@@ -93,9 +100,11 @@ def _runs(program: Program) -> Iterator[tuple[list[Nest], Op]]:
             nests = []
 
 
-def _fuse(program: Program, candidates: Callable[[_Dependencies, int], Iterable[int]]) -> None:
+def _fuse(
+    program: Program, candidates: Callable[[_Dependencies, int], Iterable[int]], plan: Plan = plan_merge
+) -> None:
     for nests, end in _runs(program):
-        dependencies = _Dependencies(program)
+        dependencies = _Dependencies(program, plan)
         for node, nest in enumerate(nests):
             dependencies.add(node, Summary(nest))
             while any(dependencies.try_merge(other, node) for other in candidates(dependencies, node)):
@@ -112,3 +121,8 @@ def fuse_producers(program: Program) -> None:
 def fuse_siblings(program: Program) -> None:
     """Join small independent nests of one shape, which saves launches."""
     _fuse(program, _Dependencies.small_siblings)
+
+
+def fuse_products(program: Program) -> None:
+    """Join small contractions that read one input, such as the projections of queries, keys and values."""
+    _fuse(program, _Dependencies.products_beside, plan_products)

@@ -1,6 +1,6 @@
 """Whether two nests may become one and should, and how to join them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -21,8 +21,10 @@ from stepwell.dialects.loop.ops import Access, Load, Nest, Read, Stage, Store, s
 
 MOST_OPS = 400
 MOST_BUFFERS = 48
+MOST_PRODUCTS = 3
+SMALL_PRODUCT = 1 << 21
 # A kernel that reduces whole rows and then writes them has one block for each row.
-FEW_ROWS, LONG_ROW = 64, 16384
+FEW_ROWS, LONG_ROW = 128, 16384
 
 
 class Refusal(Exception):
@@ -75,8 +77,11 @@ def _stage_of(access: Access) -> Stage:
     return stage
 
 
-def plan_merge(first: Summary, second: Summary, program: Function) -> Move:
-    """How `second`, which runs later, can share a kernel with `first`. Raises `Refusal` if it should not."""
+Plan = Callable[[Summary, Summary, Function], Move]
+"""Says how a first nest and a later one can share a kernel. Raises `Refusal` if they should not."""
+
+
+def _check_limits(first: Summary, second: Summary) -> None:
     if len(first.ops) + len(second.ops) > MOST_OPS:
         raise Refusal("the kernel would be too long")
     if len(first.reads | first.writes | second.reads | second.writes) > MOST_BUFFERS:
@@ -85,6 +90,37 @@ def plan_merge(first: Summary, second: Summary, program: Function) -> Move:
         raise Refusal("a scan has a kernel to itself")
     if first.writes & second.writes:
         raise Refusal("both write one buffer")
+
+
+def plan_products(first: Summary, second: Summary, program: Function) -> Move:
+    """Products of one shape that share a factor run in one loop, each reading its own other factor."""
+    _check_limits(first, second)
+    products = [stage for nest in (first, second) for stage in nest.stages if stage.combiner]
+    if len(products) != len(reusing_contractions(products)) or len(products) > MOST_PRODUCTS:
+        raise Refusal("the accumulators would not fit in registers")
+    if program.hint(product(axis.size for axis in products[0].parallel)) > SMALL_PRODUCT:
+        raise Refusal("each product fills the machine by itself")
+    own, theirs = products[-1].declared, products[0].declared
+    if [axis.size for axis in own] != [axis.size for axis in theirs] or {*first.axes, *second.axes} != {
+        *own,
+        *theirs,
+    }:
+        raise Refusal("their iteration spaces differ")
+    move = Move(second, dict(zip(own, theirs, strict=True)))
+    factors = [{(load.buffer, move.offset(load)) for load in stage.body.find(Load)} for stage in products]
+    if not set.intersection(*factors) or len({move.renamed(stage, stage.reduce) for stage in products}) > 1:
+        raise Refusal("they share no factor")
+    if any(
+        _stage_of(load).combiner or move.offset(store) != move.offset(load)
+        for store, load in _links(first, second)
+    ):
+        raise Refusal("the consumer reads elements that other blocks produce")
+    _check_overwrites(first, second, move)
+    return move
+
+
+def plan_merge(first: Summary, second: Summary, program: Function) -> Move:
+    _check_limits(first, second)
     if second.contracts:
         raise Refusal("a contraction would compute its operand many times over")
     if first.contracts and not second.is_pointwise:

@@ -19,6 +19,8 @@ from stepwell.dialects.scalar.ops import Check
 
 @op("loop.kernel", *SIGNATURE, effect=Effect.WRITE)
 class Kernel(Function):
+    settled: tuple[int, ...] = ()
+    """The buffers, by position, that no kernel of the program writes."""
     schedule: Schedule | None = None
 
     def verify(self) -> None:

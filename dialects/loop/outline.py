@@ -6,9 +6,9 @@ from stepwell.dialects.core.index import Index, Symbol, substitute
 from stepwell.dialects.core.ir import Block, Builder, Op, Value, substituted, symbols_in
 from stepwell.dialects.core.printer import print_op
 from stepwell.dialects.core.text import Module
-from stepwell.dialects.host.ops import Launch, Program
+from stepwell.dialects.host.ops import Launch, Program, storage_of
 from stepwell.dialects.loop.analysis import reusing_contractions
-from stepwell.dialects.loop.ops import Access, Kernel, Nest, Stage, stages_of
+from stepwell.dialects.loop.ops import Access, Kernel, Nest, Stage, Store, stages_of
 from stepwell.dialects.scalar.ops import Apply
 
 _TOO_COMMON_TO_NAME = frozenset(
@@ -19,6 +19,9 @@ _TOO_COMMON_TO_NAME = frozenset(
 def outline_kernels(module: Module) -> None:
     kernels: dict[str, Kernel] = {}
     for program in module.find(Program):
+        settled = set(program.body.arguments) - {
+            storage_of(store.buffer) for store in program.body.find(Store)
+        }
         for nest in program.body.find(Nest):
             ops = list(nest.body.walk())
             buffers = tuple(dict.fromkeys(op.buffer for op in ops if isinstance(op, Access)))
@@ -28,6 +31,8 @@ def outline_kernels(module: Module) -> None:
             if text not in kernels:
                 kernel.label = f"{_description(kernel)}_{hashlib.sha256(text.encode()).hexdigest()[:8]}"
                 kernels[text] = module.insert(kernel, program)
+                kernel.settled = tuple(range(len(buffers)))
+            kernels[text].settled = tuple(n for n in kernels[text].settled if buffers[n] in settled)
             Builder.ahead_of(nest).insert(Launch(kernels[text].label, buffers, sizes))
             nest.erase()
 

@@ -3,12 +3,14 @@
 from stepwell.dialects.core.passes import Pass, PassManager, on_each
 from stepwell.dialects.core.text import Module
 from stepwell.dialects.host.ops import Program
-from stepwell.dialects.loop.fusion import fuse_producers, fuse_siblings
+from stepwell.dialects.loop.axes import merge_axes
+from stepwell.dialects.loop.fusion import fuse_producers, fuse_products, fuse_siblings
 from stepwell.dialects.loop.online import rescale_sums
-from stepwell.dialects.loop.ops import Nest, Stage
+from stepwell.dialects.loop.ops import Stage
 from stepwell.dialects.loop.outline import outline_kernels
-from stepwell.dialects.loop.simplify import merge_axes, remove_dead_stores
+from stepwell.dialects.loop.simplify import remove_dead_stores
 from stepwell.dialects.loop.splitting import split_reductions
+from stepwell.dialects.loop.strides import choose_strides, repack_factors
 from stepwell.dialects.scalar.passes import clean_up
 
 PASSES = PassManager[Module](
@@ -16,7 +18,8 @@ PASSES = PassManager[Module](
     [
         Pass("fuse-producers", on_each(Program, fuse_producers)),
         Pass("remove-dead-stores", on_each(Program, remove_dead_stores), after=("fuse-producers",)),
-        Pass("merge-axes", on_each(Nest, merge_axes), after=("remove-dead-stores",)),
+        Pass("choose-strides", on_each(Program, choose_strides), after=("remove-dead-stores",)),
+        Pass("merge-axes", on_each(Program, merge_axes), after=("choose-strides",)),
         Pass("fuse-siblings", on_each(Program, fuse_siblings), after=("merge-axes",)),
         Pass("split-reductions", on_each(Program, split_reductions), after=("merge-axes",)),
         Pass("outline-kernels", outline_kernels, after=("fuse-siblings", "split-reductions"), required=True),
@@ -26,3 +29,13 @@ PASSES = PassManager[Module](
         Pass("rescale-sums", rescale_sums, after=("simplify-bodies", "split-reductions")),
     ],
 )
+
+GPU_ONLY = [
+    # A CPU packs factors as it goes, and has no registers for several products at once.
+    Pass[Module](
+        "fuse-products", on_each(Program, fuse_products), ("fuse-producers",), ("remove-dead-stores",)
+    ),
+    Pass[Module](
+        "repack-factors", on_each(Program, repack_factors), ("remove-dead-stores",), ("choose-strides",)
+    ),
+]

@@ -23,6 +23,8 @@ class Schedule:
     warps: int = 1
     stages: int = 1
     """GPU: how many tiles of an operand may be in flight."""
+    occupancy: int = 1
+    """GPU: how many blocks should fit on a multiprocessor, which limits their registers and shared memory."""
     resident_blocks: int | None = None
     """GPU: if set, at most this many blocks start, and each works through several places of the grid."""
 

@@ -55,6 +55,8 @@ class Kernel(Function):
     """Runs its body once for each point of the grid, in any order."""
 
     grid: tuple[Declared, ...] = ()
+    settled: tuple[int, ...] = ()
+    """The buffers, by position, that no kernel of the program writes."""
     schedule: Schedule = field(kw_only=True)
 
     def verify(self) -> None:

@@ -48,6 +48,12 @@ def reused_operands(op: Op) -> list[Value]:
     return op.operands[:3] if isinstance(op, Matmul | Convolution | Attention) else []
 
 
+def _narrows_a_contraction(op: Op, expression: _Expression) -> bool:
+    """Such a value can always join the contraction's kernel, and then the wide one is never stored."""
+    narrows = isinstance(op, Cast) and op.dtype.bytes < op.x.dtype.bytes
+    return narrows and any(source.op and reused_operands(source.op) for source in expression.sources)
+
+
 def values_to_store(func: Func) -> set[Value]:
     def size(value: Value) -> int:
         return func.hint(value.tensor.numel)
@@ -84,6 +90,7 @@ def values_to_store(func: Func) -> set[Value]:
         repeatable = expression.cost <= _WORTH_REPEATING and traffic <= size(value) * value.dtype.bytes
         worth_storing = (
             value in wanted
+            or _narrows_a_contraction(op, expression)
             or expression.cost > _LONGEST_EXPRESSION
             or (reads.get(value, 0) > 1 and not repeatable)
             or (len(value.users) > 1 and any(isinstance(user, Materialize) for user in value.users))

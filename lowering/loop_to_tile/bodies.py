@@ -6,7 +6,7 @@ from stepwell.dialects.core.index import Bound, Index, Mask, Symbol, fresh_symbo
 from stepwell.dialects.core.ir import Op, Value, substituted, symbols_in
 from stepwell.dialects.core.types import Tile
 from stepwell.dialects.loop import ops as loop
-from stepwell.dialects.loop.analysis import axes_behind, cone
+from stepwell.dialects.loop.analysis import axes_behind, cone, unused_binds
 from stepwell.dialects.scalar.ops import Bind, Check, IndexValue, Masked
 from stepwell.dialects.tile import ops as tile
 from stepwell.lowering.loop_to_tile.scope import Scope
@@ -30,7 +30,7 @@ class BodyEmitter:
         values = dict(self.buffers)
         open_axes = [axis for axis in stage.declared if axis in scope.origins]
         symbols = {axis: scope.position(axis) for axis in open_axes}
-        for op in cone(stage, roots):
+        for op in cone(stage, [*roots, *unused_binds(stage)]):
             if isinstance(op, loop.Store | Check):
                 continue
             key = scope.key(op, open_axes)

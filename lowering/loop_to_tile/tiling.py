@@ -41,6 +41,15 @@ def tile_kernel(kernel: loop.Kernel) -> tile.Kernel:
     return _Tiler(kernel).run()
 
 
+def _is_online(group: list[loop.Stage]) -> bool:
+    return group[-1].maximum is group[0].result
+
+
+def _combine(stage: loop.Stage, scope: Scope, total: Value, term: Value) -> Value:
+    assert stage.combiner is not None
+    return scope.b.apply(stage.combiner.value, total, term)
+
+
 class _Tiler:
     def __init__(self, kernel: loop.Kernel) -> None:
         assert kernel.schedule is not None
@@ -84,6 +93,7 @@ class _Tiler:
             kernel.sizes,
             kernel.size_hints,
             tuple(grid.values()),
+            kernel.settled,
             schedule=self.schedule,
         )
 
@@ -187,8 +197,8 @@ class _Tiler:
         if along:
             running = scope.b.emit(tile.Scan(stage.combiner, x, along[0]))
             x = scope.b.emit(tile.Reduce(stage.combiner, x, along))
-        scope.known[scope.key(stage, stage.kept)] = scope.b.apply(stage.combiner.value, total, running)
-        return scope.b.apply(stage.combiner.value, total, x)
+        scope.known[scope.key(stage, stage.kept)] = _combine(stage, scope, total, running)
+        return _combine(stage, scope, total, x)
 
     def result(self, stage: loop.Stage, scope: Scope) -> Value:
         if (key := scope.key(stage, stage.kept)) not in scope.known:
@@ -201,18 +211,25 @@ class _Tiler:
         return known
 
     def group(self, stage: loop.Stage, scope: Scope) -> list[loop.Stage]:
-        """The reductions that share a loop with `stage`: a maximum, then the sums that it rescales."""
-        maximum = stage.maximum.op if stage.maximum else stage
-        assert isinstance(maximum, loop.Stage)
-        looped = any(self.tile_count(axis, axis.size) != 1 for axis in stage.reduce)
-        if not looped or scope.key(maximum, maximum.kept) in scope.known:
+        """The reductions that share a loop with `stage`: a maximum and the sums it rescales, or peers."""
+        if all(self.tile_count(axis, axis.size) == 1 for axis in stage.reduce):
             return [stage]
-        sums = (
-            s
-            for s in self.stages
-            if s.maximum is maximum.result and all(a in scope.origins for a in s.parallel)
-        )
-        return [maximum, *sums]
+        ready = [
+            other
+            for other in self.stages
+            if other.reduce == stage.reduce
+            and all(axis in scope.origins for axis in other.parallel)
+            and scope.key(other, other.kept) not in scope.known
+        ]
+        for maximum in ready:
+            online = [maximum, *(other for other in ready if other.maximum is maximum.result)]
+            if online[1:] and stage in online:
+                return online
+
+        def needs(stage: loop.Stage) -> object:
+            return set(stage.parallel), stage.mask, [s for s in stages_behind(stage.body) if s.reduce]
+
+        return [other for other in ready if needs(other) == needs(stage)]
 
     def start(self, stage: loop.Stage, scope: Scope, deferred: Sequence[Symbol] = ()) -> Value:
         assert stage.combiner is not None
@@ -226,7 +243,7 @@ class _Tiler:
 
         def starts(scope: Scope) -> Carried:
             # Its sums need the running maximum at every step, so it cannot be put off.
-            return [self.start(s, scope, () if s is first and group[1:] else deferred) for s in group]
+            return [self.start(s, scope, () if s is first and _is_online(group) else deferred) for s in group]
 
         def open_axes(scope: Scope, axes: Sequence[Symbol], carried: Carried) -> Carried:
             if not axes:
@@ -237,13 +254,18 @@ class _Tiler:
                 return open_axes(inner, axes[1:], held)
 
             def partial_sum(inner: Scope, n: Index, held: Carried) -> Carried:
-                assert first.combiner is not None
-                (part,) = self.tiles(
+                parts = self.tiles(
                     inner, axis, n * block, minimum(block, length - n * block), starts(inner), rest, group
                 )
-                return [inner.b.apply(first.combiner.value, held[0], part)]
+                return [
+                    _combine(stage, inner, *pair) for stage, *pair in zip(group, held, parts, strict=True)
+                ]
 
-            if block == self.tile(axis) or group[1:] or highest(length) <= block or first.initial is not None:
+            if (
+                block == self.tile(axis)
+                or highest(length) <= block
+                or any(s.initial is not None for s in group)
+            ):
                 return self.tiles(scope, axis, 0, length, carried, rest, group)
             self.reduce_ahead(scope, axis, group)
             return self.repeat(scope, f"{axis}_part", ceil_div(length, block), carried, partial_sum)
@@ -274,8 +296,10 @@ class _Tiler:
         first, b = group[0], scope.b
         positions = {axis: scope.position(axis) for axis in first.declared}
         mask = needed(substituted(first.mask, positions) + scope.edges(first.reduce))
-        if not group[1:]:
-            return [self.add_terms(first, scope, carried[0], mask)]
+        if not _is_online(group):
+            return [
+                self.add_terms(stage, scope, total, mask) for stage, total in zip(group, carried, strict=True)
+            ]
         # Scores that are -inf where the mask fails give weights of zero, so the sums need no mask.
         (scores,) = (op.stage for op in first.body if isinstance(op, loop.Read))
         masked = self.bodies.masked(self.result(scores, scope), mask, -math.inf, scope)
@@ -299,7 +323,7 @@ class _Tiler:
         x = self.bodies.spread(self.bodies.value(stage, stage.value, scope), over, scope)
         if not zeroed_by:
             x = self.bodies.masked(x, mask, stage.combiner.identity(x.dtype), scope)
-        return scope.b.apply(stage.combiner.value, total, self.fold(stage, x, total.axes, scope))
+        return _combine(stage, scope, total, self.fold(stage, x, total.axes, scope))
 
     def factor(
         self, contraction: Contraction, factor: Factor, scope: Scope, zeroed_by: loop.Stage | None

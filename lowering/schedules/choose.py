@@ -38,11 +38,19 @@ def _check(kernel: Kernel, schedule: Schedule, shape: KernelShape) -> None:
     kernel.require(
         set(schedule.grid) <= set(names(shape.free)), "an axis that is combined cannot be on the grid"
     )
-    kernel.require(all(extent > 0 for extent in schedule.tile.values()), "tiles must be positive")
+    kernel.require(
+        min(
+            *schedule.tile.values(),
+            *schedule.lanes.values(),
+            schedule.stages,
+            schedule.occupancy,
+            1 if schedule.resident_blocks is None else schedule.resident_blocks,
+        )
+        > 0,
+        "a schedule's numbers must be positive",
+    )
     whole_tiles = all(
         block > 0 and block % schedule.extent(axis) == 0 for axis, block in schedule.block.items()
     )
     kernel.require(whole_tiles, "a block must be a whole number of tiles")
-    kernel.require(
-        schedule.warps in (1, 2, 4, 8, 16) and schedule.stages > 0, "warps must be 1, 2, 4, 8 or 16"
-    )
+    kernel.require(schedule.warps in (1, 2, 4, 8, 16), "warps must be 1, 2, 4, 8 or 16")

@@ -7,6 +7,7 @@ from stepwell.lowering.schedules.shape import (
     Product,
     Tiles,
     by_name,
+    is_chain,
     names,
     power_of_two_at_least,
     round_up,
@@ -23,7 +24,7 @@ WIDEST_WHOLE_AXIS = 128
 def schedule_for_cpu(shape: KernelShape, cpu: Cpu) -> Schedule:
     lanes = cpu.vector_bytes // max(shape.element_bytes if shape.combining else 4, 4)
     found = shape.products()
-    if found and len(found[1]) > 1:
+    if found and is_chain(found[1]):
         vectors, tiles = _chained_products(shape, *found, lanes)
     elif found and shape.size[found[0]] >= 4:
         vectors, tiles = _one_product(shape, found[0], found[1][0], lanes, cpu)
@@ -35,7 +36,7 @@ def schedule_for_cpu(shape: KernelShape, cpu: Cpu) -> Schedule:
         if (a not in shape.colliding and tiles.get(a, 1) < shape.size[a])
         or (a in shape.rows and a not in shape.colliding)
     ]
-    if found and len(found[1]) == 1 and shape.size[found[0]] >= 4:
+    if found and not is_chain(found[1]) and shape.size[found[0]] >= 4:
         # Rows go innermost and in bulk, so that one packed panel of columns serves many of them.
         grid = sorted(shared_out, key=lambda axis: (axis is found[0], axis in vectors))
         row_blocks = -(-shape.size[found[0]] // 512)

@@ -12,6 +12,7 @@ from stepwell.lowering.schedules.shape import (
     Product,
     Tiles,
     by_name,
+    is_chain,
     names,
     power_of_two_at_least,
     round_up,
@@ -19,6 +20,8 @@ from stepwell.lowering.schedules.shape import (
 
 # Points in a tile: one that gives each of 128 threads a 16-byte access, one in a loop, and the largest.
 SMALL_TILE, LOOPED_TILE, LARGEST_TILE = 1024, 8192, 24576
+SMALL_SIDES = 128
+"""Up to these rows plus columns, a pipeline leaves room for the next kernel to start beside it."""
 
 
 def schedule_for_gpu(shape: KernelShape, target: str, gpu: Gpu) -> Schedule:
@@ -52,7 +55,7 @@ def _on_tensor_cores(
     shape: KernelShape, rows: Symbol, products: list[Product], target: str, gpu: Gpu
 ) -> Schedule:
     tiles = {product.depth: min(round_up(shape.size[product.depth], 16), 64) for product in products}
-    if len(products) > 1:
+    if is_chain(products):
         # Small blocks share a multiprocessor, so one multiplies while another works between its products.
         for product in products:
             size = round_up(shape.size[product.depth], 16)
@@ -63,11 +66,11 @@ def _on_tensor_cores(
         return Schedule(
             target, _grid(shape, rows, products), by_name(tiles), rows=rows.name, warps=WARPGROUP, stages=2
         )
-    (product,) = products
-    options = itertools.product((WGMMA_ROWS, 2 * WGMMA_ROWS), (16, 32, 48, 64, 96, 128, 192, 256))
+    widths = [width for width in (16, 32, 48, 64, 80, 96, 128, 160, 192, 256) if width * len(products) <= 256]
+    options = itertools.product((WGMMA_ROWS, 2 * WGMMA_ROWS), widths)
     tiles = min(
-        (tiles | {rows: height, product.columns: width} for height, width in options),
-        key=lambda tiles: _cycles(shape, rows, product, tiles, gpu),
+        (tiles | {rows: height, products[0].columns: width} for height, width in options),
+        key=lambda tiles: _cycles(shape, rows, products, tiles, gpu),
     )
     return Schedule(
         target,
@@ -76,15 +79,17 @@ def _on_tensor_cores(
         rows=rows.name,
         warps=WARPGROUP * tiles[rows] // WGMMA_ROWS,
         stages=8,
+        occupancy=2 if tiles[rows] + tiles[products[0].columns] * len(products) <= SMALL_SIDES else 1,
         resident_blocks=gpu.multiprocessors,
     )
 
 
-def _cycles(shape: KernelShape, rows: Symbol, product: Product, tiles: Tiles, gpu: Gpu) -> float:
-    """A rough time for one product, in clock cycles of a multiprocessor."""
-    height, width, depth = tiles[rows], tiles[product.columns], tiles[product.depth]
+def _cycles(shape: KernelShape, rows: Symbol, products: list[Product], tiles: Tiles, gpu: Gpu) -> float:
+    """A rough time for products that share a factor, in clock cycles of a multiprocessor."""
+    product = products[0]
+    height, width, depth = tiles[rows], tiles[product.columns] * len(products), tiles[product.depth]
     multiply = height * width * depth / 2048
-    read_shared = (WGMMA_ROWS + width) * depth * 2 * (height // WGMMA_ROWS) / 128
+    read_shared = (WGMMA_ROWS * len(products) + width) * depth * 2 * (height // WGMMA_ROWS) / 128
     fetch = (min(height, shape.size[rows]) + width) * depth * 2 / 56
     steps = shape.tile_count(product.contraction.stage.reduce, tiles)
     epilogue_ops = sum(len(list(stage.body)) for stage in shape.stages if not stage.reduce)
@@ -101,8 +106,10 @@ def _on_cuda_cores(
     depth = 32 if shape.element_bytes <= 4 else 16
     tiles = {product.depth: min(round_up(shape.size[product.depth], 16), depth) for product in products}
     tiles |= {product.columns: 32 for product in products}
-    sides = [(32, 32), (64, 32), (64, 64), (128, 64), (128, 128)][: 5 if shape.element_bytes <= 4 else 3]
-    if len(products) > 1:
+    sides = [(32, 32), (64, 32), (64, 64), (128, 64), (128, 128)][
+        : 5 if shape.element_bytes * len(products) <= 4 else 3
+    ]
+    if is_chain(products):
         sides = [(32, min(round_up(shape.size[last], 16), 128))]
     options = [tiles | {rows: height, last: width} for height, width in sides]
 
@@ -111,7 +118,7 @@ def _on_cuda_cores(
         return waves * (tiles[rows] * tiles[last] + 24 * (tiles[rows] + tiles[last]))
 
     tiles = min(options, key=cycles)
-    stages = 2 if len(products) > 1 else 3
+    stages = 2 if is_chain(products) else 3
     return Schedule(
         target, _grid(shape, rows, products), by_name(tiles), rows=rows.name, warps=8, stages=stages
     )

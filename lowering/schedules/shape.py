@@ -37,6 +37,11 @@ class Product:
     depth: Symbol
 
 
+def is_chain(products: list[Product]) -> bool:
+    """Whether the products feed each other, and do not stand side by side."""
+    return len({product.columns for product in products}) > 1
+
+
 class KernelShape:
     def __init__(self, kernel: Kernel) -> None:
         self.stages = stages_of(kernel.body)

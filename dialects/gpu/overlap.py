@@ -1,0 +1,101 @@
+"""Passes that keep a pipeline's warps from waiting on work that they have only just started."""
+
+from stepwell.dialects.core.index import Bound, Index, Mask, Symbol, fresh_symbol, needed
+from stepwell.dialects.core.ir import Builder, Yield, yielded
+from stepwell.dialects.gpu import ops as gpu
+from stepwell.dialects.tile.layout import WARP
+from stepwell.dialects.tile.ops import For, Kernel, Load, Shared
+
+_BOOKKEEPING = (gpu.Accumulator, gpu.Count, gpu.Slot, gpu.Wait, gpu.WgmmaResult, gpu.Arrive, Yield)
+
+
+def overlap_products(kernel: Kernel) -> None:
+    """In a loop that only multiplies, start each step's products before waiting for those of the last."""
+    for loop in kernel.body.find(For):
+        products = [op for op in loop.body if not isinstance(op, _BOOKKEEPING)]
+        starts, results = loop.body.find(gpu.Accumulator), loop.body.find(gpu.WgmmaResult)
+        only_accumulates = (
+            products
+            and all(isinstance(op, gpu.Wgmma) and isinstance(op.a.type, Shared) for op in products)
+            and [start.x for start in starts] == loop.body.arguments
+            and tuple(result.result for result in results) == yielded(loop.body)
+        )
+        has_spare_slots = all(count.symbol.limit != 2 for count in loop.body.find(gpu.Count))
+        if only_accumulates and has_spare_slots and loop.body.find(gpu.Arrive):
+            _carry_pending(loop, starts, results)
+            _free_slots_a_step_later(loop, len(products), kernel.names)
+
+
+def _carry_pending(loop: For, starts: list[gpu.Accumulator], results: list[gpu.WgmmaResult]) -> None:
+    loop.update(initial=tuple(Builder.ahead_of(loop).emit(gpu.Accumulator(x)) for x in loop.initial))
+    after = Builder.after(loop)
+    for start, result, final in zip(starts, results, loop.results, strict=True):
+        start.x.type = final.type = start.result.type
+        start.replace_with(start.x)
+        result.replace_with(result.accumulator)
+        users, finished = list(final.users), after.emit(gpu.WgmmaResult(final))
+        for user in users:
+            user.replace_operand(final, finished)
+
+
+def _free_slots_a_step_later(loop: For, in_flight: int, names: set[str]) -> None:
+    def previous(turn: Symbol) -> Index:
+        return (turn - 1) % (turn.size // 2)
+
+    assert loop.body.last is not None
+    end, after = Builder.ahead_of(loop.body.last), Builder.after(next(iter(loop.results[-1].users)))
+    end.insert(gpu.WgmmaWait(in_flight))
+    not_first: Mask = (Bound(loop.counter - 1, loop.counter.size),)
+    for release in loop.body.find(gpu.Arrive):
+        (count,) = (count for count in loop.body.find(gpu.Count) if count.symbol in release.symbols)
+        end.insert(release).update(index=previous(count.symbol), mask=not_first)
+        last = after.insert(gpu.Count(count.counter, fresh_symbol("turn", count.symbol.limit, names), step=0))
+        after.insert(
+            gpu.Arrive(release.barriers, previous(last.symbol), needed([Bound(0, loop.counter.size)]))
+        )
+
+
+def copy_asynchronously(kernel: Kernel) -> None:
+    """Runs that a producer only moves need not stop in its registers, so it can run several slots ahead."""
+    for arrive in kernel.body.find(gpu.Arrive):
+        fence, barriers = arrive.previous, arrive.barriers.defined_by(gpu.MBarriers)
+        if not isinstance(fence, gpu.Fence) or barriers is None:
+            continue
+        writes: list[gpu.Write] = []
+        while isinstance(write := (writes[-1] if writes else fence).previous, gpu.Write):
+            writes.append(write)
+        if not (converted := sum(map(_make_asynchronous, writes))):
+            continue
+        Builder.ahead_of(fence).insert(gpu.ArriveAfterCopies(arrive.barriers, arrive.index))
+        barriers.arrivals += WARP * gpu.warps_running(arrive)
+        if converted == len(writes):
+            barriers.arrivals -= gpu.warps_running(arrive)
+            fence.erase()
+            arrive.erase()
+        for wait in barriers.result.users:
+            if isinstance(wait, gpu.Wait):
+                Builder.after(wait).insert(gpu.Fence())
+
+
+def _make_asynchronous(write: gpu.Write) -> bool:
+    load = write.x.defined_by(Load)
+    if not load or (load.along, load.run) != (write.along, write.run) or load.run * write.x.dtype.bytes < 4:
+        return False
+    assert isinstance(write.row, Symbol)
+    assert isinstance(write.column, Symbol)
+    Builder.ahead_of(write).insert(
+        gpu.CopyAsync(
+            load.buffer,
+            load.offset,
+            write.matrix,
+            write.row,
+            write.column,
+            mask=load.bounds,
+            along=load.along,
+            run=load.run,
+        )
+    )
+    write.erase()
+    if not load.result.users:
+        load.erase()
+    return True

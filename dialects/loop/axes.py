@@ -1,0 +1,89 @@
+"""Making one axis of two that always run together. A tile can then span both."""
+
+from itertools import permutations
+
+from stepwell.dialects.core.index import (
+    Index,
+    Symbol,
+    calls_in,
+    fresh_symbol,
+    product,
+    recombine,
+    substitute,
+    symbols_of,
+)
+from stepwell.dialects.core.ir import Value, symbols_in
+from stepwell.dialects.host.ops import Program
+from stepwell.dialects.loop.analysis import reusing_contractions, symbols_used
+from stepwell.dialects.loop.ops import Access, Nest, Read, Stage, stages_of
+
+FILLS_TILES = 256
+"""An axis this long wastes little of a contraction's tiles."""
+FILLS_RUNS = 64
+"""An axis this long wastes little of a streaming kernel's wide accesses."""
+
+
+def merge_axes(program: Program) -> None:
+    for nest in program.body.find(Nest):
+        while _merge_a_pair(nest, program, may_divide=False) or _merge_a_pair(nest, program, may_divide=True):
+            pass
+
+
+def _merge_a_pair(nest: Nest, program: Program, may_divide: bool) -> bool:
+    stages = stages_of(nest.body)
+    axes = list(dict.fromkeys(axis for stage in stages for axis in stage.declared))
+    groups = [group for stage in stages for group in (stage.parallel, stage.reduce, (stage.scan,))]
+    pairs = [
+        (a, b) for a, b in permutations(axes, 2) if all((a in group) == (b in group) for group in groups)
+    ]
+    ops = list(nest.body.walk())
+    offsets = {op: op.offset for op in ops if isinstance(op, Access)} if pairs else {}
+    for outer, inner in reversed(pairs):
+        merged = fresh_symbol(
+            "m", outer.size * inner.size, {symbol.name for op in ops for symbol in op.declared}
+        )
+        parts: dict[Symbol, Index] = {outer: merged // inner.size, inner: merged % inner.size}
+        dividing = [
+            access
+            for access, offset in offsets.items()
+            if any(merged in symbols_of(call) for call in calls_in(recombine(substitute(offset, parts))))
+        ]
+        in_values = (op for op in ops if not isinstance(op, Access | Stage | Read))
+        used = {s for op in in_values for s in symbols_used(op)} | set(
+            symbols_in(tuple(op.mask for op in (*offsets, *stages)))
+        )
+        if may_divide:
+            in_order = axes.index(outer) < axes.index(inner)
+            wanted = in_order and _is_worth_dividing(stages, outer, inner, dividing, program)
+        else:
+            wanted = not dividing and not {outer, inner} & used
+        if wanted:
+            _replace(nest, outer, inner, merged, parts)
+            return True
+    return False
+
+
+def _is_worth_dividing(
+    stages: list[Stage], outer: Symbol, inner: Symbol, dividing: list[Access], program: Program
+) -> bool:
+    """Whether `inner` is so short that longer tiles pay for dividing in these accesses."""
+    length = program.hint(inner.size)
+    if contractions := reusing_contractions(stages):
+        sides = (contraction.own_axes(side) for contraction in contractions for side in (0, 1))
+        neighbours = any([outer, inner] == side[-2:] for side in sides)
+        return len(contractions) == 1 and neighbours and length < FILLS_TILES
+    points = program.hint(product(axis.size for axis in stages[-1].declared))
+    small = all(program.hint(access.buffer.tensor.numel) * FILLS_RUNS <= points for access in dividing)
+    return small and length < FILLS_RUNS and not any(stage.combiner for stage in stages)
+
+
+def _replace(nest: Nest, outer: Symbol, inner: Symbol, merged: Symbol, parts: dict[Symbol, Index]) -> None:
+    stages, values = stages_of(nest.body), dict[Value, Value]()
+    for stage in stages:
+        stage.parallel, stage.reduce = (
+            tuple(merged if axis is inner else axis for axis in axes if axis is not outer)
+            for axes in (stage.parallel, stage.reduce)
+        )
+        nest.body.insert(stage.clone(values, parts))
+    for stage in stages:
+        stage.erase()

@@ -1,0 +1,135 @@
+"""Choosing how the program's own buffers lie in memory.
+
+A contraction wants each factor in aligned runs, which for sliding windows means channels last. Other
+kernels only want their buffers to agree. So choices flow backwards, from each buffer's readers to its writer.
+"""
+
+from collections.abc import Iterator
+
+from stepwell.dialects.core.index import (
+    Index,
+    Symbol,
+    ceil_div,
+    is_multiple,
+    product,
+    stride_along,
+    symbols_of,
+)
+from stepwell.dialects.core.ir import Block, Builder, Value, symbols_in
+from stepwell.dialects.core.types import Tensor, row_major_strides
+from stepwell.dialects.host.ops import Alloc, Program
+from stepwell.dialects.loop.analysis import cone, reusing_contractions
+from stepwell.dialects.loop.ops import Access, Load, Nest, Stage, Store, stages_of
+
+SHORTEST_RUN = 16
+FACTOR_WEIGHT = 8
+"""How much more a contraction's wish counts than another kernel's."""
+WORTH_REPACKING = 1 << 27
+"""Multiplications. Below this, gathering a factor costs less than another launch."""
+REUSE_WORTH_A_COPY = 96
+
+
+def _factor_loads(nest: Nest) -> Iterator[tuple[Load, list[Symbol]]]:
+    """The loads of a product's factors, each with the axes along which it can use runs."""
+    for contraction in reusing_contractions(stages_of(nest.body)):
+        for side, factor in enumerate(contraction.factors):
+            own = contraction.own_axes(side)
+            # Several own axes are about to become one, along which nothing has a stride.
+            usable = [*contraction.stage.reduce, *(own if len(own) == 1 else ())]
+            if own and contraction.own_axes(1 - side):
+                yield from (
+                    (op, usable) for op in cone(contraction.stage, [factor.value.op]) if isinstance(op, Load)
+                )
+
+
+def _arrangements(type: Tensor, pad: bool) -> list[Tensor]:
+    """The buffer as it is, then with each dimension innermost, perhaps with rows padded to 16 bytes."""
+    chunk, rank = 16 // type.dtype.bytes, len(type.shape)
+    found = [type]
+    for padded in (False, True)[: 1 + pad]:
+        for inner in reversed(range(rank)):
+            order = [dim for dim in range(rank) if dim != inner] + [inner]
+            pitch: Index = ceil_div(type.shape[inner], chunk) * chunk if padded else type.shape[inner]
+            strides = row_major_strides([*(type.shape[dim] for dim in order[:-1]), pitch])
+            found.append(type.with_strides([strides[order.index(dim)] for dim in range(rank)]))
+    return list(dict.fromkeys(found))
+
+
+def _moves_in_runs(load: Load, usable: list[Symbol], type: Tensor, program: Program) -> bool:
+    offset, masked = type.offset(load.index), set(symbols_in(load.mask))
+    return any(
+        stride_along(offset, axis) == 1
+        and axis not in masked
+        and program.hint(axis.size) >= SHORTEST_RUN
+        and is_multiple(offset - axis, 16 // type.dtype.bytes)
+        for axis in usable
+    )
+
+
+def _leading_axis(load: Load, program: Program) -> Symbol | None:
+    """The axis along which the load's kernel would like it to be contiguous, if it has a say."""
+    stage, nest, *_ = load.ancestors()
+    assert isinstance(nest, Nest)
+    moving = [axis for axis in stage.declared if axis in symbols_of(load.offset)]
+    stores = [store for store in nest.body.find(Store) if _size(store, program) * 8 >= _size(load, program)]
+    if not stores or not moving:
+        return None
+    return next((a for a in moving for store in stores if stride_along(store.offset, a) == 1), moving[-1])
+
+
+def _size(access: Access, program: Program) -> int:
+    return program.hint(access.buffer.tensor.numel)
+
+
+def choose_strides(program: Program) -> None:
+    factors = dict(pair for nest in program.body.find(Nest) for pair in _factor_loads(nest))
+
+    def merit(type: Tensor, wishes: dict[Load, Symbol | None]) -> int:
+        return sum(
+            FACTOR_WEIGHT * _moves_in_runs(load, factors[load], type, program)
+            if load in factors
+            else axis is not None and stride_along(type.offset(load.index), axis) == 1
+            for load, axis in wishes.items()
+        )
+
+    stored = (store.buffer for store in reversed(program.body.find(Store)))
+    for buffer in dict.fromkeys(stored):
+        alloc = buffer.defined_by(Alloc)
+        if alloc and all(isinstance(user, Access) for user in buffer.users):
+            loads = [user for user in buffer.users if isinstance(user, Load)]
+            wishes = {load: None if load in factors else _leading_axis(load, program) for load in loads}
+            best_possible = sum(
+                FACTOR_WEIGHT if load in factors else a is not None for load, a in wishes.items()
+            )
+            if merit(alloc.type, wishes) < best_possible:
+                options = _arrangements(alloc.type, pad=any(load in factors for load in loads))
+                alloc.type = buffer.type = max(options, key=lambda type: merit(type, wishes))
+
+
+def repack_factors(program: Program) -> None:
+    """Copy a factor whose strides are not ours to choose, if they suit a large contraction badly."""
+    written = {store.buffer for store in program.body.find(Store)}
+    copies: dict[Value, Value] = {}
+    for nest in program.body.find(Nest):
+        for load, usable in list(_factor_loads(nest)):
+            buffer, type = load.buffer, load.buffer.tensor
+            ours = buffer.defined_by(Alloc) and all(isinstance(user, Access) for user in buffer.users)
+            work = program.hint(product(axis.size for axis in next(load.ancestors()).declared))
+            if ours or work < max(WORTH_REPACKING, REUSE_WORTH_A_COPY * _size(load, program)):
+                continue
+            current, *others = (
+                _moves_in_runs(load, usable, t, program) for t in _arrangements(type, pad=True)
+            )
+            if not current and any(others):
+                if buffer not in copies or buffer in written:
+                    copies[buffer] = _copy(buffer, Builder.ahead_of(nest))
+                load.update(buffer=copies[buffer])
+
+
+def _copy(buffer: Value, b: Builder) -> Value:
+    copy = b.emit(Alloc(buffer.tensor.contiguous()))
+    index = tuple(0 if size == 1 else Symbol(f"c{dim}", size) for dim, size in enumerate(buffer.shape))
+    body = Builder(Block())
+    body.insert(Store(copy, index, body.emit(Load(buffer, index))))
+    b.insert(Nest(Block())).body.insert(Stage(body.block, tuple(a for a in index if isinstance(a, Symbol))))
+    return copy

@@ -1,0 +1,33 @@
+import pytest
+
+from stepwell import StepwellError
+from stepwell.dialects.core.passes import Pass, PassManager
+from stepwell.lowering.pipeline import check_skippable
+
+
+def manager(**constraints):
+    return PassManager(
+        "test", [Pass(name, lambda ran, name=name: ran.append(name), **c) for name, c in constraints.items()]
+    )
+
+
+def test_constraints_come_first_and_then_the_order_of_declaration():
+    ran = []
+    manager(a={"after": ("c",)}, b={}, c={}, d={"before": ("c",)}, e={}).run(ran, {"e"}, lambda name: None)
+    assert ran == ["b", "d", "c", "a"]
+
+
+def test_a_cycle_is_named():
+    with pytest.raises(StepwellError, match="a -> b"):
+        manager(a={"after": ("b",)}, b={"after": ("a",)}).ordered()
+
+
+def test_an_unknown_neighbour_is_named():
+    with pytest.raises(StepwellError, match="no pass named ghost"):
+        manager(a={"after": ("ghost",)}).ordered()
+
+
+@pytest.mark.parametrize("name", ["place-barriers", "pipelin"])
+def test_only_optional_passes_can_be_skipped(name):
+    with pytest.raises(StepwellError, match=f"cannot skip {name}; .*pipeline"):
+        check_skippable([name])

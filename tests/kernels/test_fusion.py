@@ -1,0 +1,82 @@
+"""What shares a kernel, and what memory a program needs."""
+
+import logging
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support.lowered import TARGETS, compile_recording, device_of, run_and_check
+
+import stepwell
+from stepwell.dialects.host.ops import Alloc, Arena
+
+
+def rms_norm(x, gain):
+    return x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1e-6) * gain
+
+
+def heads_then_projection(q, k, weight):
+    return F.scaled_dot_product_attention(q, k, k).transpose(1, 2).flatten(2) @ weight
+
+
+PROGRAMS = {
+    "pointwise diamond": (lambda x: (y := x.exp()) * y.sin() + y.cos(), [(33, 70)], 1),
+    "residual and norm": (lambda x, y: F.layer_norm(x + y, (70,)), [(3, 11, 70)] * 2, 1),
+    "norm written out": (rms_norm, [(33, 70), (70,)], 1),
+    "epilogue across a reshape": (lambda x, w, r: F.silu(x @ w) + r, [(3, 11, 70), (70, 40), (3, 11, 40)], 1),
+    "epilogue with a transposition": (lambda x, w: (x @ w).t().contiguous(), [(33, 70), (70, 40)], 1),
+    "attention stores its heads side by side": (heads_then_projection, [(2, 3, 20, 16)] * 2 + [(48, 24)], 2),
+    "a norm after a product stays apart": (lambda x, w: F.layer_norm(x @ w, (40,)), [(33, 70), (70, 40)], 2),
+    "one long sum is split": (lambda x: x.sum(), [(300, 301)], 2),
+}
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_kernel_count(name, target):
+    function, shapes, launches = PROGRAMS[name]
+    torch.manual_seed(0)
+    assert run_and_check(function, [torch.rand(shape) for shape in shapes], target).launches == launches
+
+
+def test_a_refusal_has_a_reason(caplog):
+    function, shapes, _ = PROGRAMS["a norm after a product stays apart"]
+    with caplog.at_level(logging.DEBUG, "stepwell.fusion"):
+        stepwell.inspect(function, [torch.rand(shape) for shape in shapes])
+    assert "does not hold whole rows" in caplog.text
+
+
+def test_equal_layers_share_a_kernel_and_two_buffers():
+    def layers(x, weights):
+        for weight in weights:
+            x = (x @ weight).tanh()
+        return x
+
+    report = stepwell.inspect(layers, [torch.rand(32, 64), [torch.rand(64, 64) for _ in range(8)]])
+    *kernels, program = stepwell.parse(report.ir("loop"))
+    assert len(kernels) == 1
+    assert [arena.type.shape for arena in program.body.find(Arena)] == [(2 * 32 * 64 * 4,)]
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_a_static_cache_is_updated_in_place(target):
+    def step(cache, position, key, query):
+        cache.index_copy_(2, position, key)
+        position += 1
+        return F.scaled_dot_product_attention(query, cache, cache)
+
+    def arguments():
+        torch.manual_seed(0)
+        made = (
+            torch.randn(1, 2, 512, 16),
+            torch.tensor([7]),
+            torch.randn(1, 2, 1, 16),
+            torch.randn(1, 2, 1, 16),
+        )
+        return [x.to(device_of(target)) for x in made]
+
+    compiled, record = compile_recording(step, target)
+    ours, eagers = arguments(), arguments()
+    for _ in range(4):
+        torch.testing.assert_close([compiled(*ours), *ours], [step(*eagers), *eagers])
+    assert max(alloc.type.numel for alloc in stepwell.parse(record.text["loop"]).find(Alloc)) <= 32

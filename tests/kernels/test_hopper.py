@@ -1,0 +1,142 @@
+"""The Hopper path comes out of general lowerings, and is right in the emulator and on a device."""
+
+import re
+from pathlib import Path
+
+import pytest
+import torch
+import torch.nn.functional as F
+from cuda.core import Linker, LinkerOptions, ObjectCode
+from support.lowered import (
+    GPU_TARGETS,
+    TARGETS,
+    assert_as_accurate_as_eager,
+    device_of,
+    lower_text,
+    run_and_check,
+)
+
+import stepwell
+from stepwell.backends.compiler import compile_module
+from stepwell.backends.cuda import toolchain
+from stepwell.dialects.gpu.passes import PASSES
+from stepwell.lowering.settings import Settings
+
+CHAINED = (Path(__file__).parent / "chained_products.sw").read_text()
+
+
+def halves(*shapes, dtype=torch.float16):
+    torch.manual_seed(0)
+    return [(torch.randn(shape) / shape[-1] ** 0.25).to(dtype) for shape in shapes]
+
+
+def block(x, gain, shift, weight, bias):
+    hidden = F.gelu(F.linear(F.layer_norm(x, x.shape[-1:], gain, shift), weight, bias))
+    q, k, v = hidden.unflatten(-1, (3, 3, 40)).permute(2, 0, 3, 1, 4)
+    return F.scaled_dot_product_attention(q, k, v, is_causal=True)
+
+
+def block_inputs(dtype=torch.float16):
+    return halves((2, 150, 104), (104,), (104,), (360, 104), (360,), dtype=dtype)
+
+
+def assembler_log(ptx):
+    options = LinkerOptions(arch="sm_90a", ptxas_options=["-v"], no_cache=True)
+    linker = Linker(ObjectCode.from_ptx(ptx.encode()), options=options)
+    linker.link("cubin")
+    return linker.get_info_log()
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32])
+def test_a_ragged_block_is_three_kernels(target, dtype):
+    assert run_and_check(block, block_inputs(dtype), target).launches == 3
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_the_block_uses_wgmma_and_tma_and_assembles(dynamic):
+    arguments = block_inputs()
+    if dynamic:
+        torch._dynamo.mark_dynamic(arguments[0], 1)
+    norm, linear, attention = run_and_check(block, arguments, "emulator", dynamic=None).code["ptx"]
+    for ptx in (linear, attention):
+        assert "wgmma.mma_async" in ptx
+        assert "cp.async.bulk.tensor" in ptx
+    assert "ld.global.v" in norm
+    for ptx in (norm, linear, attention):
+        assert toolchain.assemble(ptx, (9, 0)).startswith(b"\x7fELF")
+        log = assembler_log(ptx)
+        assert "Potential Performance Loss" not in log
+        assert " 0 bytes spill stores" in log
+
+
+@pytest.mark.parametrize("target", GPU_TARGETS[:2])
+@pytest.mark.parametrize(
+    "skipped", [name for name, each in PASSES.passes.items() if not each.required] + ["rescale-sums"]
+)
+def test_results_do_not_depend_on_any_optional_pass(target, skipped):
+    record = run_and_check(block, block_inputs(), target, skip=[skipped])
+    assert ("gpu.role" in record.text["gpu"]) == (skipped != "pipeline")
+
+
+def test_loop_text_alone_reproduces_the_ptx():
+    report = stepwell.inspect(block, block_inputs())
+    _, again = lower_text(report.ir("loop"))
+    assert len(again.code["ptx"]) == 3
+    assert all(ptx in report.ir("ptx") for ptx in again.code["ptx"])
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize(
+    "geometry", [{"padding": 2}, {"padding": 3, "stride": 2, "dilation": 2, "groups": 2}]
+)
+def test_a_padded_conv1d_is_one_wgmma_kernel(target, geometry):
+    arguments = halves((2, 48, 101), (40, 48 // geometry.get("groups", 1), 5), (40,))
+    record = run_and_check(lambda x, w, b: F.conv1d(x, w, b, **geometry).relu(), arguments, target)
+    assert record.launches == 1
+    if target in ("emulator", "sm_90"):
+        assert "wgmma.mma_async" in record.code["ptx"][0]
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_chained_products_written_by_hand_are_one_wgmma_kernel(target):
+    run = compile_module(stepwell.parse(CHAINED), Settings(target, device_of(target)))
+    for rows in (150, 1):
+        arguments = [x.to(device_of(target)) for x in halves((rows, 72), (72, 200), (200, 40))]
+        (got,), _ = run([rows], arguments)
+        assert_as_accurate_as_eager(got, lambda a, b, c: (a @ b).relu() @ c, arguments)
+    module, record = lower_text(CHAINED)
+    assert str(module).count("gpu.wgmma %") == 2
+    assert len(record.code["ptx"]) == 1
+
+
+@pytest.mark.parametrize("target", GPU_TARGETS)
+def test_what_tma_cannot_address_still_feeds_the_tensor_cores(target):
+    record = run_and_check(torch.mm, halves((150, 203), (203, 131)), target)
+    assert "gpu.tma" not in record.text["gpu"]
+    assert ("gpu.wgmma" in record.text["gpu"]) == (target != "sm_80")
+
+
+@pytest.mark.parametrize("target", GPU_TARGETS)
+def test_blocks_that_stay_resident_cover_the_whole_grid(target):
+    record = run_and_check(torch.bmm, halves((140, 70, 136), (140, 136, 24)), target)
+    assert ("tile.for visit" in record.text["gpu"]) == (target != "sm_80")
+
+
+def test_nothing_below_the_graph_dialect_is_named_for_a_graph_op():
+    root = Path(__file__).parents[2]
+    below = [
+        "dialects/loop",
+        "dialects/tile",
+        "dialects/gpu",
+        "lowering/loop_to_tile",
+        "lowering/schedules",
+        "backends",
+    ]
+    sources = [path for folder in below for path in (root / folder).rglob("*.py")]
+    assert len(sources) > 40
+    assert [
+        path
+        for path in sources
+        if re.search("matmul|gemm|convolution|conv[123]d|attention", path.read_text(), re.I)
+    ] == []
