@@ -1,0 +1,91 @@
+"""The property tests can fail: the check sees each kind of mistake, and the strategy draws every op."""
+
+import math
+from dataclasses import replace
+
+import pytest
+import torch
+from hypothesis import Phase, find, settings
+from hypothesis import strategies as st
+
+from stepwell.accuracy import Accuracy
+from stepwell.dialects.gpu.passes import PASSES as GPU_PASSES
+from stepwell.dialects.graph.passes import PASSES as GRAPH_PASSES
+from stepwell.dialects.scalar.ops import Apply
+from stepwell.dialects.tile.vectors import PASSES as CPU_PASSES
+from stepwell.testing.drafts import Draft
+from stepwell.testing.expectations import Expectation
+from stepwell.testing.levels import WrongStep, check_levels
+from stepwell.testing.operations import FAMILIES
+from stepwell.testing.programs import DTYPES, Input, Program, name_of
+
+PROGRAM = Program(
+    (Input((5, 7), torch.float32, values="fine"), Input((5, 7), torch.int32)),
+    ("v0 = x0 * x0.flip(0)", "v1 = x1.add_(1)"),
+    ("v0", "v1"),
+)
+
+
+def break_pass(monkeypatch, manager, then):
+    """Makes the last pass of a level call `then` on the module, and gives the name of that step."""
+    last = manager.ordered()[-1]
+    broken = replace(last, run=lambda module: (last.run(module), then(module)))
+    monkeypatch.setitem(manager.passes, last.name, broken)
+    return f"{manager.level}/{last.name}"
+
+
+@pytest.mark.parametrize("manager", [GRAPH_PASSES, CPU_PASSES, GPU_PASSES], ids=lambda manager: manager.level)
+def test_a_wrong_pass_is_named(monkeypatch, manager):
+    def subtract(module):
+        for op in module.find(Apply):
+            op.function = "sub" if op.function == "add" else op.function
+
+    step = break_pass(monkeypatch, manager, subtract)
+    with pytest.raises(WrongStep, match="x1 differs from eager's in 35 of 35 elements") as raised:
+        check_levels(PROGRAM)
+    assert raised.value.step == step
+
+
+def test_a_crash_is_placed(monkeypatch):
+    break_pass(monkeypatch, CPU_PASSES, lambda module: 1 / 0)
+    with pytest.raises(WrongStep, match=r"the step after cpu/[\w-]+: ZeroDivisionError"):
+        check_levels(PROGRAM)
+
+
+@pytest.mark.parametrize(
+    ("name", "spoil", "message"),
+    [
+        ("v0", lambda x: x.double(), "v0 is torch.float64"),
+        ("v0", lambda x: x.mT.contiguous().mT, "v0 has the strides"),
+        ("v0", lambda x: x * (1 + 1e-5), "v0 has an error of"),
+        ("v0", lambda x: x.index_fill(0, torch.tensor(1), math.nan), "v0 has NaN or inf in other places"),
+        ("x0", lambda x: x + 1, "x0 has an error of"),
+        ("v1", lambda x: x.clone(), "share memory"),
+    ],
+)
+def test_each_kind_of_difference_is_seen(name, spoil, message):
+    expectation, results = Expectation(PROGRAM, "cpu"), PROGRAM.run()
+    assert not list(expectation.differences(results))
+    (difference,) = expectation.differences(results | {name: spoil(results[name])})
+    assert message in difference
+
+
+def test_the_accuracy_rule_allows_twice_eagers_error_and_no_more():
+    exact = torch.ones(3, dtype=torch.float64)
+    eager = (exact + 1e-3).float()
+    assert Accuracy.of((exact - 1.9e-3).float(), eager, exact).holds
+    assert not Accuracy.of((exact - 2.1e-3).float(), eager, exact).holds
+    assert not Accuracy.of(eager * math.inf, eager, exact).holds
+
+
+@pytest.mark.parametrize("operation", [op for family in FAMILIES.values() for op in family])
+def test_eager_accepts_each_operation(operation):
+    """A statement that eager refuses is dropped in silence, so a misspelt one would never be tested."""
+    accepted = st.composite(lambda draw: Draft(draw).extend(operation))()
+    assert find(accepted, bool, settings=settings(derandomize=True, phases=[Phase.generate]))
+
+
+def test_a_program_prints_as_python_that_builds_it():
+    program = replace(PROGRAM, dynamic=True, resize=(5, 9))
+    names = {"Program": Program, "Input": Input} | {name_of(dtype): dtype for dtype in DTYPES}
+    assert eval(repr(program), names) == program
