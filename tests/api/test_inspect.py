@@ -44,8 +44,8 @@ def test_each_level_has_its_own_text(report, level, word):
 
 @pytest.mark.parametrize("level", ["graph", "loop", "gpu"])
 def test_text_parses_back_in_a_fresh_process_without_torch(report, level):
-    script = "import stepwell, sys; print(stepwell.parse(sys.stdin.read()), end='');"
-        "assert 'torch' not in sys.modules"
+    script = "import stepwell, sys; print(stepwell.parse(sys.stdin.read()), end='')"
+    script += "; assert 'torch' not in sys.modules"
     done = subprocess.run(
         [sys.executable, "-c", script], input=report.ir(level), capture_output=True, text=True
     )
