@@ -1,0 +1,37 @@
+# Every target sets up .venv first.
+PYTHON ?= python3
+TORCH ?= torch==2.13.0
+JOBS ?= 2
+EXAMPLES ?= 100
+SEED ?= $(shell date +%s)
+
+BIN := .venv/bin
+READY := .venv/.ready
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -n $(JOBS) --dist worksteal
+
+# mypy finds a package by its folder's name, so it gets a tree of links shaped like the installed package.
+TYPED := build/typed/stepwell
+
+.PHONY: demo test lint sweep
+
+demo: $(READY)
+	$(BIN)/stepwell demo
+
+test: $(READY)
+	$(PYTEST)
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	rm -rf $(TYPED) && mkdir -p $(TYPED)
+	ln -s "$(CURDIR)"/api/* $(foreach part,dialects lowering backends frontend,"$(CURDIR)/$(part)") $(TYPED)
+	MYPYPATH=$(dir $(TYPED)) $(BIN)/mypy --strict -p stepwell
+	PYTHONPATH=$(dir $(TYPED)) $(BIN)/lint-imports
+
+sweep: $(READY)
+	STEPWELL_TEST_EXAMPLES=$(EXAMPLES) STEPWELL_TEST_SEED=$(SEED) $(PYTEST) tests/properties
+
+$(READY): pyproject.toml
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install "$(TORCH)" --editable ".[cu13,models,testing,dev]"
+	touch $@
