@@ -206,6 +206,6 @@ class Attention(TensorOp):
         if self.mask:
             scores = np.where(operands[-1], scores, -np.inf)
         if self.causal:
-            scores = np.where(np.tri(*scores.shape[-2:], dtype=bool), scores, -np.inf)
+            scores = np.where(np.tri(*scores.shape[-2:], dtype=np.bool), scores, -np.inf)
         weights, log_mass = _softmax(scores, -1, self.empty_rows_are_zero)
         return weights @ value, log_mass[..., 0]

@@ -23,7 +23,7 @@ def interpret(func: Func, sizes: Sequence[int], inputs: Sequence[Any]) -> tuple[
 
     def array(value: Value) -> Array:
         held = values[value]
-        return from_torch(held) if isinstance(held, torch.Tensor) else held  # type: ignore[no-any-return]
+        return from_torch(held) if isinstance(held, torch.Tensor) else held
 
     for op in func.body:
         results: Any = ()

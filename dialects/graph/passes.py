@@ -8,6 +8,7 @@ from stepwell.dialects.core.rewriter import merge_common_subexpressions, remove_
 from stepwell.dialects.core.text import Module
 from stepwell.dialects.graph.attention import find_masks, recognize_attention
 from stepwell.dialects.graph.canonicalize import canonicalize
+from stepwell.dialects.graph.narrowing import narrow_attention
 from stepwell.dialects.graph.ops import Func
 from stepwell.dialects.graph.positions import fold_positions
 
@@ -30,6 +31,11 @@ PASSES: PassManager[Module] = PassManager(
             "recognize_attention",
             _on_functions(remove_dead_code, recognize_attention, canonicalize),
             after=("canonicalize",),
+        ),
+        Pass(
+            "narrow_attention",
+            _on_functions(remove_dead_code, narrow_attention, canonicalize),
+            after=("recognize_attention",),
         ),
         Pass("find_masks", _on_functions(find_masks, canonicalize), after=("recognize_attention",)),
         Pass(

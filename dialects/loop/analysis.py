@@ -1,9 +1,9 @@
 """What a value depends on, and which stages are contractions."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
-from stepwell.dialects.core.index import Symbol
+from stepwell.dialects.core.index import Index, Symbol
 from stepwell.dialects.core.ir import Op, Value, symbols_in
 from stepwell.dialects.loop.ops import Access, Read, Stage
 from stepwell.dialects.scalar.functions import Combiner
@@ -51,6 +51,27 @@ def stages_behind(ops: Iterable[Op]) -> list[Stage]:
     return [stage for stage in kernel or () if isinstance(stage, Stage) and stage in found]
 
 
+def sharing_a_loop(stage: Stage, candidates: Sequence[Stage]) -> list[Stage]:
+    """Those reductions over the same axes that can run with `stage`, itself included.
+
+    They are a maximum and the sums that it rescales, or else peers that need the same earlier reductions.
+    """
+    for maximum in candidates:
+        online = [maximum, *(other for other in candidates if other.maximum is maximum.result)]
+        if online[1:] and stage in online:
+            return online
+
+    def needs(stage: Stage) -> object:
+        return (
+            set(stage.parallel),
+            stage.reduce,
+            stage.mask,
+            [s for s in stages_behind(stage.body) if s.reduce],
+        )
+
+    return [other for other in candidates if needs(other) == needs(stage)]
+
+
 @dataclass(frozen=True)
 class Factor:
     value: Value
@@ -69,6 +90,15 @@ class Contraction:
         """The axes that only one factor uses. The other is reused along them."""
         own = self.factors[side].axes - self.factors[1 - side].axes
         return [axis for axis in self.stage.parallel if axis in own]
+
+    @property
+    def is_product(self) -> bool:
+        """Whether both factors are reused, as two matrices are."""
+        return bool(self.own_axes(0) and self.own_axes(1))
+
+    def depth(self, hint: Callable[[Index], int]) -> Symbol:
+        """The reduce axis to tile: the last that is long enough to fill an instruction."""
+        return max(reversed(self.stage.reduce), key=lambda axis: min(hint(axis.size), 16))
 
     @property
     def has_reuse(self) -> bool:

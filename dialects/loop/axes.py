@@ -25,8 +25,12 @@ FILLS_RUNS = 64
 
 def merge_axes(program: Program) -> None:
     for nest in program.body.find(Nest):
-        while _merge_a_pair(nest, program, may_divide=False) or _merge_a_pair(nest, program, may_divide=True):
-            pass
+        merge_axes_of(nest, program)
+
+
+def merge_axes_of(nest: Nest, program: Program) -> None:
+    while _merge_a_pair(nest, program, may_divide=False) or _merge_a_pair(nest, program, may_divide=True):
+        pass
 
 
 def _merge_a_pair(nest: Nest, program: Program, may_divide: bool) -> bool:

@@ -24,7 +24,7 @@ MOST_BUFFERS = 48
 MOST_PRODUCTS = 3
 SMALL_PRODUCT = 1 << 21
 # A kernel that reduces whole rows and then writes them has one block for each row.
-FEW_ROWS, LONG_ROW = 128, 16384
+FEW_ROWS, LONG_ROW = 1024, 16384
 
 
 class Refusal(Exception):

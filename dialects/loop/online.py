@@ -17,7 +17,7 @@ _RATES = {"exp": math.log2(math.e), "exp2": 1.0, "exp2_flush": 1.0}
 
 def rescale_sums(body: Block) -> None:
     for stage in body.find(Stage):
-        if stage.combiner is not Combiner.ADD:
+        if stage.combiner is not Combiner.ADD or not stage.reduce:
             continue
         for maximum in stages_behind(stage.body):
             # A finite start keeps `x - maximum` from being NaN while every x so far is -inf.

@@ -9,7 +9,7 @@ from stepwell.dialects.loop.online import rescale_sums
 from stepwell.dialects.loop.ops import Stage
 from stepwell.dialects.loop.outline import outline_kernels
 from stepwell.dialects.loop.simplify import remove_dead_stores
-from stepwell.dialects.loop.splitting import split_reductions
+from stepwell.dialects.loop.splitting import split_products, split_reductions
 from stepwell.dialects.loop.strides import choose_strides, repack_factors
 from stepwell.dialects.scalar.passes import clean_up
 
@@ -21,21 +21,24 @@ PASSES = PassManager[Module](
         Pass("choose-strides", on_each(Program, choose_strides), after=("remove-dead-stores",)),
         Pass("merge-axes", on_each(Program, merge_axes), after=("choose-strides",)),
         Pass("fuse-siblings", on_each(Program, fuse_siblings), after=("merge-axes",)),
-        Pass("split-reductions", on_each(Program, split_reductions), after=("merge-axes",)),
+        Pass("rescale-sums", rescale_sums, after=("fuse-siblings",)),
+        Pass("split-reductions", on_each(Program, split_reductions), after=("rescale-sums",)),
         Pass("outline-kernels", outline_kernels, after=("fuse-siblings", "split-reductions"), required=True),
         Pass(
             "simplify-bodies", on_each(Stage, lambda stage: clean_up(stage.body)), after=("outline-kernels",)
         ),
-        Pass("rescale-sums", rescale_sums, after=("simplify-bodies", "split-reductions")),
     ],
 )
 
 GPU_ONLY = [
-    # A CPU packs factors as it goes, and has no registers for several products at once.
+    # A CPU packs factors as it goes, has no registers for several products at once, and has few cores.
     Pass[Module](
         "fuse-products", on_each(Program, fuse_products), ("fuse-producers",), ("remove-dead-stores",)
     ),
     Pass[Module](
         "repack-factors", on_each(Program, repack_factors), ("remove-dead-stores",), ("choose-strides",)
+    ),
+    Pass[Module](
+        "split-products", on_each(Program, split_products), ("split-reductions",), ("outline-kernels",)
     ),
 ]

@@ -1,67 +1,171 @@
-"""Splitting long reductions that have too few rows to fill a machine."""
+"""Splitting long reductions that have too few rows to fill a machine.
 
-from stepwell.dialects.core.index import Bound, Symbol, ceil_div, fresh_symbol, needed, product
+A new nest reduces each part, and the old one then combines the parts in a fixed order.
+"""
+
+from collections.abc import Sequence
+
+from stepwell.dialects.core.index import (
+    Bound,
+    Index,
+    Symbol,
+    ceil_div,
+    fresh_symbol,
+    needed,
+    product,
+    stride_along,
+)
 from stepwell.dialects.core.ir import Block, Builder, Value, Yield
 from stepwell.dialects.core.types import Tensor
 from stepwell.dialects.host.ops import Alloc, Program
-from stepwell.dialects.loop.analysis import reusing_contractions, stages_behind
+from stepwell.dialects.loop.analysis import (
+    as_contraction,
+    reusing_contractions,
+    sharing_a_loop,
+    stages_behind,
+)
+from stepwell.dialects.loop.axes import merge_axes_of
 from stepwell.dialects.loop.ops import Load, Nest, Read, Stage, Store, stages_of
 from stepwell.dialects.loop.simplify import remove_dead_stages
-from stepwell.dialects.scalar.ops import Bind
+from stepwell.dialects.scalar.ops import Bind, ScalarBuilder
 
-ENOUGH_ROWS = 512
-SHORTEST_PART = 8192
+ENOUGH_BLOCKS = 512
+POINTS_IN_A_PART = 8192
+ROWS_IN_A_BLOCK = 32
+"""If rows are neighbours in memory, a block must take about this many to load whole sectors."""
+ENOUGH_PRODUCT_TILES, PRODUCT_TILE = 132, 128
+PART_ALIGNMENT = 64
 
 
 def split_reductions(program: Program) -> None:
     for nest in program.body.find(Nest):
-        if reusing_contractions(stages_of(nest.body)):
+        stages = stages_of(nest.body)
+        # A lone product of a matrix and a vector is short, and another launch would cost more than it gains.
+        contractions = reusing_contractions(stages)
+        if contractions and (any(c.is_product for c in contractions) or not any(s.maximum for s in stages)):
             continue
-        for stage in stages_of(nest.body):
-            if stage.reduce and not stage.mask:
-                axis = max(stage.reduce, key=lambda axis: program.hint(axis.size))
-                rows, length = (
-                    program.hint(product(a.size for a in axes)) for axes in (stage.parallel, stage.reduce)
-                )
-                parts = min(ENOUGH_ROWS // max(rows, 1), length // SHORTEST_PART, program.hint(axis.size))
-                if parts >= 4:
-                    _split(nest, stage, axis, parts)
+        for stage in stages:
+            waiting = [other for other in stages if other.reduce == stage.reduce and not other.mask]
+            if stage.reduce and stage in waiting and stage is (group := sharing_a_loop(stage, waiting))[0]:
+                _split_if_narrow(nest, group, program)
         remove_dead_stages(nest.body)
 
 
-def _split(nest: Nest, stage: Stage, axis: Symbol, parts: int) -> None:
-    """A new nest reduces each part of `axis`, and `stage` then combines the parts in a fixed order."""
-    taken = {symbol.name for op in nest.body.walk() for symbol in op.declared}
-    length = ceil_div(axis.size, 64 * parts) * 64  # so that every part starts at an aligned address
-    part, step, each_part = (fresh_symbol("p", size, taken) for size in (parts, length, parts))
-    inside = needed([Bound(part * length + step, axis.size)])
-    sources = stages_behind(stage.body)
-    if any(axis in source.reduce for source in sources):
+def _split_if_narrow(nest: Nest, group: list[Stage], program: Program) -> None:
+    def size(axes: Sequence[Symbol]) -> int:
+        return max(program.hint(product(axis.size for axis in axes)), 1)
+
+    stage = group[0]
+    axis = max(stage.reduce, key=lambda axis: size([axis]))
+    loads = [load for source in (*stages_behind(stage.body), stage) for load in source.body.find(Load)]
+    largest = max(loads, key=lambda load: program.hint(load.buffer.tensor.numel), default=None)
+    contiguous = [a for a in stage.declared if largest and stride_along(largest.offset, a) == 1]
+    # A short contiguous axis is better reduced last, as it can then join the rows that it lies between.
+    kept = [a for a in contiguous if a in stage.reduce and a is not axis and size([a]) < 4 * ROWS_IN_A_BLOCK]
+    rows = size([*stage.parallel, *kept])
+    blocks = ceil_div(rows, ROWS_IN_A_BLOCK) if set(contiguous) & {*stage.parallel, *kept} else rows
+    assert isinstance(blocks, int)
+    points = max(size(member.declared) for member in group) // blocks
+    parts = min(ENOUGH_BLOCKS // blocks, points // POINTS_IN_A_PART, size([axis]) // PART_ALIGNMENT)
+    if parts >= 4:
+        _split(nest, group, axis, kept, parts, program)
+
+
+def split_products(program: Program) -> None:
+    """A product of few tiles can use more multiprocessors if each takes part of the depth."""
+    for nest in program.body.find(Nest):
+        group = [stage for stage in stages_of(nest.body) if stage.combiner]
+        first = as_contraction(group[0]) if group else None
+        if not first or not first.is_product or group[0].mask or sharing_a_loop(group[0], group) != group:
+            continue
+        stage, sides = first.stage, (first.own_axes(0), first.own_axes(1))
+        tiles = len(group) * program.hint(
+            product(ceil_div(product(axis.size for axis in side), PRODUCT_TILE) for side in sides)
+            * product(axis.size for axis in stage.parallel if axis not in sides[0] + sides[1])
+        )
+        # Tensor cores are through a short depth sooner than the partial sums are through memory.
+        shortest, fewest = (1024, 4) if first.factors[0].value.dtype.is_half else (64, 2)
+        axis = max(stage.reduce, key=lambda axis: program.hint(axis.size))
+        depth = program.hint(product(axis.size for axis in stage.reduce))
+        parts = min(
+            ENOUGH_PRODUCT_TILES // max(tiles, 1),
+            depth // shortest,
+            program.hint(axis.size) // PART_ALIGNMENT,
+        )
+        if parts >= fewest:
+            _split(nest, group, axis, [], parts, program)
+            remove_dead_stages(nest.body)
+
+
+def _split(
+    nest: Nest, group: list[Stage], axis: Symbol, kept: list[Symbol], parts: int, program: Program
+) -> None:
+    """The first nest leaves a partial result for each part of `axis` and each position of the `kept` axes."""
+    sources = [s for s in stages_behind(op for stage in group for op in stage.body) if s not in group]
+    if any({axis, *kept} & set(source.reduce) for source in sources):
         return
-    shape = (*(row.size for row in stage.parallel), parts)
-    on_host = any(store.buffer.tensor.on_host for store in nest.body.find(Store))
+    taken = {symbol.name for op in nest.body.walk() for symbol in op.declared}
+    length = ceil_div(axis.size, PART_ALIGNMENT * parts) * PART_ALIGNMENT
+    count = ceil_div(axis.size, length) if isinstance(length, int) else parts
+    part, step, each_part = (fresh_symbol("p", size, taken) for size in (count, length, count))
+    each_kept = [fresh_symbol("p", other.size, taken) for other in kept]
     before = Builder.ahead_of(nest)
-    partials = before.emit(Alloc(Tensor(stage.result.dtype, shape, on_host=on_host).contiguous()))
+    first = Nest(Block())
+    copies = _reduce_parts(
+        first, [s for s in stages_of(nest.body) if s in sources or s in group], axis, kept, part, step
+    )
+    stores = nest.body.find(Store)
+    loads: dict[Stage, tuple[Value, tuple[Index, ...]]] = {}
+    for stage in group:
+        rows = sorted(
+            stage.parallel, key=lambda row: any(stride_along(store.offset, row) == 1 for store in stores)
+        )
+        index = (part, *rows, *kept)
+        type = Tensor(
+            stage.result.dtype, tuple(a.size for a in index), on_host=stores[0].buffer.tensor.on_host
+        )
+        partials, sink = before.emit(Alloc(type.contiguous())), Builder(Block())
+        sink.insert(Store(partials, index, sink.emit(Read(copies[stage.result]))))
+        first.body.insert(Stage(sink.block, index))
+        loads[stage] = partials, (each_part, *rows, *each_kept)
+    merge_axes_of(before.insert(first), program)
+    for stage in group:
+        _combine_parts(stage, group[0], loads)
+        stage.update(reduce=(each_part, *each_kept), maximum=None, rate=1.0)
 
-    first = before.insert(Nest(Block()))
-    values: dict[Value, Value] = {}
-    for source in (*sources, stage):
-        original = source.parallel, source.reduce
-        if axis in source.declared:
-            source.parallel = (*(step if a is axis else a for a in source.parallel), part)
-            source.reduce = tuple(step if a is axis else a for a in source.reduce)
-        copy = first.body.insert(source.clone(values, {axis: part * length + step}))
-        source.parallel, source.reduce = original
-        for op in copy.body:
-            if isinstance(op, Load | Bind) and axis in source.declared:
+
+def _reduce_parts(
+    nest: Nest, stages: list[Stage], axis: Symbol, kept: list[Symbol], part: Symbol, step: Symbol
+) -> dict[Value, Value]:
+    position = part * step.size + step
+    inside = needed([Bound(position, axis.size)])
+    copies: dict[Value, Value] = {}
+    for stage in stages:
+        parallel, reduce = stage.parallel, stage.reduce
+        if axis in stage.declared:
+            stage.parallel = (
+                part,
+                *(step if a is axis else a for a in parallel),
+                *(a for a in kept if a in reduce),
+            )
+            stage.reduce = tuple(step if a is axis else a for a in reduce if a not in kept)
+        copy = nest.body.insert(stage.clone(copies, {axis: position}))
+        stage.parallel, stage.reduce = parallel, reduce
+        if axis in reduce:
+            copy.mask += inside
+        for op in copy.body if axis in stage.declared else ():
+            if isinstance(op, Bind) or (isinstance(op, Load) and step in op.symbols):
                 op.mask += inside
-    copy.mask = inside
-    sink = Builder(Block())
-    sink.insert(Store(partials, copy.parallel, sink.emit(Read(copy.result))))
-    first.body.insert(Stage(sink.block, copy.parallel))
+    return copies
 
+
+def _combine_parts(stage: Stage, first: Stage, loads: dict[Stage, tuple[Value, tuple[Index, ...]]]) -> None:
     for op in reversed(list(stage.body)):
         op.erase()
-    combining = Builder(stage.body)
-    combining.insert(Yield((combining.emit(Load(partials, (*stage.parallel, each_part))),)))
-    stage.reduce = (each_part,)
+    b = ScalarBuilder(stage.body)
+    term = b.emit(Load(*loads[stage]))
+    if stage.maximum is first.result:
+        # Each part was summed against its own maximum.
+        gap = b.apply("sub", b.emit(Load(*loads[first])), b.emit(Read(first.result)))
+        term = b.apply("mul", term, b.apply("exp2_flush", b.apply("mul", gap, stage.rate)))
+    b.insert(Yield((term,)))

@@ -29,14 +29,14 @@ WORTH_REPACKING = 1 << 27
 REUSE_WORTH_A_COPY = 96
 
 
-def _factor_loads(nest: Nest) -> Iterator[tuple[Load, list[Symbol]]]:
+def _factor_loads(nest: Nest, program: Program) -> Iterator[tuple[Load, list[Symbol]]]:
     """The loads of a product's factors, each with the axes along which it can use runs."""
     for contraction in reusing_contractions(stages_of(nest.body)):
         for side, factor in enumerate(contraction.factors):
             own = contraction.own_axes(side)
             # Several own axes are about to become one, along which nothing has a stride.
-            usable = [*contraction.stage.reduce, *(own if len(own) == 1 else ())]
-            if own and contraction.own_axes(1 - side):
+            usable = [contraction.depth(program.hint), *(own if len(own) == 1 else ())]
+            if contraction.is_product:
                 yield from (
                     (op, usable) for op in cone(contraction.stage, [factor.value.op]) if isinstance(op, Load)
                 )
@@ -82,7 +82,7 @@ def _size(access: Access, program: Program) -> int:
 
 
 def choose_strides(program: Program) -> None:
-    factors = dict(pair for nest in program.body.find(Nest) for pair in _factor_loads(nest))
+    factors = dict(pair for nest in program.body.find(Nest) for pair in _factor_loads(nest, program))
 
     def merit(type: Tensor, wishes: dict[Load, Symbol | None]) -> int:
         return sum(
@@ -111,7 +111,7 @@ def repack_factors(program: Program) -> None:
     written = {store.buffer for store in program.body.find(Store)}
     copies: dict[Value, Value] = {}
     for nest in program.body.find(Nest):
-        for load, usable in list(_factor_loads(nest)):
+        for load, usable in list(_factor_loads(nest, program)):
             buffer, type = load.buffer, load.buffer.tensor
             ours = buffer.defined_by(Alloc) and all(isinstance(user, Access) for user in buffer.users)
             work = program.hint(product(axis.size for axis in next(load.ancestors()).declared))

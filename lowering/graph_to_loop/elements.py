@@ -19,9 +19,11 @@ def axes_in(index: Sequence[Index]) -> tuple[Symbol, ...]:
 
 
 class NestBuilder:
-    def __init__(self, buffers: Mapping[Value, Value], taken_names: set[str]) -> None:
+    def __init__(
+        self, buffers: Mapping[Value, Value], taken_names: set[str], hint: Callable[[Index], int]
+    ) -> None:
         self.body = Block()
-        self.buffers = buffers
+        self.buffers, self.hint = buffers, hint
         self.taken_names = set(taken_names)
 
     def axes(self, shape: Sequence[Index], stem: str = "i") -> Shape:

@@ -70,7 +70,7 @@ class _Lowering:
                 self.finish(nest, op.results[-1].shape)
 
     def nest(self) -> NestBuilder:
-        return NestBuilder(self.buffers, self.size_names)
+        return NestBuilder(self.buffers, self.size_names, self.func.hint)
 
     def finish(self, nest: NestBuilder, domain: Shape) -> None:
         built = self.host.insert(Nest(nest.body))

@@ -4,7 +4,7 @@ Matmul, convolution and attention end here: below, they are sums of products tha
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import singledispatch
 
 import numpy as np
@@ -14,6 +14,7 @@ from stepwell.dialects.core.index import Bound, Index, Mask, Symbol, needed, pro
 from stepwell.dialects.core.ir import Op, Value
 from stepwell.dialects.core.types import DType, Shape, Tile
 from stepwell.dialects.graph.algebra import Attention, Convolution, Matmul, Moments, Reduce, Scan, Softmax
+from stepwell.dialects.loop.merging import LONG_ROW
 from stepwell.dialects.scalar.functions import Combiner
 from stepwell.dialects.scalar.ops import Masked
 from stepwell.lowering.graph_to_loop.elements import Body, NestBuilder
@@ -53,20 +54,33 @@ def _scan(op: Scan, nest: NestBuilder) -> Results:
 
 @build_stages.register
 def _moments(op: Moments, nest: NestBuilder) -> Results:
-    """Two passes, as the mean of squares minus the squared mean would cancel."""
-    index = nest.axes(op.x.shape)
+    """The mean of squares minus the squared mean cancels, unless it is summed in a wider type.
+
+    That pays for a row too long to stay in registers, which would otherwise be loaded twice.
+    """
+    index, dtype = nest.axes(op.x.shape), op.x.dtype
     row, over = _rows(index, op.dims)
     count = product(op.x.shape[dim] for dim in op.dims)
 
-    def average(total: Value) -> Value:
-        return nest.map(row, lambda b: b.apply("div", b.read(total), b.cast(b.index(count), op.x.dtype)))
+    def average(term: Callable[[Body], Value]) -> Value:
+        total = nest.reduce(Combiner.ADD, row, over, term)
+        return nest.map(row, lambda b: b.apply("div", b.read(total), b.cast(b.index(count), total.dtype)))
 
-    def squared_distance(b: Body) -> Value:
-        distance = b.apply("sub", b.element(op.x, index), b.read(mean))
-        return b.apply("mul", distance, distance)
+    def squared(b: Body, x: Value) -> Value:
+        return b.apply("mul", x, x)
 
-    mean = average(nest.reduce(Combiner.ADD, row, over, lambda b: b.element(op.x, index)))
-    return [(row, mean), (row, average(nest.reduce(Combiner.ADD, row, over, squared_distance)))]
+    if dtype is DType.F64 or nest.hint(count) <= LONG_ROW:
+        mean = average(lambda b: b.element(op.x, index))
+        variance = average(lambda b: squared(b, b.apply("sub", b.element(op.x, index), b.read(mean))))
+        return [(row, mean), (row, variance)]
+    wide_mean = average(lambda b: b.cast(b.element(op.x, index), DType.F64))
+    mean_square = average(lambda b: squared(b, b.cast(b.element(op.x, index), DType.F64)))
+
+    def spread(b: Body) -> Value:
+        difference = b.apply("sub", b.read(mean_square), squared(b, b.read(wide_mean)))
+        return b.cast(b.apply("max", difference, 0), dtype)
+
+    return [(row, nest.map(row, lambda b: b.cast(b.read(wide_mean), dtype))), (row, nest.map(row, spread))]
 
 
 class _SoftmaxStages:

@@ -26,7 +26,14 @@ from stepwell.dialects.core.index import (
 from stepwell.dialects.core.ir import Block, Value, Yield, substituted
 from stepwell.dialects.core.types import Tile
 from stepwell.dialects.loop import ops as loop
-from stepwell.dialects.loop.analysis import Contraction, Factor, as_contraction, cone, stages_behind
+from stepwell.dialects.loop.analysis import (
+    Contraction,
+    Factor,
+    as_contraction,
+    cone,
+    sharing_a_loop,
+    stages_behind,
+)
 from stepwell.dialects.loop.online import depends_on
 from stepwell.dialects.scalar.ops import Constant, ScalarBuilder
 from stepwell.dialects.tile import ops as tile
@@ -211,7 +218,6 @@ class _Tiler:
         return known
 
     def group(self, stage: loop.Stage, scope: Scope) -> list[loop.Stage]:
-        """The reductions that share a loop with `stage`: a maximum and the sums it rescales, or peers."""
         if all(self.tile_count(axis, axis.size) == 1 for axis in stage.reduce):
             return [stage]
         ready = [
@@ -221,15 +227,7 @@ class _Tiler:
             and all(axis in scope.origins for axis in other.parallel)
             and scope.key(other, other.kept) not in scope.known
         ]
-        for maximum in ready:
-            online = [maximum, *(other for other in ready if other.maximum is maximum.result)]
-            if online[1:] and stage in online:
-                return online
-
-        def needs(stage: loop.Stage) -> object:
-            return set(stage.parallel), stage.mask, [s for s in stages_behind(stage.body) if s.reduce]
-
-        return [other for other in ready if needs(other) == needs(stage)]
+        return sharing_a_loop(stage, ready)
 
     def start(self, stage: loop.Stage, scope: Scope, deferred: Sequence[Symbol] = ()) -> Value:
         assert stage.combiner is not None

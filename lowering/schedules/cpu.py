@@ -22,7 +22,7 @@ WIDEST_WHOLE_AXIS = 128
 
 
 def schedule_for_cpu(shape: KernelShape, cpu: Cpu) -> Schedule:
-    lanes = cpu.vector_bytes // max(shape.element_bytes if shape.combining else 4, 4)
+    lanes = cpu.vector_bytes // shape.element_bytes
     found = shape.products()
     if found and is_chain(found[1]):
         vectors, tiles = _chained_products(shape, *found, lanes)

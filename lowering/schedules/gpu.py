@@ -58,11 +58,11 @@ def _on_tensor_cores(
     if is_chain(products):
         # Small blocks share a multiprocessor, so one multiplies while another works between its products.
         for product in products:
-            size = round_up(shape.size[product.depth], 16)
+            size = _wide_rows(shape.size[product.depth])
             tiles[product.depth] = size if size <= 256 and shape.is_fixed(product.depth) else 64
         tiles |= {product.columns: 64 for product in products}
         last = products[-1].columns
-        tiles |= {rows: WGMMA_ROWS, last: min(round_up(shape.size[last], 16), 256)}
+        tiles |= {rows: WGMMA_ROWS, last: min(_wide_rows(shape.size[last]), 256)}
         return Schedule(
             target, _grid(shape, rows, products), by_name(tiles), rows=rows.name, warps=WARPGROUP, stages=2
         )
@@ -82,6 +82,11 @@ def _on_tensor_cores(
         occupancy=2 if tiles[rows] + tiles[products[0].columns] * len(products) <= SMALL_SIDES else 1,
         resident_blocks=gpu.multiprocessors,
     )
+
+
+def _wide_rows(size: int) -> int:
+    """TMA is slow on panels of 32 bytes, so padding a row to wider ones pays."""
+    return round_up(size, 32 if size > 16 else 16)
 
 
 def _cycles(shape: KernelShape, rows: Symbol, products: list[Product], tiles: Tiles, gpu: Gpu) -> float:
@@ -130,7 +135,7 @@ def _streaming(shape: KernelShape, target: str, gpu: Gpu) -> Schedule:
     inner = sorted(
         (a for a in shape.axes if a not in shape.rows), key=lambda a: (a not in streamed, shape.size[a])
     )
-    scale = max(shape.element_bytes // 4, 1)
+    scale = shape.element_bytes // 4
     tiles: Tiles = {axis: WARP if axis in streamed else 1 for axis in shape.scanned}
 
     def widen(axis: Symbol, most: int, fewest_blocks: int) -> bool:

@@ -11,6 +11,8 @@ from stepwell.dialects.loop.ops import Access, Kernel, Store, stages_of
 
 Tiles = dict[Symbol, int]
 
+CHEAP_REDUCTION = 16
+
 
 def power_of_two_at_least(n: int) -> int:
     return 1 << max(n - 1, 0).bit_length()
@@ -44,7 +46,7 @@ def is_chain(products: list[Product]) -> bool:
 
 class KernelShape:
     def __init__(self, kernel: Kernel) -> None:
-        self.stages = stages_of(kernel.body)
+        self.stages, self.hint = stages_of(kernel.body), kernel.hint
         self.axes = list(dict.fromkeys(axis for stage in self.stages for axis in stage.declared))
         self.size = {axis: max(kernel.hint(axis.size), 1) for axis in self.axes}
         self.combining = [stage for stage in self.stages if stage.combiner]
@@ -52,15 +54,16 @@ class KernelShape:
         self.reduced = [axis for axis in self.axes if any(axis in stage.reduce for stage in self.combining)]
         self.free = [axis for axis in self.axes if axis not in self.reduced and axis not in self.scanned]
         """The axes that blocks can share out."""
-        self.rows = [axis for axis in self.free if all(axis in stage.parallel for stage in self.combining)]
-        """The axes that they can share out without repeating a reduction."""
+        common = [axis for axis in self.free if all(axis in stage.parallel for stage in self.combining)]
+        dear = [s for s in self.combining if self.volume(set(s.declared) - set(common)) > CHEAP_REDUCTION]
+        self.rows = [axis for axis in self.free if all(axis in stage.parallel for stage in dear)]
+        """The axes that they can share out without repeating much of a reduction."""
         self.contiguous: Counter[Symbol] = Counter()
         """For each axis, the bytes that are touched with unit stride along it."""
         self.colliding: set[Symbol] = set()
         """The axes along which two points may store to one element."""
-        self.element_bytes = max(
-            result.dtype.bytes for s in self.stages for op in s.body for result in op.results
-        )
+        self.element_bytes = max([4, *(stage.result.dtype.bytes for stage in self.combining)])
+        """Of the widest accumulator."""
         for stage in self.stages:
             for access in stage.body.find(Access):
                 volume = self.volume(axes_behind(stage, access)) * access.buffer.dtype.bytes
@@ -91,14 +94,14 @@ class KernelShape:
     def products(self) -> tuple[Symbol, list[Product]] | None:
         """The kernel's row axis and its products, if every contraction reuses both of its factors."""
         contractions = reusing_contractions(self.stages)
-        if not contractions or not all(c.own_axes(0) and c.own_axes(1) for c in contractions):
+        if not contractions or not all(contraction.is_product for contraction in contractions):
             return None
         last = contractions[-1]
         candidates = [max(last.own_axes(side), key=self.size.__getitem__) for side in (0, 1)]
         # Rows are best the axis along which the result is not contiguous.
         for rows in sorted(candidates, key=self._stored_contiguously):
             found = [self._as_product(contraction, rows) for contraction in contractions]
-            if rows in self.rows and all(found):
+            if rows in self.free and all(rows in stage.parallel for stage in self.combining) and all(found):
                 return rows, [product for product in found if product]
         return None
 
@@ -110,8 +113,5 @@ class KernelShape:
         for side in (0, 1):
             if rows in contraction.own_axes(side):
                 columns = max(contraction.own_axes(1 - side), key=self.size.__getitem__)
-                depth = max(
-                    contraction.stage.reduce, key=lambda a: (min(self.size[a], 32), self.contiguous[a])
-                )
-                return Product(contraction, columns, depth)
+                return Product(contraction, columns, contraction.depth(self.hint))
         return None
