@@ -15,6 +15,7 @@ T = TypeVar("T")
 
 SAMPLES_PER_SECOND = 16_000
 FEATURES_PER_SECOND = 50
+KEYWORDS = 12
 
 
 def _choose(device: str, *, gpu: T, cpu: T) -> T:
@@ -107,7 +108,7 @@ def unet(device: str) -> Workload:
 def wav2vec2_train(device: str) -> Workload:
     """LayerDrop is off so that every step does the same work."""
     config, clips = hf.Wav2Vec2Config(layerdrop=0.0), _choose(device, gpu=32, cpu=2)
-    config.num_labels = 12
+    config.num_labels = KEYWORDS
     model: Any = hf.Wav2Vec2ForSequenceClassification(config)
     model.freeze_feature_encoder()
     return Training(
@@ -115,7 +116,7 @@ def wav2vec2_train(device: str) -> Workload:
         model.to(device).train(),
         {
             "input_values": torch.randn(clips, SAMPLES_PER_SECOND, device=device),
-            "labels": torch.randint(config.num_labels, (clips,), device=device),
+            "labels": torch.randint(KEYWORDS, (clips,), device=device),
         },
         autocast=_choose(device, gpu=True, cpu=False),
     )

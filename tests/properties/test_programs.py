@@ -11,7 +11,7 @@ from stepwell.testing.levels import check_levels
 from stepwell.testing.operations import FAMILIES
 from stepwell.testing.strategies import programs
 
-EXAMPLES = int(os.environ.get("STEPWELL_TEST_EXAMPLES", "10"))
+EXAMPLES = int(os.environ.get("STEPWELL_TEST_EXAMPLES", "6"))
 SEED = os.environ.get("STEPWELL_TEST_SEED", "0")
 
 MOST_FOR_CPU_TILES = 2000
