@@ -7,6 +7,7 @@ from torch import fx
 
 from stepwell.backends.compiler import Executable, compile_module
 from stepwell.frontend import fallback
+from stepwell.frontend.assignments import rewrite_masked_assignments
 from stepwell.frontend.decompositions import decompositions
 from stepwell.frontend.importer import import_graph
 from stepwell.frontend.internals import BoxedCall, trace_to_aten
@@ -32,6 +33,7 @@ def make_backend(options: Options, compile_graph: CompileGraph = compile_importe
         return imported.convention.wrap(compile_graph(imported, settings))
 
     def stepwell(graph: fx.GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
+        rewrite_masked_assignments(graph)
         return trace_to_aten(graph, example_inputs, decompositions(), compile_aten)
 
     return stepwell

@@ -74,7 +74,7 @@ class _Importer:
             return
         self.inputs.append(place)
         argument = self.body.add_argument(self.memory.type_of(example))
-        self._define(node, self._received(example, argument), in_memory=True)
+        self._define_in_memory(node, self._received(example, argument))
         if any(self._is_update(user) and user.args[0] is node for user in node.users):
             self.memory.overwritten.add(argument)
 
@@ -83,11 +83,10 @@ class _Importer:
         type = self.memory.type_of(held)
         is_literal = all(user.target is aten.lift_fresh_copy.default for user in node.users)
         if isinstance(type, Tensor) and type.numel in (0, 1) and is_literal:
-            self.values[node] = self.body.insert(
-                Constant(held.item() if type.numel else 0, type.with_shape(type.shape))
-            ).result
+            constant = Constant(held.item() if type.numel else 0, type.with_shape(type.shape))
+            self.values[node] = self.body.insert(constant).result
         else:
-            self._define(node, self._pass_object(held), in_memory=True)
+            self._define_in_memory(node, self._pass_object(held))
         node.meta.setdefault("val", held)
 
     def _pass_object(self, constant: Any) -> Value:
@@ -95,17 +94,24 @@ class _Importer:
         self.constants.append(constant)
         return self.body.add_argument(self.memory.type_of(constant))
 
-    def _define(self, node: fx.Node, value: Any, in_memory: bool) -> None:
+    def _define_in_memory(self, node: fx.Node, value: Any) -> None:
         self.values[node] = value
-        if in_memory and isinstance(value, Value):
+        if isinstance(value, Value):
             self.memory.buffers[node] = value
-        elif in_memory and isinstance(value, list):
+        elif isinstance(value, list):
             self.called.add(node)
 
     def _is_known_number(self, example: Any) -> bool:
         if not isinstance(example, SymbolicNumber):
             return False
         return all(s in self.state.floats or self.sizes.knows(s) for s in expression_of(example).free_symbols)
+
+    def _is_arithmetic_on_numbers(self, node: fx.Node) -> bool:
+        """Tracing has worked out what such a node gives. An `item()` must still be read, or checked."""
+        example = example_of(node)
+        if operator_name(node.target) is None and isinstance(example, int | float):
+            return True
+        return node.target is not aten._local_scalar_dense.default and self._is_known_number(example)
 
     def _number(self, example: Any) -> Any:
         if isinstance(example, torch.SymInt):
@@ -128,8 +134,10 @@ class _Importer:
         example, name = example_of(node), operator_name(node.target)
         if node.target is getitem:
             source = node.all_input_nodes[0]
-            self._define(node, self.values[source][node.args[1]], in_memory=source in self.called)
-        elif self._is_known_number(example) or (name is None and isinstance(example, int | float)):
+            self.values[node] = self.values[source][node.args[1]]
+            if source in self.called:
+                self._define_in_memory(node, self.values[node])
+        elif self._is_arithmetic_on_numbers(node):
             self.values[node] = self._number(example)
         elif name is None:
             raise StepwellError(
@@ -143,14 +151,15 @@ class _Importer:
                 self.values[node] = self._lower(node, new_sizes)
             except Unsupported as reason:
                 self.fallbacks.append(Fallback(name, source_of(node), str(reason)))
-                self._define(node, self._call(node, name, new_sizes), in_memory=True)
+                self._define_in_memory(node, self._call(node, name, new_sizes))
 
     def _update(self, node: fx.Node) -> None:
-        argument, source = (self.values[operand] for operand in node.args[:2])  # type: ignore[index]
         b = OpBuilder(self.state, node, ())
-        self.values[node] = self.updates[argument] = b.conform(self.memory.moved(source, b.on_host), b.type)
+        argument, source = b.argument(node.args[:2])
+        self.values[node] = self.updates[argument] = b.conform(source, b.type)
 
     def _lower(self, node: fx.Node, new_sizes: tuple[Symbol, ...]) -> Any:
+        """Raises `Unsupported` if any result that is used cannot be built."""
         lowering, example = lowering_of(node.target), example_of(node)
         if lowering is None:
             raise Unsupported("it has no lowering")
@@ -174,7 +183,7 @@ class _Importer:
         for place, (result, type) in enumerate(zip(examples, b.types, strict=True)):
             if not wanted[place]:
                 results.append(None if isinstance(result, torch.Tensor) else self._number(result))
-            elif place >= len(made) or made[place] is None:
+            elif place >= len(made):
                 raise Unsupported(f"its result {place} has no lowering")
             else:
                 results.append(b.conform(made[place], type))

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import torch
 from torch import fx
 
-from stepwell.dialects.core.index import Expr, Index, Symbol
+from stepwell.dialects.core.index import Expr, Index, Symbol, stride_along
 from stepwell.dialects.core.ir import Block, Value
 from stepwell.dialects.core.types import DType, Shape, Tensor, Type
 from stepwell.dialects.graph.builder import GraphBuilder
@@ -134,13 +134,19 @@ class OpBuilder(GraphBuilder):
         assert isinstance(type, Tensor)
         return self.broadcast(self.cast(x, type.dtype), type.shape)
 
-    def read_size(self, count: Value) -> None:
-        """Wait for `count`, which is the size that the op's result turns out to have."""
-        if len(self.unread_sizes) > 1:
-            raise Unsupported("several sizes of its result depend on data")
+    def read_size(self, count: Value, size: Index) -> None:
+        """Wait for `count`, which is the value of `size`. What the user has promised of it is checked."""
+        count = self.cast(count, DType.I64)
         if self.unread_sizes:
-            self.memory.to_python(count, self.unread_sizes)
+            symbol, *others = self.unread_sizes
+            factor = stride_along(size, symbol)
+            if others or not factor or size != factor * symbol:
+                raise Unsupported("the size of its result depends on data")
+            self.memory.to_python(count if factor == 1 else self.div(count, factor), (symbol,))
             self.unread_sizes = ()
+            if factor == 1:
+                return
+        self.check(self.equal(count, size), Fault.ASSERTION)
 
     def full(self, value: float, dtype: DType, shape: Sequence[Index] = ()) -> Value:
         return self.emit(Constant(value, Tensor(dtype, tuple(shape), on_host=self.on_host)))

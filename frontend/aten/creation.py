@@ -58,5 +58,7 @@ def item(b: OpBuilder, x: Value) -> None:
     number = example_of(b.node)
     if isinstance(number, torch.SymFloat):
         b.state.floats[expression_of(number)] = b.cast(b.reshape(x, ()), DType.F64)
-    else:
-        b.read_size(x)
+    elif isinstance(number, torch.SymInt):
+        b.read_size(x, b.memory.sizes.index(number))
+    elif b.unread_sizes:  # a bool is traced as `symbol == 1`
+        b.read_size(x, b.unread_sizes[0])

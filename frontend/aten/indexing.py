@@ -114,7 +114,7 @@ def _ranks(b: OpBuilder, mask: Value) -> tuple[Value, Value]:
 def _set_positions(b: OpBuilder, mask: Value, count: Index) -> Value:
     """The row-major positions where `mask` holds. Their `count` is the op's data-dependent size."""
     ranks, found = _ranks(b, mask)
-    b.read_size(found)
+    b.read_size(found, count)
     # The elements that are not set all land in one spare slot.
     slots = b.where(b.reshape(mask, ranks.shape), b.apply("min", ranks, count), count)
     positions = b.full(0, DType.I64, (count + 1,))

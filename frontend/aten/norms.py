@@ -9,7 +9,7 @@ from stepwell.frontend.aten.builder import Number, OpBuilder, dim_of
 from stepwell.frontend.aten.reductions import count, mean_of, moments, norm_of
 from stepwell.frontend.aten.table import lowers
 
-Results = Sequence[Value | None]
+Results = Sequence[Value]
 
 
 def _fitted(b: OpBuilder, parameter: Value | None, like: Value, shape: Shape | None = None) -> Value | None:

@@ -169,10 +169,8 @@ def bucketize(b: OpBuilder, x: Operand, boundaries: Value, *, right: bool) -> Va
 @lowers("repeat_interleave.Tensor")
 def repeat_interleave(b: OpBuilder, repeats: Value) -> Value:
     repeats = b.cast(repeats, DType.I64)
-    total = b.sum(repeats, [0])
+    b.read_size(b.sum(b.apply("max", repeats, 0), [0]), b.shape[0])
     b.check(b.apply("le", 0, repeats), Fault.ASSERTION)
-    b.read_size(total)
-    b.check(b.equal(total, b.shape[0]), Fault.ASSERTION)
     return _bisect(b, b.emit(Scan(Combiner.ADD, repeats, 0)), b.iota(b.shape[0]), right=True)
 
 

@@ -79,7 +79,7 @@ def slice_(b: OpBuilder, x: Value, dim: int, start: Index | None, end: Index | N
     b.memory.place_view(b.node, dim, minimum(start, size))
     if b.unread_sizes:
         stop = size if end is None else minimum(_from_front(end, size), size)
-        b.read_size(b.operand(ceil_div(maximum(stop - start, 0), step), DType.I64))
+        b.read_size(b.operand(ceil_div(maximum(stop - start, 0), step), DType.I64), b.shape[dim])
     return b.slice(x, dim, start, b.shape[dim], step)
 
 

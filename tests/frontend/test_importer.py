@@ -133,6 +133,27 @@ def test_sizes_may_depend_on_data(on, function):
         )
 
 
+def promised_count(x):
+    n = (x > 0).sum().item()
+    torch._check(n == 2)
+    return x.new_ones(n)
+
+
+def promised_pairs(x):
+    return x[x > 0].view(-1, 2) + 1
+
+
+def promised_match(x):
+    return x[x > 0] + x[:2]
+
+
+@pytest.mark.parametrize("function", [promised_count, promised_pairs, promised_match])
+def test_a_promise_about_data_is_checked(on, function):
+    run = compiled(function, fullgraph=True)
+    agree(run, function, lambda: (on.tensor([1.0, -2.0, 3.0, -4.0]),))
+    both_refuse(run, function, lambda: (on.tensor([1.0, 2.0, 3.0, -4.0]),))
+
+
 def test_a_position_read_from_data_is_checked(on):
     def pick(x, position):
         return x[position.item()] + 1

@@ -5,10 +5,12 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
-from support.backends import compiled
+from support.backends import Interpreted, compiled
 from support.eager import LOOSE, check_gradients, same, seeded
 from torch import nn
 from torch.utils.checkpoint import checkpoint
+
+from stepwell.dialects.host.ops import Call
 
 
 def train(model, loss_of, steps=3):
@@ -69,12 +71,21 @@ def test_weight_norm(on):
     check_gradients(compiled, normalized, make)
 
 
-def test_masked_assignment(on):
-    def augment(hidden, embedding, mask):
-        hidden = hidden * 2
-        hidden[mask] = embedding
-        return hidden
+def augment(hidden, embedding, mask):
+    hidden = hidden * 2
+    hidden[mask] = embedding
+    return hidden
 
+
+def test_masked_assignment_needs_no_data_dependent_size():
+    compile, embedding = Interpreted(), torch.ones(3, requires_grad=True)
+    compile(augment)(torch.ones(2, 5, 3), embedding, torch.arange(10).view(2, 5) < 4).sum().backward()
+    same(embedding.grad, torch.full((3,), 4.0))
+    assert [graph.kind for graph in compile.graphs] == ["forward", "backward"]
+    assert not compile.ops(Call)
+
+
+def test_masked_assignment(on):
     check_gradients(compiled, augment, lambda: (on.whole(2, 5, 3), on.whole(3), on.whole(2, 5) > 0))
 
 
