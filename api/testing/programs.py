@@ -6,6 +6,7 @@ from dataclasses import dataclass, fields, replace
 from typing import Any
 
 import torch
+from torch.overrides import TorchFunctionMode
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
@@ -81,6 +82,18 @@ class Input:
         return values
 
 
+class _AlignedAttention(TorchFunctionMode):
+    """Eager's CUDA attention refuses, or faults on, operands that are not aligned. It gets copies."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        def aligned(x: Any) -> Any:
+            return x.new_empty(x.shape).copy_(x) if isinstance(x, torch.Tensor) and x.is_cuda else x
+
+        if func is torch.nn.functional.scaled_dot_product_attention:
+            args, kwargs = map(aligned, args), {name: aligned(x) for name, x in (kwargs or {}).items()}
+        return func(*args, **kwargs or {})
+
+
 @dataclass(frozen=True)
 class Program:
     """Statements over the inputs `x0`, `x1`, ..., which may use `torch`, `F` and the bare names of dtypes."""
@@ -144,7 +157,8 @@ class Program:
         self, seed: int = 0, device: str = "cpu", floats: torch.dtype | None = None
     ) -> dict[str, torch.Tensor]:
         """What eager gives."""
-        return self.observe(self.function(floats), self.arguments(seed, device, floats))
+        with _AlignedAttention():
+            return self.observe(self.function(floats), self.arguments(seed, device, floats))
 
     def observe(
         self, function: Callable[..., list[torch.Tensor]], arguments: list[torch.Tensor]

@@ -98,7 +98,8 @@ class Arithmetic(ABC):
             last_bit = number_like(a, 8 * dtype.bytes - 1)
             if function == "shr" and dtype.is_signed:
                 return code.ashr(a, code.intrinsic("umin", b, last_bit))
-            shifted = (code.shl if function == "shl" else code.lshr)(a, b)
+            # Without the `and`, NVPTX drops the test below and looks at only 32 bits of the count.
+            shifted = (code.shl if function == "shl" else code.lshr)(a, code.and_(b, last_bit))
             return code.select(code.icmp_unsigned(">", b, last_bit), zero, shifted)
         # Dividing by 0, or the lowest number by -1, would trap.
         by_zero = code.icmp_signed("==", b, zero)

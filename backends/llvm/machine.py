@@ -2,6 +2,7 @@
 
 import ctypes
 import threading
+import weakref
 from collections.abc import Iterable, Mapping
 from functools import cache
 from typing import Any
@@ -76,16 +77,18 @@ class Library:
             builder.export_symbol(name)
         with LOCK:
             # The older linker may put code and constants further apart than they can address.
-            self._jit = llvm.create_lljit_compiler(use_jit_link=True)
-            self._code = builder.link(self._jit, "program")
+            jit = llvm.create_lljit_compiler(use_jit_link=True)
+            self._code = builder.link(jit, "program")
+        weakref.finalize(self, _unload, self._code, jit).atexit = False
 
     def function(self, name: str, *parameters: Any) -> Any:
         """A function that returns a status. A call releases Python's lock."""
         return ctypes.CFUNCTYPE(ctypes.c_int32, *parameters)(self._code[name])
 
-    def __del__(self) -> None:
-        if code := getattr(self, "_code", None):
-            code.close()  # before its JIT goes
+
+def _unload(code: Any, jit: Any) -> None:
+    code.close()
+    jit.close()
 
 
 def address_of(function: Any) -> int:

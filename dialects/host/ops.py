@@ -109,6 +109,9 @@ class Launch(Op):
 
     def verify(self) -> None:
         *_, program = self.ancestors()
+        self.require(
+            len({b.tensor.on_host for b in self.buffers}) <= 1, "its buffers are on different devices"
+        )
         found = [k for k in program.parent or () if isinstance(k, Function) and k.label == self.kernel]
         self.require(len(found) == 1, f"needs one kernel named {self.kernel}")
         (kernel,) = found

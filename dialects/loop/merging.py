@@ -88,6 +88,8 @@ def _check_limits(first: Summary, second: Summary) -> None:
         raise Refusal("the kernel would take too many buffers")
     if any(stage.scan for stage in first.stages + second.stages):
         raise Refusal("a scan has a kernel to itself")
+    if len({buffer.tensor.on_host for nest in (first, second) for buffer in nest.reads | nest.writes}) > 1:
+        raise Refusal("they run on different devices")
     if first.writes & second.writes:
         raise Refusal("both write one buffer")
 

@@ -51,21 +51,42 @@ def _grid(shape: KernelShape, rows: Symbol, products: list[Product]) -> tuple[st
     return names([axis for axis in shape.free if axis not in sides] + sides)
 
 
+def _chain_on_tensor_cores(
+    shape: KernelShape, rows: Symbol, products: list[Product], target: str, gpu: Gpu
+) -> Schedule:
+    """Small blocks share a multiprocessor, so one multiplies while another works between its products."""
+    tiles: Tiles = {}
+    for product in products:
+        size = _wide_rows(shape.size[product.depth])
+        tiles[product.depth] = size if size <= 256 and shape.is_fixed(product.depth) else 64
+    tiles |= {product.columns: 64 for product in products}
+    last = products[-1]
+    tiles[last.columns] = min(_wide_rows(shape.size[last.columns]), 256)
+    # Over a long depth, twice the rows halve what is fetched, if two such blocks still fit in registers.
+    tall = tiles | {rows: 2 * WGMMA_ROWS}
+    is_tall = (
+        shape.size[last.depth] >= 2048
+        and max(tiles.values()) <= 64
+        and shape.tile_count(shape.free, tall) >= 2 * gpu.multiprocessors
+    )
+    warpgroups = 1 + is_tall
+    return Schedule(
+        target,
+        _grid(shape, rows, products),
+        by_name(tiles | {rows: warpgroups * WGMMA_ROWS}),
+        rows=rows.name,
+        warps=warpgroups * WARPGROUP,
+        stages=1 + warpgroups,
+        occupancy=warpgroups,
+    )
+
+
 def _on_tensor_cores(
     shape: KernelShape, rows: Symbol, products: list[Product], target: str, gpu: Gpu
 ) -> Schedule:
-    tiles = {product.depth: min(round_up(shape.size[product.depth], 16), 64) for product in products}
     if is_chain(products):
-        # Small blocks share a multiprocessor, so one multiplies while another works between its products.
-        for product in products:
-            size = _wide_rows(shape.size[product.depth])
-            tiles[product.depth] = size if size <= 256 and shape.is_fixed(product.depth) else 64
-        tiles |= {product.columns: 64 for product in products}
-        last = products[-1].columns
-        tiles |= {rows: WGMMA_ROWS, last: min(_wide_rows(shape.size[last]), 256)}
-        return Schedule(
-            target, _grid(shape, rows, products), by_name(tiles), rows=rows.name, warps=WARPGROUP, stages=2
-        )
+        return _chain_on_tensor_cores(shape, rows, products, target, gpu)
+    tiles = {products[0].depth: min(round_up(shape.size[products[0].depth], 16), 64)}
     widths = [width for width in (16, 32, 48, 64, 80, 96, 128, 160, 192, 256) if width * len(products) <= 256]
     options = itertools.product((WGMMA_ROWS, 2 * WGMMA_ROWS), widths)
     tiles = min(
