@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from stepwell.backends.frozen import KeptBuffers
 from stepwell.backends.interpreted import flat_memory
 from stepwell.backends.segment import Run, Segment
 from stepwell.dialects.core.function import Return
@@ -14,7 +15,7 @@ from stepwell.dialects.core.ir import Op, Value, symbols_in
 from stepwell.dialects.core.types import Tensor
 from stepwell.dialects.host.calls import TORCH, Caller
 from stepwell.dialects.host.memory import segments
-from stepwell.dialects.host.ops import Alias, Alloc, Arena, Call, Launch, Program
+from stepwell.dialects.host.ops import Alias, Alloc, Arena, Call, Keep, Launch, Program
 from stepwell.dialects.loop import interpreter as loop
 from stepwell.dialects.loop.ops import Access, Nest
 
@@ -45,9 +46,14 @@ class Runner:
         self.steps: list[Step] = []
         self.last_use: dict[int, int] = {}
         ends: dict[Op, Segment] = {launches[-1]: Segment(launches) for launches in segments(program)}
+        self.kept_buffers, self.weights, first_repeated = KeptBuffers(), list[int](), 0
         for op in program.body:
             if isinstance(op, Return):
                 self.results, self.result_sizes = self._numbers(op.values), _evaluator(op.sizes)
+            elif isinstance(op, Keep):
+                self.weights, self.kept = self._numbers(op.weights), self._numbers(op.buffers)
+                self.steps.append(self._keep)
+                first_repeated = len(self.steps)
             elif op in ends:
                 self.steps.append(self._segment(ends[op], load_segment(ends[op])))
             elif not isinstance(op, Launch | Arena | Alloc):
@@ -56,15 +62,22 @@ class Runner:
         for number, step in self.last_use.items():
             dying[step].append(number)
         self.plan = list(zip(self.steps, [*dying[:-2], []], strict=False))
+        self.repeated_plan = self.plan[first_repeated:]
         self.unset = [None] * (len(self.numbers) - len(program.body.arguments))
 
     def __call__(self, sizes: Sequence[int], inputs: Sequence[Any], /) -> tuple[list[Any], list[int]]:
         symbols, held = dict(zip(self.sizes, sizes, strict=True)), [*inputs, *self.unset]
-        for step, dead in self.plan:
+        kept = self.kept_buffers.find([held[n] for n in self.weights]) if self.weights else None
+        for number, buffer in zip(self.kept, kept, strict=True) if kept else ():
+            held[number] = buffer
+        for step, dead in self.repeated_plan if kept else self.plan:
             step(held, symbols)
             for number in dead:
                 held[number] = None
         return [held[number] for number in self.results], list(self.result_sizes(symbols)[0])
+
+    def _keep(self, held: list[Any], symbols: Symbols) -> None:
+        self.kept_buffers.remember([held[n] for n in self.weights], [held[n] for n in self.kept])
 
     def _numbers(self, values: Sequence[Value]) -> list[int]:
         """Notes that the next step uses the values. A buffer is allocated just before its first use."""

@@ -1,6 +1,7 @@
 """The backend that `torch.compile` calls."""
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from torch import fx
@@ -13,6 +14,7 @@ from stepwell.frontend.importer import import_graph
 from stepwell.frontend.internals import BoxedCall, trace_to_aten
 from stepwell.frontend.options import Options
 from stepwell.frontend.program import Imported
+from stepwell.frontend.specialising import specialised
 from stepwell.lowering.settings import Settings
 
 Backend = Callable[[fx.GraphModule, Sequence[Any]], Callable[..., Any]]
@@ -30,7 +32,11 @@ def make_backend(options: Options, compile_graph: CompileGraph = compile_importe
         imported = import_graph(graph, kind)
         settings = options.settings(imported.device)
         (fallback.refuse if options.fallback == "error" else fallback.log_once)(imported.fallbacks)
-        return imported.convention.wrap(compile_graph(imported, settings))
+        import_again = partial(import_graph, graph, kind)
+        executable = specialised(
+            imported, import_again, lambda each: compile_graph(each, settings), options.freeze
+        )
+        return imported.convention.wrap(executable)
 
     def stepwell(graph: fx.GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
         rewrite_masked_assignments(graph)

@@ -15,7 +15,7 @@ from stepwell.dialects.core.types import Type
 from stepwell.dialects.gpu import ops as gpu
 from stepwell.dialects.gpu import swizzle
 from stepwell.dialects.gpu.grid import grid_position, place_symbol
-from stepwell.dialects.gpu.machine import GPUS, WARPGROUP, WGMMA_DEPTH, WGMMA_ROWS
+from stepwell.dialects.gpu.machine import GPUS, WARPGROUP, WGMMA_DEPTH_BYTES, WGMMA_ROWS
 from stepwell.dialects.scalar.ops import constant_of
 from stepwell.dialects.tile import ops as tile
 from stepwell.dialects.tile.layout import WARP
@@ -289,8 +289,8 @@ class _KernelEmitter(ThreadEmitter):
         held = [self.register(op.accumulator, point) for point in order]
         start = op.accumulator.defined_by(gpu.Accumulator)
         from_zero = start is not None and constant_of(start.x) == 0
-        steps = []
-        for step in range(0, tile.width(depth), WGMMA_DEPTH):
+        steps, deep = [], WGMMA_DEPTH_BYTES // op.a.dtype.bytes
+        for step in range(0, tile.width(depth), deep):
             if isinstance(op.a.type, tile.Shared):
                 a = [self.descriptor(op.a, depth, WGMMA_ROWS * warpgroup, step)]
             else:
@@ -304,16 +304,16 @@ class _KernelEmitter(ThreadEmitter):
         )
         steps = [[next(fenced) if x.type == I32 else x for x in operands] for operands in steps]
         held = list(fenced)
-        count, dtype = len(order), op.a.dtype
-        transposed = ", ".join(
-            str(int(x.type.columns is not depth)) for x in (op.a, op.b) if isinstance(x.type, tile.Shared)
+        count, dtype = len(order), op.a.dtype if op.a.dtype.is_half else "tf32"
+        transposed = "".join(
+            f", {int(x.type.columns is not depth)}" for x in (op.a, op.b) if isinstance(x.type, tile.Shared)
         )
         for operands in steps:
             a_text = f"${count}" if len(operands) == 2 else ptx.listed(count, 4)
             text = (
-                f"wgmma.mma_async.sync.aligned.m64n{tile.width(columns)}k16.f32.{dtype}.{dtype}"
+                f"wgmma.mma_async.sync.aligned.m64n{tile.width(columns)}k{deep}.f32.{dtype}.{dtype}"
                 f" {ptx.listed(0, count)}, {a_text}, ${count + len(operands) - 1},"
-                f" {int(bool(held))}, 1, 1, {transposed};"
+                f" {int(bool(held))}, 1, 1{transposed if op.a.dtype.is_half else ''};"
             )
             held = ptx.instruction(code, text, *operands, updates=held, results=[] if held else [F32] * count)
         ptx.instruction(code, "wgmma.commit_group.sync.aligned;")

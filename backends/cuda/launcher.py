@@ -43,6 +43,7 @@ DRIVER_FUNCTIONS = (
 # From cuda.h.
 _PROGRAMMATIC_STREAM_SERIALIZATION = 6
 _MAP_TYPE_BY_BYTES = {1: 0, 2: 1, 4: 2, 8: 4}
+_MAP_TYPE_TF32 = 11
 _MAP_SWIZZLE_BY_BYTES = {32: 1, 64: 2, 128: 3}
 _L2_PROMOTION_128_BYTES = 2
 
@@ -129,7 +130,7 @@ def _encode(indices: Indices, described: gpu.TensorMap, addresses: dict[Value, R
         "cuTensorMapEncodeTiled",
         I32,
         encoded,
-        I32(_MAP_TYPE_BY_BYTES[element]),
+        I32(_MAP_TYPE_TF32 if described.rounds_to_tf32 else _MAP_TYPE_BY_BYTES[element]),
         I32(rank),
         code.add(addresses[described.buffer], indices.value(described.offset * element)),
         _record(code, *(indices.value(maximum(size, 1)) for size in described.sizes)),

@@ -14,6 +14,7 @@ from stepwell.dialects.core.index import Index, holds
 from stepwell.dialects.core.ir import Op, Value
 from stepwell.dialects.gpu import ops as gpu
 from stepwell.dialects.gpu.swizzle import matrix_bytes
+from stepwell.dialects.scalar.functions import FUNCTIONS
 from stepwell.dialects.tile.interpreter import Interpreter
 from stepwell.dialects.tile.layout import WARP
 from stepwell.dialects.tile.ops import Shared, width
@@ -109,6 +110,11 @@ class Emulator(Interpreter):
             )
         return self.values[described.buffer], offset, inside
 
+    def fetched(self, tensor_map: Value, start: tuple[Index, ...], type: Shared) -> Array:
+        matrix = points.load(*self.box(tensor_map, start, type))
+        rounds = isinstance(tensor_map.op, gpu.TensorMap) and tensor_map.op.rounds_to_tf32
+        return np.asarray(FUNCTIONS["round_tf32"].reference(matrix)) if rounds else matrix
+
     def compute(self, op: Op, *operands: Any) -> Any:
         match op:
             case gpu.Allocate(_, slots):
@@ -159,13 +165,11 @@ class Emulator(Interpreter):
     def asynchronous(self, op: Op, *operands: Any) -> Any:
         match op:
             case gpu.Fetch(tensor_map, start, type):
-                return self.as_tile(points.load(*self.box(tensor_map, start, type)), type.rows, type.columns)
+                return self.as_tile(self.fetched(tensor_map, start, type), type.rows, type.columns)
             case gpu.TmaLoad(tensor_map, start, matrix, barriers, index):
                 barrier, type = self.barrier(op, barriers, index), gpu.shared_type(matrix)
                 landing = Event(barrier, barrier.phase + 1, op.name)
-                self.values[matrix][0].write(
-                    landing, self.known, points.load(*self.box(tensor_map, start, type))
-                )
+                self.values[matrix][0].write(landing, self.known, self.fetched(tensor_map, start, type))
                 barrier.signal(Clock({barrier: landing.number}), bytes_due=-matrix_bytes(type))
             case gpu.CopyAsync(_, offset, _, row, column):
                 self.check_run(op)

@@ -1,5 +1,6 @@
 """The scalar dialect's functions and casts, on LLVM scalars and vectors."""
 
+import math
 from abc import ABC, abstractmethod
 
 from stepwell.backends.llvm import approximations
@@ -55,6 +56,13 @@ class Arithmetic(ABC):
         kept = code.select(code.fcmp_unordered("uno", x, x), number_like(bits, 0x7FC0), rounded)
         return code.trunc(kept, shaped_like(x, I16))
 
+    def _round_to_tf32(self, x: Register) -> Register:
+        code, bits = self.code, self.code.bitcast(x, shaped_like(x, I32))
+        rounded = code.and_(code.add(bits, number_like(bits, 0x1000)), number_like(bits, -0x2000))
+        return code.select(
+            code.fcmp_unordered("uno", x, x), number_like(x, math.nan), code.bitcast(rounded, x.type)
+        )
+
     def apply(self, function: str, dtype: DType, *operands: Register) -> Register:
         """`dtype` is that of the operands, or for `select` of the choices."""
         code, operands = self.code, tuple(self.code.matched(*operands))
@@ -75,6 +83,8 @@ class Arithmetic(ABC):
             return self.code.intrinsic(_INTRINSICS[function], *operands)
         if function in ("max", "min"):
             return self.float_extreme(function, *operands)
+        if function == "round_tf32":
+            return self._round_to_tf32(operands[0])
         if function == "rsqrt":
             return self.reciprocal_root(operands[0], dtype)
         if dtype is DType.F32 and function in ("exp2", "exp2_flush"):

@@ -31,7 +31,7 @@ def select_dots(kernel: Kernel) -> None:
     warpgroups = kernel.schedule.warps / WARPGROUP
     on_tensor_cores = GPUS[kernel.schedule.target].is_hopper and all(
         dot.a.dtype is dot.b.dtype
-        and dot.a.dtype.is_half
+        and (dot.a.dtype.is_half or kernel.schedule.tf32)
         and width(_sides(dot)[0]) == WGMMA_ROWS * warpgroups
         for dot in dots
     )

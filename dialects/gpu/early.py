@@ -1,6 +1,6 @@
 """Early launch: a kernel starts while the one before it still runs, and waits before it touches memory.
 
-Only settled buffers, which no kernel writes, may be read ahead of that wait.
+Only settled buffers, which no kernel of the segment writes, may be read ahead of that wait.
 """
 
 from stepwell.dialects.core.index import Bound, Mask, Symbol, highest, needed

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 WARPGROUP = 4
 """The warps that issue one `wgmma` together."""
 WGMMA_ROWS = 64
-WGMMA_DEPTH = 16
+WGMMA_DEPTH_BYTES = 32
 
 
 @dataclass(frozen=True)

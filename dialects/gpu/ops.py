@@ -9,7 +9,7 @@ from stepwell.dialects.core.index import Index, Mask, Symbol
 from stepwell.dialects.core.ir import Block, Declared, Effect, Op, OpT, Value, op
 from stepwell.dialects.core.parser import TYPE_SYNTAX, Parser
 from stepwell.dialects.core.types import DType, Tile, Type
-from stepwell.dialects.gpu.machine import WGMMA_DEPTH, WGMMA_ROWS
+from stepwell.dialects.gpu.machine import WGMMA_DEPTH_BYTES, WGMMA_ROWS
 from stepwell.dialects.tile.ops import Access, Axis, Kernel, Shared, axes_of, width
 
 
@@ -227,6 +227,7 @@ class TensorMap(Op):
     strides: tuple[Index, ...]
     box: tuple[int, ...]
     offset: Index = 0
+    rounds_to_tf32: bool = False
 
     def infer(self) -> Type:
         self.require(2 <= len(self.sizes) == len(self.strides) <= 5, "has from two to five dimensions")
@@ -296,7 +297,10 @@ class Accumulator(Op):
 
 @op("gpu.wgmma", effect=Effect.WRITE)
 class Wgmma(Op):
-    """Starts `accumulator + a*b` on the tensor cores. Only `a` may be in registers."""
+    """Starts `accumulator + a*b` on the tensor cores. Only `a` may be in registers.
+
+    Of float32 operands it sees only the bits of TF32.
+    """
 
     a: Value
     b: Value
@@ -304,12 +308,21 @@ class Wgmma(Op):
 
     def infer(self) -> Type:
         self.require(isinstance(self.accumulator.type, Pending), "needs a gpu.accumulator")
-        self.require(self.a.dtype is self.b.dtype and self.a.dtype.is_half, "multiplies f16 or bf16")
+        self.require(
+            self.a.dtype is self.b.dtype and self.a.dtype.widened is DType.F32, "multiplies f16, bf16 or f32"
+        )
         self.require(isinstance(self.b.type, Shared), "needs b in shared memory")
         self.require(len(set(axes_of(self.a)) & set(axes_of(self.b))) == 1, "a and b must share one axis")
         rows, columns, depth = map(width, self.axes)
-        fits = rows % WGMMA_ROWS == depth % WGMMA_DEPTH == columns % 8 == 0 and columns <= 256
+        fits = (
+            rows % WGMMA_ROWS == depth * self.a.dtype.bytes % WGMMA_DEPTH_BYTES == columns % 8 == 0
+            and columns <= 256
+        )
         self.require(fits, f"cannot multiply {rows} by {depth} by {columns}")
+        upright = all(isinstance(x.type, Shared) and x.type.columns is self.axes[2] for x in (self.a, self.b))
+        self.require(
+            self.a.dtype.is_half or upright, "takes f32 only from shared memory, with the depth as columns"
+        )
         return self.accumulator.type
 
     @property

@@ -23,6 +23,7 @@ from stepwell.dialects.gpu import ops as gpu
 from stepwell.dialects.gpu.allocation import shared_budget
 from stepwell.dialects.gpu.machine import GPUS
 from stepwell.dialects.gpu.swizzle import panel_columns, slot_bytes
+from stepwell.dialects.scalar.ops import applied
 from stepwell.dialects.tile.accesses import gathered_axes
 from stepwell.dialects.tile.ops import Access, Axis, Copy, Kernel, Load, Shared, Store, width
 from stepwell.dialects.tile.passes import simplify
@@ -92,7 +93,7 @@ def _dimensions(access: Access, rows: Symbol, columns: Symbol) -> tuple[list[_Di
 
 
 def _address(
-    kernel: Kernel, access: Access, rows: Symbol, columns: Symbol, matrix: Shared
+    kernel: Kernel, access: Access, rows: Symbol, columns: Symbol, matrix: Shared, tf32: bool = False
 ) -> tuple[Value, tuple[Index, ...]] | None:
     """A tensor map and the coordinates of the tile in it, if TMA can make this access."""
     found = _dimensions(access, rows, columns)
@@ -113,14 +114,15 @@ def _address(
     if not all(is_multiple(index, chunk) for index in aligned) or min(map(lowest, strides)) <= 0:
         return None
     box = (panel_columns(matrix), width(rows))
-    return gpu.declare(kernel, gpu.TensorMap(access.buffer, sizes, strides, box, offset)).result, start
+    return gpu.declare(kernel, gpu.TensorMap(access.buffer, sizes, strides, box, offset, tf32)).result, start
 
 
 def fetch_with_tma(kernel: Kernel) -> None:
     """A load that only goes to shared memory need not pass through registers."""
     for copy in kernel.body.find(Copy):
-        load = copy.x.defined_by(Load)
-        if load and (address := _address(kernel, load, copy.rows, copy.columns, copy.type)):
+        unrounded = applied(copy.x, "round_tf32")
+        load = (unrounded[0] if unrounded else copy.x).defined_by(Load)
+        if load and (address := _address(kernel, load, copy.rows, copy.columns, copy.type, bool(unrounded))):
             copy.replace_with(Builder.ahead_of(copy).emit(gpu.Fetch(*address, copy.type)))
     simplify(kernel)
 

@@ -110,6 +110,8 @@ class Matmul(TensorOp):
 
     a: Value
     b: Value
+    tf32: bool = False
+    """Whether float32 operands may be rounded to TF32."""
 
     def infer(self) -> Tensor:
         a, b = self.a.shape, self.b.shape
@@ -138,6 +140,8 @@ class Convolution(TensorOp):
     dilation: tuple[int, ...]
     type: Tensor
     groups: Index = 1
+    tf32: bool = False
+    """Whether float32 operands may be rounded to TF32."""
 
     def infer(self) -> Tensor:
         spatial = {self.x.rank - 2, self.weight.rank - 2, len(self.type.shape) - 2}

@@ -28,20 +28,20 @@ PASSES: PassManager[Module] = PassManager(
         Pass("canonicalize", _on_functions(canonicalize)),
         # Dead ops would count as users of the scores.
         Pass(
-            "recognize_attention",
+            "recognize-attention",
             _on_functions(remove_dead_code, recognize_attention, canonicalize),
             after=("canonicalize",),
         ),
         Pass(
-            "narrow_attention",
+            "narrow-attention",
             _on_functions(remove_dead_code, narrow_attention, canonicalize),
-            after=("recognize_attention",),
+            after=("recognize-attention",),
         ),
-        Pass("find_masks", _on_functions(find_masks, canonicalize), after=("recognize_attention",)),
+        Pass("find-masks", _on_functions(find_masks, canonicalize), after=("recognize-attention",)),
         Pass(
-            "fold_positions", _on_functions(fold_positions, canonicalize, find_masks), after=("find_masks",)
+            "fold-positions", _on_functions(fold_positions, canonicalize, find_masks), after=("find-masks",)
         ),
-        Pass("cse", _on_functions(merge_common_subexpressions), after=("fold_positions",)),
-        Pass("dead_code", _on_functions(remove_dead_code), after=("cse",)),
+        Pass("cse", _on_functions(merge_common_subexpressions), after=("fold-positions",)),
+        Pass("dead-code", _on_functions(remove_dead_code), after=("cse",)),
     ],
 )

@@ -26,10 +26,11 @@ def is_in_memory(type: Type) -> bool:
     return isinstance(type, Opaque) or (isinstance(type, Tensor) and type.strides is not None)
 
 
+@op("", effect=Effect.WRITE)
 class Entry(Function):
-    """A function that Python calls."""
+    """A function that Python calls. Its `frozen` arguments, by position, keep their values between calls."""
 
-    __slots__ = ()
+    frozen: tuple[int, ...] = ()
 
     def verify(self) -> None:
         last = self.body.last
@@ -63,6 +64,14 @@ class Arena(Op):
     """Scratch bytes for the launches that follow it, up to the next call of ATen."""
 
     type: Tensor
+
+
+@op("host.keep", "($buffers) from($weights)", effect=Effect.WRITE)
+class Keep(Op):
+    """The ops ahead of this one compute `buffers` from frozen `weights`. Later calls may start here."""
+
+    buffers: tuple[Value, ...] = ()
+    weights: tuple[Value, ...] = ()
 
 
 @op("host.alias", "$buffer", "at $offset")

@@ -54,7 +54,7 @@ def _merge_a_pair(nest: Nest, program: Program, may_divide: bool) -> bool:
         ]
         in_values = (op for op in ops if not isinstance(op, Access | Stage | Read))
         used = {s for op in in_values for s in symbols_used(op)} | set(
-            symbols_in(tuple(op.mask for op in (*offsets, *stages)))
+            symbols_in(tuple(op.mask for op in ops if isinstance(op, Access | Stage)))
         )
         if may_divide:
             in_order = axes.index(outer) < axes.index(inner)

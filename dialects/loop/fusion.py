@@ -2,15 +2,15 @@
 
 import logging
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 
 import networkx as nx
 
 from stepwell.dialects.core.index import product
-from stepwell.dialects.core.ir import Op, Value
-from stepwell.dialects.host.ops import Alias, Alloc, Program
+from stepwell.dialects.core.ir import Value
+from stepwell.dialects.host.ops import Program
 from stepwell.dialects.loop.merging import Plan, Refusal, Summary, merge, plan_merge, plan_products
-from stepwell.dialects.loop.ops import Nest
+from stepwell.dialects.loop.ops import runs_of_nests
 
 log = logging.getLogger("stepwell.fusion")
 
@@ -89,21 +89,10 @@ class _Dependencies:
         return True
 
 
-def _runs(program: Program) -> Iterator[tuple[list[Nest], Op]]:
-    """Each stretch of nests between two calls, and the op that ends it."""
-    nests: list[Nest] = []
-    for op in program.body:
-        if isinstance(op, Nest):
-            nests.append(op)
-        elif not isinstance(op, Alloc | Alias):
-            yield nests, op
-            nests = []
-
-
 def _fuse(
     program: Program, candidates: Callable[[_Dependencies, int], Iterable[int]], plan: Plan = plan_merge
 ) -> None:
-    for nests, end in _runs(program):
+    for nests, end in runs_of_nests(program):
         dependencies = _Dependencies(program, plan)
         for node, nest in enumerate(nests):
             dependencies.add(node, Summary(nest))

@@ -5,13 +5,14 @@ and its result is a value for each point of its parallel axes. Later stages `rea
 point where they are, so an intermediate never needs an address.
 """
 
+from collections.abc import Iterator
 from dataclasses import field
 
 from stepwell.dialects.core.function import SIGNATURE, Function
 from stepwell.dialects.core.index import Index, Mask, Symbol
 from stepwell.dialects.core.ir import Block, Declared, Effect, Op, Value, op, yielded
 from stepwell.dialects.core.types import Tile
-from stepwell.dialects.host.ops import is_in_memory
+from stepwell.dialects.host.ops import Alias, Alloc, Program, is_in_memory
 from stepwell.dialects.loop.schedule import Schedule
 from stepwell.dialects.scalar.functions import Combiner
 from stepwell.dialects.scalar.ops import Check
@@ -20,7 +21,7 @@ from stepwell.dialects.scalar.ops import Check
 @op("loop.kernel", *SIGNATURE, effect=Effect.WRITE)
 class Kernel(Function):
     settled: tuple[int, ...] = ()
-    """The buffers, by position, that no kernel of the program writes."""
+    """The buffers, by position, that no kernel writes in the segments where this one runs."""
     schedule: Schedule | None = None
 
     def verify(self) -> None:
@@ -65,6 +66,8 @@ class Stage(Op):
     initial: float | None = None
     maximum: Value | None = None
     rate: float = 1.0
+    tf32: bool = False
+    """Whether the factors of a float32 contraction may be rounded to TF32."""
 
     def infer(self) -> list[Tile]:
         self.require(
@@ -161,6 +164,22 @@ class Store(Access):
 
 def stages_of(body: Block) -> list[Stage]:
     return [stage for stage in body if isinstance(stage, Stage)]
+
+
+def is_private(buffer: Value) -> bool:
+    """Whether only nests see the buffer, so that how and when it is stored is ours to choose."""
+    return bool(buffer.defined_by(Alloc)) and all(isinstance(user, Access) for user in buffer.users)
+
+
+def runs_of_nests(program: Program) -> Iterator[tuple[list[Nest], Op]]:
+    """Each stretch of nests that Python has no part in, and the op that ends it."""
+    nests: list[Nest] = []
+    for each in program.body:
+        if isinstance(each, Nest):
+            nests.append(each)
+        elif not isinstance(each, Alloc | Alias):
+            yield nests, each
+            nests = []
 
 
 def updates_in_place_safely(stages: list[Stage], accesses: list[Access]) -> bool:

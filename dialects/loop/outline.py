@@ -8,7 +8,7 @@ from stepwell.dialects.core.printer import print_op
 from stepwell.dialects.core.text import Module
 from stepwell.dialects.host.ops import Launch, Program, storage_of
 from stepwell.dialects.loop.analysis import reusing_contractions
-from stepwell.dialects.loop.ops import Access, Kernel, Nest, Stage, Store, stages_of
+from stepwell.dialects.loop.ops import Access, Kernel, Nest, Stage, Store, runs_of_nests, stages_of
 from stepwell.dialects.scalar.ops import Apply
 
 _TOO_COMMON_TO_NAME = frozenset(
@@ -19,10 +19,11 @@ _TOO_COMMON_TO_NAME = frozenset(
 def outline_kernels(module: Module) -> None:
     kernels: dict[str, Kernel] = {}
     for program in module.find(Program):
-        settled = set(program.body.arguments) - {
-            storage_of(store.buffer) for store in program.body.find(Store)
-        }
-        for nest in program.body.find(Nest):
+        written: dict[Nest, frozenset[Value]] = {}
+        for nests, _ in runs_of_nests(program):
+            stores = (store for nest in nests for store in nest.body.find(Store))
+            written |= dict.fromkeys(nests, frozenset(storage_of(store.buffer) for store in stores))
+        for nest, unsettled in written.items():
             ops = list(nest.body.walk())
             buffers = tuple(dict.fromkeys(op.buffer for op in ops if isinstance(op, Access)))
             sizes = _free_symbols(ops, buffers)
@@ -32,7 +33,9 @@ def outline_kernels(module: Module) -> None:
                 kernel.label = f"{_description(kernel)}_{hashlib.sha256(text.encode()).hexdigest()[:8]}"
                 kernels[text] = module.insert(kernel, program)
                 kernel.settled = tuple(range(len(buffers)))
-            kernels[text].settled = tuple(n for n in kernels[text].settled if buffers[n] in settled)
+            kernels[text].settled = tuple(
+                n for n in kernels[text].settled if storage_of(buffers[n]) not in unsettled
+            )
             Builder.ahead_of(nest).insert(Launch(kernels[text].label, buffers, sizes))
             nest.erase()
 

@@ -4,6 +4,7 @@ from stepwell.dialects.core.passes import Pass, PassManager, on_each
 from stepwell.dialects.core.text import Module
 from stepwell.dialects.host.ops import Program
 from stepwell.dialects.loop.axes import merge_axes
+from stepwell.dialects.loop.freezing import hoist_frozen
 from stepwell.dialects.loop.fusion import fuse_producers, fuse_products, fuse_siblings
 from stepwell.dialects.loop.online import rescale_sums
 from stepwell.dialects.loop.ops import Stage
@@ -20,7 +21,8 @@ PASSES = PassManager[Module](
         Pass("remove-dead-stores", on_each(Program, remove_dead_stores), after=("fuse-producers",)),
         Pass("choose-strides", on_each(Program, choose_strides), after=("remove-dead-stores",)),
         Pass("merge-axes", on_each(Program, merge_axes), after=("choose-strides",)),
-        Pass("fuse-siblings", on_each(Program, fuse_siblings), after=("merge-axes",)),
+        Pass("hoist-frozen", on_each(Program, hoist_frozen), after=("merge-axes",)),
+        Pass("fuse-siblings", on_each(Program, fuse_siblings), after=("hoist-frozen",)),
         Pass("rescale-sums", rescale_sums, after=("fuse-siblings",)),
         Pass("split-reductions", on_each(Program, split_reductions), after=("rescale-sums",)),
         Pass("outline-kernels", outline_kernels, after=("fuse-siblings", "split-reductions"), required=True),

@@ -20,6 +20,8 @@ class Schedule:
     """CPU: the axes that lie along vectors, and how long those are."""
     rows: str | None = None
     """GPU: if set, contractions take their operands from shared memory, and this is the row axis of each."""
+    tf32: bool = False
+    """GPU: whether the contractions that allow it round their factors to TF32, for the tensor cores."""
     warps: int = 1
     stages: int = 1
     """GPU: how many tiles of an operand may be in flight."""

@@ -84,7 +84,7 @@ def split_products(program: Program) -> None:
             * product(axis.size for axis in stage.parallel if axis not in sides[0] + sides[1])
         )
         # Tensor cores are through a short depth sooner than the partial sums are through memory.
-        shortest, fewest = (1024, 4) if first.factors[0].value.dtype.is_half else (64, 2)
+        shortest, fewest = (1024, 4) if first.factors[0].value.dtype.is_half or stage.tf32 else (64, 2)
         axis = max(stage.reduce, key=lambda axis: program.hint(axis.size))
         depth = program.hint(product(axis.size for axis in stage.reduce))
         parts = min(
@@ -131,7 +131,7 @@ def _split(
     merge_axes_of(before.insert(first), program)
     for stage in group:
         _combine_parts(stage, group[0], loads)
-        stage.update(reduce=(each_part, *each_kept), maximum=None, rate=1.0)
+        stage.update(reduce=(each_part, *each_kept), maximum=None, rate=1.0, tf32=False)
 
 
 def _reduce_parts(

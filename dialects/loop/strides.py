@@ -19,7 +19,7 @@ from stepwell.dialects.core.ir import Block, Builder, Value, symbols_in
 from stepwell.dialects.core.types import Tensor, row_major_strides
 from stepwell.dialects.host.ops import Alloc, Program
 from stepwell.dialects.loop.analysis import cone, reusing_contractions
-from stepwell.dialects.loop.ops import Access, Load, Nest, Stage, Store, stages_of
+from stepwell.dialects.loop.ops import Access, Load, Nest, Stage, Store, is_private, stages_of
 
 SHORTEST_RUN = 16
 FACTOR_WEIGHT = 8
@@ -35,7 +35,11 @@ def _factor_loads(nest: Nest, program: Program) -> Iterator[tuple[Load, list[Sym
         for side, factor in enumerate(contraction.factors):
             own = contraction.own_axes(side)
             # Several own axes are about to become one, along which nothing has a stride.
-            usable = [contraction.depth(program.hint), *(own if len(own) == 1 else ())]
+            # The tensor cores take TF32 only in runs along the depth.
+            usable = [
+                contraction.depth(program.hint),
+                *(own if len(own) == 1 and not contraction.stage.tf32 else ()),
+            ]
             if contraction.is_product:
                 yield from (
                     (op, usable) for op in cone(contraction.stage, [factor.value.op]) if isinstance(op, Load)
@@ -95,7 +99,7 @@ def choose_strides(program: Program) -> None:
     stored = (store.buffer for store in reversed(program.body.find(Store)))
     for buffer in dict.fromkeys(stored):
         alloc = buffer.defined_by(Alloc)
-        if alloc and all(isinstance(user, Access) for user in buffer.users):
+        if alloc and is_private(buffer):
             loads = [user for user in buffer.users if isinstance(user, Load)]
             wishes = {load: None if load in factors else _leading_axis(load, program) for load in loads}
             best_possible = sum(
@@ -113,9 +117,8 @@ def repack_factors(program: Program) -> None:
     for nest in program.body.find(Nest):
         for load, usable in list(_factor_loads(nest, program)):
             buffer, type = load.buffer, load.buffer.tensor
-            ours = buffer.defined_by(Alloc) and all(isinstance(user, Access) for user in buffer.users)
             work = program.hint(product(axis.size for axis in next(load.ancestors()).declared))
-            if ours or work < max(WORTH_REPACKING, REUSE_WORTH_A_COPY * _size(load, program)):
+            if is_private(buffer) or work < max(WORTH_REPACKING, REUSE_WORTH_A_COPY * _size(load, program)):
                 continue
             current, *others = (
                 _moves_in_runs(load, usable, t, program) for t in _arrangements(type, pad=True)

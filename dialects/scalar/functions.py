@@ -44,6 +44,12 @@ def _through_math(function: Callable[[float], float], at_pole: float = math.inf)
     return np.vectorize(total, otypes=[np.float64])
 
 
+def _round_to_tf32(x: Array) -> Any:
+    """To ten bits of fraction, with ties away from zero."""
+    rounded = (np.asarray(x).view(np.int32) + np.int32(0x1000)) & np.int32(-0x2000)
+    return np.where(np.isnan(x), x, np.asarray(rounded).view(np.float32))
+
+
 def _fused_multiply_add(a: Array, b: Array, c: Array) -> Any:
     return a.astype(np.float64) * b + c
 
@@ -64,6 +70,7 @@ FUNCTIONS: dict[str, Signature] = {
         name: Signature(2, FLOATS, getattr(np, name))
         for name in ("pow", "atan2", "copysign", "hypot", "nextafter")
     },
+    "round_tf32": Signature(1, frozenset({DType.F32}), _round_to_tf32),
     "fma": Signature(3, FLOATS, _fused_multiply_add),
     "neg": Signature(1, NUMBERS, np.negative),
     "abs": Signature(1, NUMBERS, np.abs),

@@ -50,14 +50,11 @@ class NestBuilder:
         parallel: Sequence[Index],
         over: Sequence[Index],
         compute: Callable[["Body"], Value],
-        mask: Mask = (),
-        initial: float | None = None,
+        **attributes: Any,
     ) -> Value:
         if not (axes := axes_in(over)):
             return self.map(parallel, compute)
-        return self.stage(
-            parallel, compute, reduce=axes, combiner=combiner, mask=mask, initial=initial
-        ).result
+        return self.stage(parallel, compute, reduce=axes, combiner=combiner, **attributes).result
 
     def store(self, buffer: Value, index: Sequence[Index], result: Value) -> None:
         """Stores stand in stages of their own, so that fusion can read `result` and drop the store."""

@@ -36,7 +36,9 @@ class _Lowering:
         for op in self.func.body:
             if not isinstance(op, INLINABLE) or op.result in stored:
                 self.lower(op)
-        return Program(self.func.label, self.host.block, self.func.sizes, self.func.size_hints)
+        return Program(
+            self.func.label, self.host.block, self.func.sizes, self.func.size_hints, self.func.frozen
+        )
 
     def lower(self, op: Op) -> None:
         match op:

@@ -102,9 +102,9 @@ class _SoftmaxStages:
             )
 
         lowest = float(np.finfo(NUMPY[scores.dtype]).min)
-        self.peak = nest.reduce(Combiner.MAX, row, [key], lambda b: b.read(scores), mask, lowest)
+        self.peak = nest.reduce(Combiner.MAX, row, [key], lambda b: b.read(scores), mask=mask, initial=lowest)
         self.weights = nest.map((*row, key), weight)
-        self.mass = nest.reduce(Combiner.ADD, row, [key], lambda b: b.read(self.weights), mask)
+        self.mass = nest.reduce(Combiner.ADD, row, [key], lambda b: b.read(self.weights), mask=mask)
 
     def unless_empty(self, b: Body, x: Value, empty_rows_are_zero: bool) -> Value:
         """`x`, or zero if the row has no weight and should give that."""
@@ -138,7 +138,7 @@ def _matmul(op: Matmul, nest: NestBuilder) -> Results:
     def term(b: Body) -> Value:
         return _times(b, b.element(op.a, (*batch, i, k)), b.element(op.b, (*batch, k, j)))
 
-    return [(index, nest.reduce(Combiner.ADD, index, [k], term))]
+    return [(index, nest.reduce(Combiner.ADD, index, [k], term, tf32=op.tf32))]
 
 
 @build_stages.register
@@ -158,7 +158,12 @@ def _convolution(op: Convolution, nest: NestBuilder) -> Results:
         padded = b.emit(Masked(pixel, b.constant(0, pixel.dtype), Tile(pixel.dtype), inside))
         return _times(b, b.element(op.weight, (group * per_group + member, channel, *taps)), padded)
 
-    return [((n, group * per_group + member, *positions), nest.reduce(Combiner.ADD, parallel, over, term))]
+    return [
+        (
+            (n, group * per_group + member, *positions),
+            nest.reduce(Combiner.ADD, parallel, over, term, tf32=op.tf32),
+        )
+    ]
 
 
 @build_stages.register
@@ -189,7 +194,7 @@ def _attention(op: Attention, nest: NestBuilder) -> Results:
     zero = op.empty_rows_are_zero
     products = nest.reduce(Combiner.ADD, pair, [d], similarity)
     softmax = _SoftmaxStages(nest, row, j, nest.map(pair, score), "exp2_flush", rate, visible)
-    mixed = nest.reduce(Combiner.ADD, index, [j], weighted_value, visible)
+    mixed = nest.reduce(Combiner.ADD, index, [j], weighted_value, mask=visible)
     return [
         (index, nest.map(index, lambda b: softmax.normalised(b, mixed, zero))),
         (row, nest.map(row, log_mass)),

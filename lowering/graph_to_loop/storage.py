@@ -18,6 +18,7 @@ _CHEAP_FUNCTIONS = {name for name, signature in FUNCTIONS.items() if DType.I32 i
 }
 _DEAR = 9
 _WORTH_REPEATING = 8
+_SHORT_VECTOR = 4096
 _LONGEST_EXPRESSION = 100
 _DEEPEST_EXPRESSION = 100
 
@@ -88,6 +89,10 @@ def values_to_store(func: Func) -> set[Value]:
         )
         traffic = sum(size(source) * source.dtype.bytes for source in expression.sources)
         repeatable = expression.cost <= _WORTH_REPEATING and traffic <= size(value) * value.dtype.bytes
+        # A tile computes a short vector that it broadcasts once for each element of the vector.
+        repeatable |= (
+            size(value) <= _SHORT_VECTOR and expression.cost <= 2 * _WORTH_REPEATING and len(value.users) == 1
+        )
         worth_storing = (
             value in wanted
             or _narrows_a_contraction(op, expression)

@@ -346,7 +346,10 @@ class _Tiler:
         if not shared:
             return x
         offsets = [op.offset for op in ops if isinstance(op, loop.Load)]
-        if offsets and stride_along(offsets[-1], axes[0]) == 1 != stride_along(offsets[-1], axes[1]):
+        if self.schedule.tf32 and stage.tf32:
+            x = scope.b.apply("round_tf32", x)
+            axes.sort(key=stage.reduce.__contains__)  # the tensor cores cannot transpose it
+        elif offsets and stride_along(offsets[-1], axes[0]) == 1 != stride_along(offsets[-1], axes[1]):
             axes.reverse()
         rows, columns = scope.tile_axes(axes)
         return scope.b.emit(tile.Copy(x, rows, columns, tile.Shared(x.dtype, *outer.tile_axes(axes))))

@@ -28,9 +28,18 @@ def schedule_for_gpu(shape: KernelShape, target: str, gpu: Gpu) -> Schedule:
     found = shape.products()
     if found and _fit_together(shape, *found):
         dtypes = {factor.value.dtype for product in found[1] for factor in product.contraction.factors}
-        tensor_cores = gpu.is_hopper and len(dtypes) == 1 and dtypes.pop().is_half
+        tensor_cores = (
+            gpu.is_hopper and len(dtypes) == 1 and (dtypes.pop().is_half or _uses_tf32(shape, found[1]))
+        )
         return (_on_tensor_cores if tensor_cores else _on_cuda_cores)(shape, *found, target, gpu)
     return _streaming(shape, target, gpu)
+
+
+def _uses_tf32(shape: KernelShape, products: list[Product]) -> bool:
+    """Small products stay exact, as they gain nothing and eager mostly leaves them so."""
+    stages = [product.contraction.stage for product in products]
+    is_large = shape.volume(stages[0].declared) >= 1 << 24 and shape.size[products[0].depth] >= 32
+    return is_large and not is_chain(products) and all(stage.tf32 for stage in stages)
 
 
 def _fit_together(shape: KernelShape, rows: Symbol, products: list[Product]) -> bool:
@@ -86,7 +95,8 @@ def _on_tensor_cores(
 ) -> Schedule:
     if is_chain(products):
         return _chain_on_tensor_cores(shape, rows, products, target, gpu)
-    tiles = {products[0].depth: min(round_up(shape.size[products[0].depth], 16), 64)}
+    tf32 = _uses_tf32(shape, products)
+    tiles = {products[0].depth: min(round_up(shape.size[products[0].depth], 16), 32 if tf32 else 64)}
     widths = [width for width in (16, 32, 48, 64, 80, 96, 128, 160, 192, 256) if width * len(products) <= 256]
     options = itertools.product((WGMMA_ROWS, 2 * WGMMA_ROWS), widths)
     tiles = min(
@@ -99,6 +109,7 @@ def _on_tensor_cores(
         by_name(tiles),
         rows=rows.name,
         warps=WARPGROUP * tiles[rows] // WGMMA_ROWS,
+        tf32=tf32,
         stages=8,
         occupancy=2 if tiles[rows] + tiles[products[0].columns] * len(products) <= SMALL_SIDES else 1,
         resident_blocks=gpu.multiprocessors,

@@ -1,5 +1,5 @@
 stepwell 1
-# PASS: canonicalize, dead_code
+# PASS: canonicalize, dead-code
 
 graph.func @small_things_stay_small sizes(n) (%bias: f16[8]{1}) {
   %wide = graph.broadcast %bias : f16[n, 8]

@@ -1,5 +1,5 @@
 stepwell 1
-# PASS: cse, dead_code
+# PASS: cse, dead-code
 
 graph.func @twins (%x: f32[4]{1}) {
   %a = exp %x

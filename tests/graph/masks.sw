@@ -1,5 +1,5 @@
 stepwell 1
-# PASS: canonicalize, find_masks, dead_code
+# PASS: canonicalize, find-masks, dead-code
 
 graph.func @padded_bias sizes(n) (%q: f16[2, n, 8]{8*n, 8, 1}, %keep: bool[n, n]{n, 1}) {
   %zero = const 0.0 : f16[]

@@ -1,5 +1,5 @@
 stepwell 1
-# PASS: narrow_attention, dead_code
+# PASS: narrow-attention, dead-code
 
 graph.func @widened (%q: f16[2, 5, 8]{40, 8, 1}, %k: f16[2, 8, 5]{40, 5, 1}, %v: f16[2, 5, 8]{40, 8, 1}) {
   %half = const 0.5 : f32[]

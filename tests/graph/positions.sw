@@ -1,5 +1,5 @@
 stepwell 1
-# PASS: fold_positions, dead_code
+# PASS: fold-positions, dead-code
 
 graph.func @causal_and_padded sizes(n) (%q: f32[n, 8]{8, 1}, %real: bool[n]{1}) {
   %row = graph.iota {dim = 0} : i64[n, n]

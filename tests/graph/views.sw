@@ -1,5 +1,5 @@
 stepwell 1
-# PASS: canonicalize, dead_code
+# PASS: canonicalize, dead-code
 
 graph.func @transposes sizes(n) (%x: f32[n, 4, 8]{32, 8, 1}) {
   %a = graph.transpose %x {perm = [1, 0, 2]}

@@ -1,5 +1,5 @@
 stepwell 1
-# PASS: canonicalize, recognize_attention, dead_code
+# PASS: canonicalize, recognize-attention, dead-code
 
 graph.func @scaled_after_its_bias sizes(n) (%q: f32[6, n, 8]{8*n, 8, 1}, %bias: f32[2, 3, n, n]{3*n*n, n*n, n, 1}) {
   %keys = graph.transpose %q {perm = [0, 2, 1]}

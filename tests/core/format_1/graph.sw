@@ -1,0 +1,55 @@
+stepwell 1
+
+graph.func @inference (%0: i64[2, 150]{150, 1}, %1: f16[9, 64]{64, 1}, %2: f16[64, 64, 3]{192, 3, 1}, %3: f16[64, 64]{64, 1}, %4: f16[9, 64]{64, 1}) {
+  %5 = graph.reshape %0 : i64[2, 150, 1]
+  %6 = graph.broadcast %5 : i64[2, 150, 64]
+  %7 = graph.gather %1[%6] {dims = [none, 2]} : f16[2, 150, 64]
+  %8 = graph.transpose %7 {perm = [0, 2, 1]} : f16[2, 64, 150]
+  %9 = graph.convolution %8, %2 {stride = [1], padding = [1], dilation = [1]} : f32[2, 64, 150]
+  %10 = cast %9 to f16 : f16[2, 64, 150]
+  %11 = cast %10 to f32 : f32[2, 64, 150]
+  %12 = const 0.7071067690849304 : f32[]
+  %13 = mul %11, %12 : f32[2, 64, 150]
+  %14 = erf %13 : f32[2, 64, 150]
+  %15 = const 0.5 : f32[]
+  %16 = mul %11, %15 : f32[2, 64, 150]
+  %17 = const 1.0 : f32[]
+  %18 = add %14, %17 : f32[2, 64, 150]
+  %19 = mul %16, %18 : f32[2, 64, 150]
+  %20 = cast %19 to f16 : f16[2, 64, 150]
+  %21 = graph.transpose %20 {perm = [0, 2, 1]} : f16[2, 150, 64]
+  %22 = cast %21 to f32 : f32[2, 150, 64]
+  %23, %24 = graph.moments %22 {dims = [2]} : f32[2, 150, 1], f32[2, 150, 1]
+  %25 = const 9.999999747378752e-06 : f32[]
+  %26 = add %24, %25 : f32[2, 150, 1]
+  %27 = rsqrt %26 : f32[2, 150, 1]
+  %28 = graph.broadcast %23 : f32[2, 150, 64]
+  %29 = sub %22, %28 : f32[2, 150, 64]
+  %30 = graph.broadcast %27 : f32[2, 150, 64]
+  %31 = mul %29, %30 : f32[2, 150, 64]
+  %32 = cast %31 to f16 : f16[2, 150, 64]
+  %33 = graph.reshape %32 : f16[300, 64]
+  %34 = graph.matmul %33, %3 : f32[300, 64]
+  %35 = cast %34 to f16 : f16[300, 64]
+  %36 = graph.reshape %35 : f16[2, 1, 150, 64]
+  %37 = graph.slice %0 {dim = 0, start = 0, shape = [], steps = []} : i64[150]
+  %38 = graph.slice %37 {dim = 0, start = 0, shape = [1], steps = [1]} : i64[1]
+  %39 = graph.slice %36 {dim = 0, start = 0, shape = [], steps = []} : f16[1, 150, 64]
+  %40 = graph.reshape %39 : f16[150, 64]
+  %41 = graph.slice %40 {dim = 0, start = 0, shape = [1], steps = [1]} : f16[1, 64]
+  %42 = graph.broadcast %38 : i64[1, 64]
+  %43 = graph.scatter %4[%42], %41 {dims = [none, 1]} : f16[9, 64]
+  %44 = const 0.125 : f32[]
+  %45, %46 = graph.attention %36, %36, %36 scale %44 {causal = true, empty_rows_are_zero = true} : f32[2, 1, 150, 64], f32[2, 1, 150]
+  %47 = cast %45 to f16 : f16[2, 1, 150, 64]
+  %48 = cast %47 to f32 : f32[2, 1, 150, 64]
+  %49 = graph.scan add %48 {dim = 3} : f32[2, 1, 150, 64]
+  %50 = cast %49 to f16 : f16[2, 1, 150, 64]
+  %51 = cast %43 to f32 : f32[9, 64]
+  %52 = graph.materialize %51 : f32[9, 64]{64, 1}
+  %53 = host.call aten._fft_r2c.default(%52) {arguments = "input[0], [1], 0, True", source = "model.py:8"} : opaque
+  %54 = host.call aten.abs.default(%53) {arguments = "input[0]", source = "model.py:8"} : f32[9, 33]{33, 1}
+  %55 = graph.materialize %50 : f16[2, 1, 150, 64]{9600, 9600, 64, 1}
+  graph.update %4, %43
+  return %55, %54
+}
