@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from stepwell.frontend.aten import lowering_of
-from stepwell.frontend.internals import Decompositions, named_arguments, stock_decompositions
+from stepwell.frontend.internals import Decompositions, leaves, named_arguments, stock_decompositions
 
 _BEYOND_CORE = (
     *("_batch_norm_no_update", "_batch_norm_with_update_functional", "batch_norm_backward"),
@@ -20,6 +20,14 @@ _BEYOND_CORE = (
     *("upsample_nearest1d", "upsample_nearest2d", "upsample_nearest3d"),
 )
 """Decompositions that torch has, but leaves out of its core set."""
+
+_SPECIALIZED = {
+    **dict.fromkeys(("convolution", "convolution_backward"), ("stride", "dilation")),
+    **dict.fromkeys(("addmm", "addmv", "addbmm", "baddbmm"), ("beta",)),
+    "linalg_vector_norm": ("ord",),
+    "slice_backward": ("step",),
+}
+"""Arguments that decide what a lowering builds, and so may not be symbolic."""
 
 _KERNELS = ("flash_attention_for_cpu", "flash_attention", "efficient_attention", "cudnn_attention")
 _ATTENTION = (
@@ -78,10 +86,22 @@ def _attention_backward(kernel: str, operator: Any, *args: Any, **kwargs: Any) -
     return *gradients[:3], gradients[3] if given["grad_input_mask"][3] and gradients[3:] else None
 
 
+def _specialize(operator: Any, names: tuple[str, ...], *args: Any, **kwargs: Any) -> Any:
+    """Reading a symbolic number makes Dynamo guard on its value. The operator itself stays."""
+    given = named_arguments(operator, args, kwargs)
+    for number in leaves([given[name] for name in names]):
+        if isinstance(number, torch.SymInt | torch.SymFloat):
+            (int if isinstance(number, torch.SymInt) else float)(number)
+    return NotImplemented
+
+
 @cache
 def decompositions() -> Decompositions:
     stock = stock_decompositions(_BEYOND_CORE)
     table = {operator: rule for operator, rule in stock.items() if lowering_of(operator) is None}
+    for name, arguments in _SPECIALIZED.items():
+        operator = getattr(torch.ops.aten, name).default
+        table[operator] = partial(_specialize, operator, arguments)
     for kernel in _KERNELS:
         for suffix, rule in (("", _attention_forward), ("_backward", _attention_backward)):
             operator = getattr(torch.ops.aten, f"_scaled_dot_product_{kernel}{suffix}").default

@@ -8,7 +8,7 @@ from stepwell.dialects.core.ir import Value
 from stepwell.dialects.core.types import DType
 from stepwell.dialects.graph.algebra import Moments, Scan, Softmax
 from stepwell.dialects.scalar.functions import Combiner
-from stepwell.frontend.aten.builder import Number, OpBuilder, dim_of
+from stepwell.frontend.aten.builder import Number, OpBuilder, Unsupported, dim_of
 from stepwell.frontend.aten.indexing import by_slice
 from stepwell.frontend.aten.table import lowers
 
@@ -130,6 +130,8 @@ def std(b: OpBuilder, x: Value, dim: Dims, *, correction: Number | None) -> Valu
 
 
 def norm_of(b: OpBuilder, x: Value, order: Number, dims: Sequence[int]) -> Value:
+    if not isinstance(order, int | float):
+        raise Unsupported("its order is symbolic")
     if order == 2:
         return b.apply("sqrt", b.sum(b.mul(x, x), dims))
     if order == 0:

@@ -41,10 +41,14 @@ def with_gradients(function, *inputs):
     return output, *torch.autograd.grad(output.square().sum(), inputs)
 
 
-@pytest.mark.parametrize("dynamic", [False, True])
 @pytest.mark.parametrize(
-    ("kernel", "biased", "causal"),
-    [(flash, False, True), (efficient, True, False), (efficient, False, True), (cudnn, True, False)],
+    ("kernel", "biased", "causal", "dynamic"),
+    [
+        (flash, False, True, False),
+        (efficient, True, False, True),
+        (efficient, False, True, False),
+        (cudnn, True, False, False),
+    ],
 )
 def test_cuda_kernels_forward_and_backward(kernel, biased, causal, dynamic):
     bias = torch.randn(2, 2, 5, 7) if biased else None

@@ -109,6 +109,16 @@ def test_numbers_go_in_and_come_out(on):
         assert got[1:] == want[1:]
 
 
+def test_a_number_that_shapes_an_op_is_guarded(on):
+    def function(x, n):
+        spoiled = torch.addmm(x / 0, x, x, beta=n - 2)
+        return F.conv1d(x[None], x[:, :, None], stride=n), torch.linalg.vector_norm(x, n - 2), spoiled
+
+    run = compiled(function, fullgraph=True, dynamic=True)
+    for n in (4, 2, 3):
+        agree(run, function, partial(lambda n: (on.whole(6, 6), n), n), **LOOSE)
+
+
 def positives(x):
     return x[x > 0] * 2, x.nonzero(), x.masked_select(x < 0).sum()
 

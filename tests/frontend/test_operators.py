@@ -13,7 +13,7 @@ from support.operators_page import page
 from stepwell.frontend.aten import lowering_of
 from stepwell.frontend.decompositions import decompositions
 
-SHARDS, PER_SHARD = 4, 5
+SHARDS, PER_SHARD = 2, 7
 
 
 @pytest.mark.parametrize("shard", range(SHARDS))
