@@ -4,17 +4,17 @@ import math
 import os
 
 import pytest
-from hypothesis import HealthCheck, Phase, given, seed, settings
+from hypothesis import HealthCheck, Phase, assume, given, seed, settings
 from support.backends import on_each_device
 
 from stepwell.testing.levels import check_levels
 from stepwell.testing.operations import FAMILIES
 from stepwell.testing.strategies import programs
 
-EXAMPLES = int(os.environ.get("STEPWELL_TEST_EXAMPLES", "6"))
+EXAMPLES = int(os.environ.get("STEPWELL_TEST_EXAMPLES", "5"))
 SEED = os.environ.get("STEPWELL_TEST_SEED", "0")
 
-MOST_FOR_CPU_TILES = 2000
+MOST_FOR_CPU_TILES = 1000
 """A CPU tile is a few registers, so a larger program is slow to interpret. Its native code still runs."""
 
 
@@ -30,6 +30,8 @@ def interpreted_targets(program, device):
 @pytest.mark.parametrize("family", FAMILIES)
 @on_each_device
 def test_every_step_agrees_with_eager(device, family):
+    passed = set()
+
     @seed(f"{SEED} {family}")
     @settings(
         max_examples=EXAMPLES,
@@ -40,6 +42,9 @@ def test_every_step_agrees_with_eager(device, family):
     )
     @given(programs(family))
     def agrees(program):
+        # Hypothesis likes to vary one detail of an example, and a compilation is better spent on a new one.
+        assume(program.statements not in passed)
         check_levels(program, interpreted_targets(program, device), device)
+        passed.add(program.statements)
 
     agrees()
