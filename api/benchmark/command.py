@@ -72,6 +72,8 @@ def run(names: Sequence[str], device: str, without: Collection[str], rounds: int
             announce("building the model")
             torch.manual_seed(0)
             measurements[name] = measure(WORKLOADS[name](device), device, peers, rounds, announce)
+        if name != names[-1]:  # A long run that is cut short keeps the figures so far.
+            console(stderr=True).print(table({name: measurements[name]}))
     out = console()
     out.print(f"{describe_device(device)}; median of {rounds} rounds of {STEPS_PER_ROUND} steps")
     out.print(table(measurements))
