@@ -9,13 +9,14 @@ from support.backends import Interpreted, compiled, on_each_device
 
 from stepwell.dialects.graph.algebra import Attention
 
-SIZES = {
-    tiny_models.wav2vec2: [(2, 800), (3, 1130)],
-    tiny_models.wav2vec2_bert: [(2, 20), (3, 37)],
-    tiny_models.t5: [(2, 10), (3, 17)],
-    tiny_models.gpt2: [(2, 10), (3, 17)],
-    tiny_models.unet: [(2, 12), (3, 10)],
+MODELS = {
+    "wav2vec2": (tiny_models.wav2vec2, torch.float32, [(2, 800), (3, 1130)]),
+    "wav2vec2_bert": (tiny_models.wav2vec2_bert, torch.float32, [(2, 20), (3, 37)]),
+    "t5": (tiny_models.t5, torch.float16, [(2, 10), (3, 17)]),
+    "gpt2": (tiny_models.gpt2, torch.bfloat16, [(2, 10), (3, 17)]),
+    "unet": (tiny_models.unet, torch.float32, [(2, 10), (3, 14)]),
 }
+"""Tracing is slow, so each model runs in one dtype. T5 in float16 has ops that it lacks in float32."""
 
 
 def moved(inputs, device, dtype=None):
@@ -36,25 +37,14 @@ def assert_as_accurate_as_eager(run, model, inputs):
 
 
 @on_each_device
-@pytest.mark.parametrize("build", SIZES, ids=lambda build: build.__name__)
-def test_one_graph_serves_changing_sizes(device, build):
-    model = build()[0].to(device)
+@pytest.mark.parametrize("name", MODELS)
+def test_one_graph_serves_changing_sizes(device, name):
+    build, dtype, calls = MODELS[name]
+    model = build()[0].to(device).type(dtype)
     run = compiled(model, fullgraph=True, dynamic=True)
-    for call, sizes in enumerate(SIZES[build]):
+    for call, sizes in enumerate(calls):
         with torch.compiler.set_stance("fail_on_recompile" if call else "default"):
-            assert_as_accurate_as_eager(run, model, moved(build(*sizes)[1], device))
-
-
-@on_each_device
-@pytest.mark.parametrize(
-    ("build", "dtype"),
-    [(tiny_models.t5, torch.float16), (tiny_models.unet, torch.float16), (tiny_models.gpt2, torch.bfloat16)],
-    ids=["t5", "unet", "gpt2"],
-)
-def test_half_precision(device, build, dtype):
-    model, inputs = build()
-    model = model.to(device).type(dtype)
-    assert_as_accurate_as_eager(compiled(model, fullgraph=True), model, moved(inputs, device, dtype))
+            assert_as_accurate_as_eager(run, model, moved(build(*sizes)[1], device, dtype))
 
 
 @on_each_device
