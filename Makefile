@@ -12,7 +12,7 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -n $(JOBS) --dist worksteal
 # mypy finds a package by its folder's name, so it gets a tree of links shaped like the installed package.
 TYPED := build/typed/stepwell
 
-.PHONY: demo test lint sweep
+.PHONY: demo test lint sweep models operators
 
 demo: $(READY)
 	$(BIN)/stepwell demo
@@ -30,6 +30,12 @@ lint: $(READY)
 
 sweep: $(READY)
 	STEPWELL_TEST_EXAMPLES=$(EXAMPLES) STEPWELL_TEST_SEED=$(SEED) $(PYTEST) tests/properties
+
+models: $(READY)
+	$(PYTEST) tests/sweeps
+
+operators: $(READY)
+	for dtype in float32 float16 int64; do PYTHONPATH=tests $(BIN)/python -m support.opinfo --dtype $$dtype || exit; done
 
 $(READY): pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv

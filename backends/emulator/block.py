@@ -57,9 +57,11 @@ class Emulator(Interpreter):
 
     def event(self, unit: str, op: Op) -> Event:
         self.started[unit] += 1
+        event = Event((self, unit), self.started[unit], op.name, fenced=unit != THREADS)
         if unit == THREADS:
             self.finish(unit)
-        return Event((self, unit), self.started[unit], op.name)
+            self.unfenced.append(event)
+        return event
 
     def finish(self, unit: str, in_flight: int = 0) -> None:
         self.finished.learn(Clock({(self, unit): self.started[unit] - in_flight}))
@@ -132,9 +134,9 @@ class Emulator(Interpreter):
             case gpu.Barrier():
                 self.known.learn(self.finished)
             case gpu.Fence():
-                for write in self.unfenced:
+                for access in self.unfenced:
                     # A fence that comes after the barrier is too late for the other threads.
-                    write.fenced = self.known.get(write.agent, 0) < write.number
+                    access.fenced = self.known.get(access.agent, 0) < access.number
                 self.unfenced = []
             case gpu.Arrive(barriers, index, mask):
                 if holds(mask, self.symbols):
@@ -151,9 +153,7 @@ class Emulator(Interpreter):
                     (width(type_written.rows), width(type_written.columns)), operands[1].dtype
                 )
                 contents[self.index(row), self.index(column)] = operands[1]
-                self.unfenced.append(write := self.event(THREADS, op))
-                write.fenced = False
-                operands[0][0].write(write, self.known, contents)
+                operands[0][0].write(self.event(THREADS, op), self.known, contents)
             case gpu.TensorMap() | gpu.Accumulator():
                 return operands[0]
             case gpu.StartNext() | gpu.AwaitPrevious() | gpu.TmaPrefetch():
@@ -169,7 +169,9 @@ class Emulator(Interpreter):
             case gpu.TmaLoad(tensor_map, start, matrix, barriers, index):
                 barrier, type = self.barrier(op, barriers, index), gpu.shared_type(matrix)
                 landing = Event(barrier, barrier.phase + 1, op.name)
-                self.values[matrix][0].write(landing, self.known, self.fetched(tensor_map, start, type))
+                self.values[matrix][0].write(
+                    landing, self.known, self.fetched(tensor_map, start, type), asynchronous=True
+                )
                 barrier.signal(Clock({barrier: landing.number}), bytes_due=-matrix_bytes(type))
             case gpu.CopyAsync(_, offset, _, row, column):
                 self.check_run(op)

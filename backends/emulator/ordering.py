@@ -19,7 +19,7 @@ class Event:
     number: int
     what: str
     fenced: bool = True
-    """False for a write by threads that TMA and the tensor cores cannot see yet."""
+    """False for an access by threads that TMA and the tensor cores may still overtake."""
 
 
 class Clock(dict[Hashable, int]):
@@ -29,9 +29,11 @@ class Clock(dict[Hashable, int]):
         for agent, number in other.items():
             self[agent] = max(self.get(agent, 0), number)
 
-    def require_after(self, earlier: Event, later: str) -> None:
+    def require_after(self, earlier: Event, later: str, asynchronous: bool = False) -> None:
         if self.get(earlier.agent, 0) < earlier.number:
             raise KernelMisbehaved(f"race in shared memory: nothing makes {later} wait for {earlier.what}")
+        if asynchronous and not earlier.fenced:
+            raise KernelMisbehaved(f"race in shared memory: {later} needs a gpu.fence after {earlier.what}")
 
 
 @dataclass
@@ -45,15 +47,13 @@ class Matrix:
     def read(self, event: Event, known: Clock, asynchronous: bool) -> Array:
         if self.written_by is None or self.contents is None:
             raise KernelMisbehaved(f"race in shared memory: {event.what} reads what nothing has written yet")
-        known.require_after(self.written_by, event.what)
-        if asynchronous and not self.written_by.fenced:
-            raise KernelMisbehaved(f"race in shared memory: {event.what} needs a gpu.fence after the write")
+        known.require_after(self.written_by, event.what, asynchronous)
         self.read_by[event.agent] = event
         return self.contents
 
-    def write(self, event: Event, known: Clock, contents: Array) -> None:
+    def write(self, event: Event, known: Clock, contents: Array, asynchronous: bool = False) -> None:
         for earlier in filter(None, (self.written_by, *self.read_by.values())):
-            known.require_after(earlier, event.what)
+            known.require_after(earlier, event.what, asynchronous)
         self.contents, self.written_by, self.read_by = contents, event, {}
 
 

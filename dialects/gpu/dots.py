@@ -91,7 +91,11 @@ def _as_multiply_adds(kernel: Kernel, dot: Dot) -> Value:
         )
 
     b.insert(Yield((b.emit(Dot(read(dot.a), read(dot.b), b.block.arguments[0])),)))
-    return Builder.ahead_of(dot).emit(For(step, b.block, (dot.accumulator,)))
+    total = Builder.ahead_of(dot).emit(For(step, b.block, (dot.accumulator,)))
+    if any(x.defined_by(gpu.Fetch) for x in (dot.a, dot.b)):
+        # No barrier keeps TMA from overtaking reads that threads have started.
+        Builder.ahead_of(dot).insert(gpu.Fence())
+    return total
 
 
 def load_during_products(kernel: Kernel) -> None:

@@ -95,7 +95,7 @@ class Barrier(Op):
 
 @op("gpu.fence", effect=Effect.WRITE)
 class Fence(Op):
-    """Orders this thread's writes to shared memory before reads by TMA and the tensor cores."""
+    """Orders this thread's accesses to shared memory before those of TMA and the tensor cores."""
 
 
 @op("gpu.counter", effect=Effect.READ)

@@ -30,6 +30,7 @@ class _Ring:
     matrices: list[Value]
     full: Value
     free: Value | None
+    writers: int
 
     @classmethod
     def declare(
@@ -37,10 +38,11 @@ class _Ring:
     ) -> "_Ring":
         matrices = [gpu.declare(kernel, gpu.Allocate(transfer.type, slots)).result for transfer in transfers]
         fetches = any(isinstance(transfer, gpu.Fetch) for transfer in transfers)
-        arrivals = fetches + writers * any(isinstance(transfer, Copy) for transfer in transfers)
-        full = gpu.declare(kernel, gpu.MBarriers(slots, arrivals)).result
+        # Several producer warps all arrive, even if one fetches alone, or it could lap the others.
+        writers *= writers > 1
+        full = gpu.declare(kernel, gpu.MBarriers(slots, fetches + writers)).result
         free = gpu.declare(kernel, gpu.MBarriers(slots, readers)).result if readers else None
-        return cls(transfers, slots, matrices, full, free)
+        return cls(transfers, slots, matrices, full, free, writers)
 
     def next_turn(self, b: Builder, counters: Builder, names: set[str]) -> tuple[Index, Index, list[Value]]:
         """The slot that is next, the parity of its phase, and its matrices."""
@@ -63,6 +65,7 @@ class _Ring:
             b.insert(gpu.Write(matrix, copy.rows, copy.columns, values[copy.x]))
         if copies:
             b.insert(gpu.Fence())
+        if self.writers:
             b.insert(gpu.Arrive(self.full, slot))
 
 
@@ -98,6 +101,8 @@ def _end_of_use(transfers: Sequence[Transfer]) -> Op:
     """The op after which the transfers' slots are free. Products that follow each other end together."""
     last = _users_in_block(transfers)[-1]
     end = op = next(iter(last.result.users)) if isinstance(last, gpu.Wgmma) else last
+    if isinstance(last, For) and isinstance(last.next, gpu.Fence):
+        return last.next
     while isinstance(op, gpu.Wgmma | gpu.WgmmaResult | gpu.Accumulator | gpu.Fetch) and op.next:
         end, op = op if isinstance(op, gpu.WgmmaResult) else end, op.next
     return end

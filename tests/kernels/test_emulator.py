@@ -18,10 +18,10 @@ def kernel_for(skip):
     return lower_text(CHAINED, skip=skip)[0].first
 
 
-def run(kernel, rows=70):
+def run(kernel, dtype=torch.float16, rows=70):
     torch.manual_seed(0)
-    a, b, c = (torch.randint(-1, 2, shape).half() for shape in ((rows, 72), (72, 200), (200, 40)))
-    result = torch.empty(rows, 40, dtype=torch.float16)
+    a, b, c = (torch.randint(-1, 2, shape).to(dtype) for shape in ((rows, 72), (72, 200), (200, 40)))
+    result = torch.empty(rows, 40, dtype=dtype)
     interpret_kernel(kernel, [rows], a, b, c, result)
     assert torch.equal(result, (a @ b).relu() @ c)
 
@@ -62,6 +62,15 @@ def test_freeing_a_slot_before_its_product_ends_is_a_race():
     wait.parent.insert(kernel.body.find(gpu.Arrive)[0], wait)
     with pytest.raises(KernelMisbehaved, match=r"nothing makes gpu\.tma_load wait for gpu\.wgmma"):
         run(kernel)
+
+
+def test_tma_may_not_overwrite_what_threads_read_without_a_fence():
+    in_float32 = CHAINED.replace("f16", "f32")
+    kernel = lower_text(in_float32)[0].first
+    run(kernel, torch.float32)
+    kernel.body.find(gpu.Fence)[0].erase()
+    with pytest.raises(KernelMisbehaved, match=r"gpu\.tma_load needs a gpu\.fence after gpu\.read"):
+        run(kernel, torch.float32)
 
 
 def test_a_store_without_its_mask_is_out_of_bounds():
