@@ -9,6 +9,9 @@ from stepwell.dialects.core.index import Index, Symbol
 from stepwell.dialects.core.ir import Value, symbols_in
 from stepwell.dialects.host.ops import Alloc, Launch
 
+SEGMENT_SYMBOL = "stepwell.segment"
+"""The name of a segment's native function, which no kernel can have."""
+
 Run: TypeAlias = Callable[[tuple[int, ...], Sequence[Any]], None]
 """Runs a segment, given the values of its `sizes` and a tensor for each of its `buffers`."""
 

@@ -12,7 +12,7 @@ from llvmlite import ir
 from stepwell.backends.cpu.emit import FAULTS, OUT_OF_MEMORY
 from stepwell.backends.llvm import machine
 from stepwell.backends.llvm.code import I32, POINTER, Code
-from stepwell.backends.segment import FrameReader, Run, Segment
+from stepwell.backends.segment import SEGMENT_SYMBOL, FrameReader, Run, Segment
 from stepwell.dialects.core.index import evaluate
 
 
@@ -25,7 +25,7 @@ def _parallel_region() -> int:
 
 def _emit_segment(segment: Segment) -> ir.Module:
     module = ir.Module()
-    code = Code(module, "segment", I32, [POINTER, I32])
+    code = Code(module, SEGMENT_SYMBOL, I32, [POINTER, I32])
     frame, threads = code.function.args
     reader = FrameReader(segment, code, frame)
     for launch in segment.launches:
@@ -39,8 +39,8 @@ def _emit_segment(segment: Segment) -> ir.Module:
 def load_segment(segment: Segment, kernels: Iterable[bytes]) -> Run:
     own = machine.compile_glue(_emit_segment(segment))
     # Without OpenMP there is one thread, and the stand-in address is never called.
-    library = machine.Library([own, *kernels], {"GOMP_parallel": _parallel_region() or 1}, ["segment"])
-    native = library.function("segment", ctypes.c_char_p, ctypes.c_int32)
+    library = machine.Library([own, *kernels], {"GOMP_parallel": _parallel_region() or 1}, [SEGMENT_SYMBOL])
+    native = library.function(SEGMENT_SYMBOL, ctypes.c_char_p, ctypes.c_int32)
     pack = struct.Struct(f"{segment.frame_words}q").pack
 
     def run(sizes: tuple[int, ...], tensors: Sequence[Any], keep_alive: object = library) -> None:

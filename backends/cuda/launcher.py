@@ -12,7 +12,7 @@ from llvmlite import ir
 from stepwell.backends.cuda.emit import TENSOR_MAP_ALIGNMENT, TENSOR_MAP_BYTES
 from stepwell.backends.llvm.code import I8, I32, I64, POINTER, Code, Register
 from stepwell.backends.llvm.indices import Indices
-from stepwell.backends.segment import FrameReader, Segment
+from stepwell.backends.segment import SEGMENT_SYMBOL, FrameReader, Segment
 from stepwell.dialects.core.index import maximum, minimum, product
 from stepwell.dialects.core.ir import Value
 from stepwell.dialects.gpu import ops as gpu
@@ -146,7 +146,7 @@ def _encode(indices: Indices, described: gpu.TensorMap, addresses: dict[Value, R
 def emit_segment(segment: Segment, aligned: Sequence[Value]) -> ir.Module:
     """`status segment(i64 *frame, i64 *context, i64 *nodes)`, which calls the launchers in order."""
     module = ir.Module()
-    code = Code(module, "segment", I32, [POINTER] * 3)
+    code = Code(module, SEGMENT_SYMBOL, I32, [POINTER] * 3)
     frame, context, nodes = code.function.args
     reader = FrameReader(segment, code, frame)
     low_bits = I64(0)

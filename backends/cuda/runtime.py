@@ -17,7 +17,7 @@ from stepwell.backends.cuda import driver, launcher
 from stepwell.backends.cuda.launcher import Mode
 from stepwell.backends.cuda.toolchain import LoadedKernel
 from stepwell.backends.llvm import machine
-from stepwell.backends.segment import Segment
+from stepwell.backends.segment import SEGMENT_SYMBOL, Segment
 from stepwell.dialects.core.index import evaluate
 
 MOST_GRAPHS = 8
@@ -85,8 +85,8 @@ class CudaSegment:
             name: machine.address_of(getattr(driver.library(), name)) for name in launcher.DRIVER_FUNCTIONS
         }
         launchers = dict.fromkeys(binary.host_code for _, binary in launched)
-        self.library = machine.Library([own, *launchers], imports, ["segment"])
-        self.native = self.library.function("segment", ctypes.c_char_p, ctypes.c_char_p, ctypes.c_void_p)
+        self.library = machine.Library([own, *launchers], imports, [SEGMENT_SYMBOL])
+        self.native = self.library.function(SEGMENT_SYMBOL, ctypes.c_char_p, ctypes.c_char_p, ctypes.c_void_p)
         self.pack = struct.Struct(f"{segment.frame_words}q").pack
         self.seen: OrderedDict[object, None] = OrderedDict()
         self.graphs: OrderedDict[object, _Graph] = OrderedDict()

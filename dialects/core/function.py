@@ -22,6 +22,12 @@ class Function(Op):
     sizes: tuple[Declared, ...] = ()
     size_hints: dict[str, int] = field(default_factory=dict)
 
+    def infer(self) -> tuple[()]:
+        self.require(
+            self.label.isascii() and self.label.isidentifier(), "its name may hold only letters, digits and _"
+        )
+        return ()
+
     def hint(self, index: Index) -> int:
         """The value that `index` is expected to have."""
         expected: Mapping[Symbol, int] = {

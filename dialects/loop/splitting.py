@@ -115,15 +115,16 @@ def _split(
         first, [s for s in stages_of(nest.body) if s in sources or s in group], axis, kept, part, step
     )
     stores = nest.body.find(Store)
+    on_host = any(store.buffer.tensor.on_host for store in stores) or any(
+        load.buffer.tensor.on_host for load in first.body.find(Load)
+    )
     loads: dict[Stage, tuple[Value, tuple[Index, ...]]] = {}
     for stage in group:
         rows = sorted(
             stage.parallel, key=lambda row: any(stride_along(store.offset, row) == 1 for store in stores)
         )
         index = (part, *rows, *kept)
-        type = Tensor(
-            stage.result.dtype, tuple(a.size for a in index), on_host=stores[0].buffer.tensor.on_host
-        )
+        type = Tensor(stage.result.dtype, tuple(a.size for a in index), on_host=on_host)
         partials, sink = before.emit(Alloc(type.contiguous())), Builder(Block())
         sink.insert(Store(partials, index, sink.emit(Read(copies[stage.result]))))
         first.body.insert(Stage(sink.block, index))

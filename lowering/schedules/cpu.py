@@ -19,30 +19,29 @@ TASK_POINTS = 1 << 15
 PARTIAL_SUM_STEPS = 256
 """Rounding errors grow with the steps that one accumulator takes."""
 WIDEST_WHOLE_AXIS = 128
+FEWEST_ROWS, MOST_ROWS = 4, 512
+"""How many rows of a product share one packed panel."""
 
 
 def schedule_for_cpu(shape: KernelShape, cpu: Cpu) -> Schedule:
     lanes = cpu.vector_bytes // shape.element_bytes
     found = shape.products()
+    reusing_rows = None
     if found and is_chain(found[1]):
         vectors, tiles = _chained_products(shape, *found, lanes)
-    elif found and shape.size[found[0]] >= 4:
-        vectors, tiles = _one_product(shape, found[0], found[1][0], lanes, cpu)
+    elif found and shape.size[found[0]] >= FEWEST_ROWS:
+        reusing_rows = found[0]
+        vectors, tiles = _one_product(shape, reusing_rows, found[1][0], lanes, cpu)
     else:
         vectors, tiles = _streaming(shape, lanes)
-    shared_out = [
-        a
-        for a in shape.free
-        if (a not in shape.colliding and tiles.get(a, 1) < shape.size[a])
-        or (a in shape.rows and a not in shape.colliding)
-    ]
-    if found and not is_chain(found[1]) and shape.size[found[0]] >= 4:
+    independent = [axis for axis in shape.free if axis not in shape.colliding]
+    shared_out = [axis for axis in independent if axis in shape.rows or tiles.get(axis, 1) < shape.size[axis]]
+    grid = sorted(shared_out, key=lambda axis: (axis is reusing_rows, axis in vectors))
+    if reusing_rows:
         # Rows go innermost and in bulk, so that one packed panel of columns serves many of them.
-        grid = sorted(shared_out, key=lambda axis: (axis is found[0], axis in vectors))
-        row_blocks = -(-shape.size[found[0]] // 512)
-        blocks = {found[0]: round_up(-(-shape.size[found[0]] // row_blocks), tiles[found[0]])}
+        count = shape.tile_count([reusing_rows], {reusing_rows: MOST_ROWS})
+        blocks = {reusing_rows: round_up(-(-shape.size[reusing_rows] // count), tiles[reusing_rows])}
     else:
-        grid = sorted(shared_out, key=vectors.__contains__)
         blocks = _tasks(shape, grid, tiles)
     blocks |= {
         axis: PARTIAL_SUM_STEPS * tiles.get(axis, 1)

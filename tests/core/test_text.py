@@ -42,6 +42,7 @@ def test_editors_may_save_text_their_own_way(retyped):
     [
         ("stepwell 1", "stepwell 99", "line 1: this is format version 99"),
         ("stepwell 1\n", "", "line 1: expected the format version"),
+        ("@double", "@my.double", "line 2: .*only letters, digits and _"),
         ("loop.load", "loop.lode", "line 4: `loop.lode` is not an op; did you mean `loop.load`"),
         ("%x[i]", "%x[j]", "line 4: expected a symbol that is in scope, found `j`"),
         ("add %a, %a", "add %a, %c", "line 5: expected a value that is in scope, found `%c`"),

@@ -80,3 +80,26 @@ def test_a_static_cache_is_updated_in_place(target):
     for _ in range(4):
         torch.testing.assert_close([compiled(*ours), *ours], [step(*eagers), *eagers])
     assert max(alloc.type.numel for alloc in stepwell.parse(record.text["loop"]).find(Alloc)) <= 32
+
+
+def test_a_long_reduction_that_only_feeds_a_check_is_split_too():
+    def checked(x):
+        torch._assert_async((x > 0).all(), "an assertion")
+        return x[0] + 1
+
+    compiled, x = compile_recording(checked, "cpu")[0], torch.ones(100_000)
+    assert compiled(x) == 2
+    x[77_777] = 0
+    with pytest.raises(RuntimeError, match="assertion"):
+        compiled(x)
+
+
+@pytest.mark.parametrize("target", ["cpu", "emulator"])
+@pytest.mark.parametrize(
+    "source", [torch.ones(1, 5).expand(7, 5), torch.ones(1, 5)], ids=["expanded", "one row"]
+)
+def test_an_index_is_checked_even_where_no_address_needs_it(source, target):
+    compiled, _ = compile_recording(lambda x, index: (x / 4).index_select(0, index), target)
+    assert torch.equal(compiled(source, torch.tensor([0, 0])), torch.full((2, 5), 0.25))
+    with pytest.raises(IndexError):
+        compiled(source, torch.tensor([0, 7]))

@@ -58,7 +58,7 @@ def page():
     for name, lowering in LOWERINGS.items():
         families[lowering.function.__module__.rpartition(".")[2]].append(name.removeprefix("aten."))
     sections = [
-        f"### {family.capitalize()}\n\n{textwrap.fill(', '.join(f'`{name}`' for name in sorted(names)), 110)}\n"
+        f"### {family.capitalize()}\n\n{textwrap.fill(', '.join(f'`{n}`' for n in sorted(names)), 110)}\n"
         for family, names in sorted(families.items())
     ]
     return "\n".join([_INTRODUCTION, *sections])
