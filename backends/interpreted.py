@@ -7,7 +7,7 @@ import numpy as np
 
 from stepwell.backends.emulator.block import Emulator
 from stepwell.backends.segment import Run, Segment
-from stepwell.dialects.core.arrays import NUMPY, Array, from_torch, strided
+from stepwell.dialects.core.arrays import NUMPY, Array, from_torch, span_of
 from stepwell.dialects.core.function import Function
 from stepwell.dialects.core.index import Symbol, evaluate
 from stepwell.dialects.core.types import Tensor
@@ -24,9 +24,7 @@ def _span(type: Tensor, sizes: Mapping[Symbol, int]) -> int:
 
 
 def flat_memory(tensor: Any) -> Array:
-    """Every element from a tensor's first to its last."""
-    span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    return strided(from_torch(tensor), [span if tensor.numel() else 0], [1])
+    return np.lib.stride_tricks.as_strided(from_torch(tensor), [span_of(tensor)], [tensor.itemsize])
 
 
 def run_kernel(kernel: Function, sizes: Sequence[int], memory: Sequence[Array]) -> None:

@@ -18,6 +18,7 @@ from stepwell.backends.cuda.launcher import Mode
 from stepwell.backends.cuda.toolchain import LoadedKernel
 from stepwell.backends.llvm import machine
 from stepwell.backends.segment import SEGMENT_SYMBOL, Segment
+from stepwell.dialects.core.arrays import span_of
 from stepwell.dialects.core.index import evaluate
 
 MOST_GRAPHS = 8
@@ -155,10 +156,11 @@ class CudaSegment:
         copies, changed = list(tensors), []
         for n, written in self.aligned.items():
             if (tensor := tensors[n].detach()).data_ptr() % 16:
-                span = 1 + sum(
-                    (size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)
+                copies[n] = (
+                    tensor.as_strided([span_of(tensor)], [1])
+                    .clone()
+                    .as_strided(tensor.shape, tensor.stride())
                 )
-                copies[n] = tensor.as_strided([span], [1]).clone().as_strided(tensor.shape, tensor.stride())
                 changed += [n] * written
         self(sizes, copies)
         for n in changed:

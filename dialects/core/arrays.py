@@ -1,6 +1,5 @@
 """NumPy arrays, which are what the reference interpreters compute on."""
 
-from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import ml_dtypes
@@ -44,10 +43,10 @@ def convert(array: Any, dtype: DType) -> Array:
         return source.astype(NUMPY[dtype])
 
 
-def strided(base: Array, shape: Sequence[int], strides: Sequence[int], offset: int = 0) -> Array:
-    """A view of the memory that starts at the first element of `base`. Distances count elements."""
-    flat = np.lib.stride_tricks.as_strided(base, (offset + 1,), (base.itemsize,))[offset:]
-    return np.lib.stride_tricks.as_strided(flat, shape, [stride * base.itemsize for stride in strides])
+def span_of(tensor: "torch.Tensor") -> int:
+    """The elements of memory from a tensor's first to its last."""
+    reach = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return reach + 1 if tensor.numel() else 0
 
 
 def from_torch(tensor: "torch.Tensor") -> Array:

@@ -256,6 +256,8 @@ def is_less(left: Index, right: Index) -> bool:
 
 
 def is_within(index: Index, limit: Index) -> bool:
+    if isinstance(index, Call) and index.function == "//" and is_within(index.left, index.right * limit):
+        return True
     return is_less(-1, index) and is_less(index, limit)
 
 

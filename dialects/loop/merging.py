@@ -14,7 +14,7 @@ from stepwell.dialects.core.index import (
     stride_along,
     substitute,
 )
-from stepwell.dialects.core.ir import Builder, Value
+from stepwell.dialects.core.ir import Builder, Value, substituted
 from stepwell.dialects.host.ops import storage_of
 from stepwell.dialects.loop.analysis import reusing_contractions
 from stepwell.dialects.loop.ops import Access, Load, Nest, Read, Stage, Store, stages_of
@@ -63,12 +63,13 @@ class Move:
         moved = _stage_of(access).parent is self.nest.nest.body
         return recombine(substitute(access.offset, self.axes)) if moved else access.offset
 
-    def renamed(self, stage: Stage, axes: Sequence[Symbol]) -> tuple[Symbol, ...]:
+    def axes_of(self, stage: Stage) -> tuple[tuple[Symbol, ...], tuple[Symbol, ...]]:
+        """The stage's parallel and reduce axes after the move."""
         if stage.parent is not self.nest.nest.body:
-            return tuple(axes)
+            return stage.parallel, stage.reduce
         if self.domain is not None:
-            return self.domain if axes is stage.parallel else ()
-        return tuple(new for axis in axes if isinstance(new := self.axes[axis], Symbol))
+            return self.domain, ()
+        return substituted(stage.parallel, self.axes), substituted(stage.reduce, self.axes)
 
 
 def _stage_of(access: Access) -> Stage:
@@ -110,7 +111,7 @@ def plan_products(first: Summary, second: Summary, program: Function) -> Move:
         raise Refusal("their iteration spaces differ")
     move = Move(second, dict(zip(own, theirs, strict=True)))
     factors = [{(load.buffer, move.offset(load)) for load in stage.body.find(Load)} for stage in products]
-    if not set.intersection(*factors) or len({move.renamed(stage, stage.reduce) for stage in products}) > 1:
+    if not set.intersection(*factors) or len({move.axes_of(stage)[1] for stage in products}) > 1:
         raise Refusal("they share no factor")
     if any(
         _stage_of(load).combiner or move.offset(store) != move.offset(load)
@@ -210,7 +211,7 @@ def _check_overwrites(first: Summary, second: Summary, move: Move) -> None:
 
 def _check_rows(stages: list[Stage], move: Move, program: Function) -> None:
     """Every stage must work either on rows, or on the elements of those rows."""
-    shapes = [(frozenset(move.renamed(s, s.parallel)), frozenset(move.renamed(s, s.reduce))) for s in stages]
+    shapes = [(frozenset(parallel), frozenset(reduce)) for parallel, reduce in map(move.axes_of, stages)]
     reductions = {shape for shape in shapes if shape[1]}
     rows, inner = next(iter(reductions), shapes[0])
     if len(reductions) > 1 or any(axes not in (rows, rows | inner) for axes, _ in shapes):
@@ -230,7 +231,7 @@ def merge(first: Summary, second: Summary, move: Move) -> None:
     }
     values: dict[Value, Value] = {}
     for stage in move.nest.stages:
-        stage.parallel, parallel = (), move.renamed(stage, stage.parallel)
+        stage.parallel, parallel = (), move.axes_of(stage)[0]
         copy = stage.clone(values, symbols)
         copy.parallel = parallel
         for result, type in zip(copy.results, copy.result_types(), strict=True):

@@ -66,6 +66,7 @@ def test_digits_come_apart_with_symbolic_sizes():
     flat = i * (n + 1) + j
     assert (flat // (n + 1), flat % (n + 1)) == (i, j)
     assert (64 * i + k) // 128 is i // 2
+    assert (pair := Symbol("pair", 2 * n)) // n % 2 is pair // n
 
 
 def test_digits_go_back_together():
