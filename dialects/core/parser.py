@@ -56,7 +56,7 @@ class Parser:
         for number, line in enumerate(lines, 1):
             if words := list(filter(None, _TOKEN.findall(line))):
                 self.tokens += [Token(word, number) for word in (*words, _END_OF_LINE)]
-        self.tokens += [Token(_END_OF_TEXT, len(lines))] * 3
+        self.tokens += [Token(_END_OF_TEXT, max(len(lines), 1))] * 3
         self.position = 0
         self.scope: dict[str, Any] = {}
         self.line_of: dict[object, int] = {}
