@@ -27,11 +27,10 @@ class Emulator(Interpreter):
 
     def run_block(self) -> None:
         self.start(self.kernel.schedule.warps, Clock())
-        roles: list[Emulator] = []
-        self.roles: list[Iterator[Op]] = []
-        self.forked = roles
+        # A role is a shallow copy of this object, so all of them share these three.
+        self.forked: list[Emulator] = []
         self.progress = Counter[str]()
-        self.roles.append(self.region(self.kernel.body))
+        self.roles = [self.region(self.kernel.body)]
         while self.roles:
             before = self.progress.total()
             waiting = [(role, next(role, None)) for role in list(self.roles)]
@@ -40,7 +39,7 @@ class Emulator(Interpreter):
                 raise points.KernelMisbehaved(
                     "deadlock: every role waits for an mbarrier that nothing will signal"
                 )
-        for group in (self, *roles):
+        for group in (self, *self.forked):
             if group.finished.get((group, STORES), 0) < group.started[STORES]:
                 raise points.KernelMisbehaved(
                     "the block ends while a gpu.tma_store may still read shared memory"

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from stepwell.dialects.core.ir import Block
-from stepwell.dialects.core.passes import Pass, PassManager
+from stepwell.dialects.core.passes import Pass, PassManager, on_each
 from stepwell.dialects.core.rewriter import merge_common_subexpressions, remove_dead_code
 from stepwell.dialects.core.text import Module
 from stepwell.dialects.graph.attention import find_masks, recognize_attention
@@ -14,12 +14,11 @@ from stepwell.dialects.graph.positions import fold_positions
 
 
 def _on_functions(*steps: Callable[[Block], None]) -> Callable[[Module], None]:
-    def run(module: Module) -> None:
-        for func in module.find(Func):
-            for step in steps:
-                step(func.body)
+    def run(func: Func) -> None:
+        for step in steps:
+            step(func.body)
 
-    return run
+    return on_each(Func, run)
 
 
 PASSES: PassManager[Module] = PassManager(
