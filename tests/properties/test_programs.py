@@ -4,12 +4,11 @@ import math
 import os
 
 import pytest
-from hypothesis import HealthCheck, Phase, assume, given, seed, settings
 from support.backends import on_each_device
+from support.program_sweep import for_each_program
 
 from stepwell.testing.levels import check_levels
 from stepwell.testing.operations import FAMILIES
-from stepwell.testing.strategies import programs
 
 EXAMPLES = int(os.environ.get("STEPWELL_TEST_EXAMPLES", "5"))
 SEED = os.environ.get("STEPWELL_TEST_SEED", "0")
@@ -33,21 +32,7 @@ def interpreted_targets(program, device):
 @pytest.mark.parametrize("gradients", [False, True], ids=["values", "gradients"])
 @on_each_device
 def test_every_step_agrees_with_eager(device, family, gradients):
-    passed = set()
-
-    @seed(f"{SEED} {family}")
-    @settings(
-        max_examples=EXAMPLES if IS_SWEEP or not gradients else 2,
-        deadline=None,
-        database=None,
-        phases=[Phase.generate],  # Programs are short, and each try at shrinking one is a compilation.
-        suppress_health_check=list(HealthCheck),
-    )
-    @given(programs(family, gradients, device))
-    def agrees(program):
-        # Hypothesis likes to vary one detail of an example, and a compilation is better spent on a new one.
-        assume(program.statements not in passed)
+    def check(program):
         check_levels(program, interpreted_targets(program, device), device)
-        passed.add(program.statements)
 
-    agrees()
+    for_each_program(check, EXAMPLES if IS_SWEEP or not gradients else 2, SEED, family, gradients, device)

@@ -6,30 +6,19 @@ The exit status is 1 if any entry is wrong, or crashes the compiler or the devic
 """
 
 import argparse
-import faulthandler
-import logging
-import multiprocessing
 import sys
 from collections import Counter
-from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
-from queue import SimpleQueue
+from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
 from stepwell.frontend.backend import compile_imported
 from support.backends import interpret_imported
 from support.opinfo import Outcome, entries, try_entry
-
-SECONDS_FOR_AN_ENTRY = 300
-
-
-def _prepare():
-    logging.disable(logging.CRITICAL)
-    entries(torch.float32, "cpu")
+from support.workers import Workers
 
 
 def _try(name, dtype, given):
-    faulthandler.dump_traceback_later(SECONDS_FOR_AN_ENTRY, exit=True)
     entry = entries(dtype, given.device)[name]
     compile_graph = interpret_imported if given.interpret else compile_imported
     outcome = try_entry(
@@ -37,34 +26,14 @@ def _try(name, dtype, given):
     )
     if given.device != "cpu":
         torch.cuda.synchronize()
-    faulthandler.cancel_dump_traceback_later()
     return outcome
 
 
-class Workers:
-    """Processes that each try one entry at a time. A crash or a trap costs that entry, and a new process."""
-
-    def __init__(self, count):
-        self.idle = SimpleQueue()
-        for _ in range(count):
-            self.idle.put(self._started())
-
-    @staticmethod
-    def _started():
-        worker = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
-        worker.submit(_prepare)
-        return worker
-
-    def outcome(self, name, dtype, given):
-        worker = self.idle.get()
-        try:
-            return worker.submit(_try, name, dtype, given).result()
-        except Exception as error:
-            worker.shutdown(wait=False)
-            worker = self._started()
-            return Outcome("wrong", f"{type(error).__name__}: {error}")
-        finally:
-            self.idle.put(worker)
+def _outcome(workers, *task):
+    try:
+        return workers.run(_try, *task)
+    except Exception as error:
+        return Outcome("wrong", f"{type(error).__name__}: {error}")
 
 
 def _parser():
@@ -85,7 +54,7 @@ def _sweep(names, dtype, workers, given):
     """The number of entries that are wrong."""
     tally = Counter()
     with ThreadPoolExecutor(given.jobs) as pool:
-        outcomes = pool.map(lambda name: workers.outcome(name, dtype, given), names)
+        outcomes = pool.map(lambda name: _outcome(workers, name, dtype, given), names)
         for name, outcome in zip(names, outcomes, strict=True):
             tally[outcome.verdict] += 1
             if outcome.verdict == "wrong" or given.verbose:

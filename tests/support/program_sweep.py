@@ -1,0 +1,107 @@
+"""Compares many random programs with eager, and goes on past a mismatch.
+
+    PYTHONPATH=tests python -m support.program_sweep --programs 20000 [--target emulator] [--device cuda]
+
+A quarter of the programs have gradients. The exit status is 1 if any program is wrong.
+"""
+
+import argparse
+import itertools
+import sys
+import time
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+from hypothesis import HealthCheck, Phase, assume, given, seed, settings
+
+from stepwell.testing.levels import check_levels
+from stepwell.testing.operations import FAMILIES
+from stepwell.testing.strategies import programs
+from support.workers import Workers
+
+PROGRAMS_IN_A_TASK = 20
+
+
+def for_each_program(check, count, name, family, gradients, device):
+    """Calls `check` on `count` different programs, which `name` seeds."""
+    passed = set()
+
+    @seed(f"{name} {family}")
+    @settings(
+        max_examples=count,
+        deadline=None,
+        database=None,
+        phases=[Phase.generate],  # Programs are short, and each try at shrinking one is a compilation.
+        suppress_health_check=list(HealthCheck),
+    )
+    @given(programs(family, gradients, device))
+    def agrees(program):
+        # Hypothesis likes to vary one detail of an example, and a compilation is better spent on a new one.
+        assume(program.statements not in passed)
+        check(program)
+        passed.add(program.statements)
+
+    agrees()
+
+
+def _try(name, family, gradients, given):
+    """What is wrong with each program, or None."""
+    warnings.simplefilter("ignore")
+    faults = {}
+
+    def check(program):
+        try:
+            faults[program] = check_levels(program, given.target, given.device)
+        except Exception as error:
+            faults[program] = f"{type(error).__name__}: {str(error)[:1500]}\n{program!r}"
+        if given.device != "cpu":
+            torch.cuda.synchronize()
+
+    for_each_program(check, PROGRAMS_IN_A_TASK, name, family, gradients, given.device)
+    return faults
+
+
+def _parser():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--programs", type=int, default=1800, help="at least this many, all different")
+    parser.add_argument("--seed", default=str(int(time.time())))
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--jobs", type=int, default=1, help="the number of processes")
+    parser.add_argument(
+        "--target", action="append", default=[], help="also interpret each step towards it; may be repeated"
+    )
+    return parser
+
+
+def main():
+    given = _parser().parse_args()
+    workers, numbers, families, faults = Workers(given.jobs), itertools.count(), list(FAMILIES), {}
+
+    def report(prefix=""):
+        wrong = sum(map(bool, list(faults.values())))
+        print(f"{prefix}seed {given.seed}: {len(faults)} programs, {wrong} wrong", flush=True)
+        return wrong
+
+    def work():
+        while len(faults) < given.programs:
+            number = next(numbers)
+            task = f"{given.seed} {number}", families[number % len(families)], number % 4 == 3
+            try:
+                found = workers.run(_try, *task, given)
+            except Exception as error:
+                found = {task: f"the task {task} ended with {type(error).__name__}: {error}"}
+            faults.update(found)
+            for fault in filter(None, found.values()):
+                print(f"{fault}\n", flush=True)
+            if number % 10 == 9:
+                report("so far, ")
+
+    with ThreadPoolExecutor(given.jobs) as pool:
+        for each in [pool.submit(work) for _ in range(given.jobs)]:
+            each.result()
+    return int(report() > 0)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,42 @@
+"""Processes for long sweeps. A crash, a trap or a hang costs one task, and a new process."""
+
+import faulthandler
+import logging
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor
+from queue import SimpleQueue
+
+SECONDS_FOR_A_TASK = 300
+
+
+def _attempt(task, *arguments):
+    logging.disable(logging.CRITICAL)
+    faulthandler.dump_traceback_later(SECONDS_FOR_A_TASK, exit=True)
+    try:
+        return task(*arguments)
+    finally:
+        faulthandler.cancel_dump_traceback_later()
+
+
+class Workers:
+    """Several threads may call `run` at once, and each gets a process to itself."""
+
+    def __init__(self, count):
+        self.idle = SimpleQueue()
+        for _ in range(count):
+            self.idle.put(self._started())
+
+    @staticmethod
+    def _started():
+        return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+
+    def run(self, task, *arguments):
+        worker = self.idle.get()
+        try:
+            return worker.submit(_attempt, task, *arguments).result()
+        except Exception:
+            worker.shutdown(wait=False)
+            worker = self._started()
+            raise
+        finally:
+            self.idle.put(worker)
