@@ -15,7 +15,7 @@ from stepwell.backends.cuda.toolchain import require_numba_cuda
 from stepwell.backends.dump import with_dump
 from stepwell.backends.kernels import compile_kernels, emit
 from stepwell.backends.llvm.lines import line_tables
-from stepwell.backends.program import Runner
+from stepwell.backends.program import load_program
 from stepwell.backends.segment import Run, Segment
 from stepwell.backends.tuning.search import tune
 from stepwell.dialects.core.errors import IRError
@@ -63,7 +63,7 @@ def interpret_module(module: Module) -> Executable:
         return partial(interpret, entry)
     assert isinstance(entry, Program)
     kernels = {op.label: op for op in module if isinstance(op, Function)}
-    return Runner(entry, torch.device("cpu"), partial(interpreted.load_segment, kernels=kernels))
+    return load_program(entry, torch.device("cpu"), partial(interpreted.load_segment, kernels=kernels))
 
 
 def _lower_kernels(module: Module, pipeline: Pipeline) -> None:
@@ -128,4 +128,4 @@ def _load(
 
     program = _entry(module)
     assert isinstance(program, Program)
-    return Runner(program, device, partial(intercept, load_segment) if intercept else load_segment)
+    return load_program(program, device, partial(intercept, load_segment) if intercept else load_segment)

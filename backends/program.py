@@ -1,8 +1,12 @@
-"""Running a host program. Python allocates tensors and calls ATen, and each segment is one call."""
+"""A host program becomes a Python function, which allocates tensors, calls ATen and calls each segment.
 
-import operator
-from collections.abc import Callable, Sequence
-from functools import lru_cache
+It is straight-line code, since a model with graph breaks spends more time here than in its kernels. The text
+holds only numbers and names of our own. Everything else reaches it as a global.
+"""
+
+import itertools
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,9 +14,10 @@ import torch
 from stepwell.backends.frozen import KeptBuffers
 from stepwell.backends.interpreted import flat_memory
 from stepwell.backends.segment import Run, Segment
+from stepwell.dialects.core import index as indices
 from stepwell.dialects.core.function import Return
-from stepwell.dialects.core.index import Index, Symbol, evaluate
-from stepwell.dialects.core.ir import Op, Value, symbols_in
+from stepwell.dialects.core.index import Index, Symbol
+from stepwell.dialects.core.ir import Op, Value
 from stepwell.dialects.core.types import Tensor
 from stepwell.dialects.host.calls import TORCH, Caller, part_of
 from stepwell.dialects.host.memory import segments
@@ -21,22 +26,23 @@ from stepwell.dialects.loop import interpreter as loop
 from stepwell.dialects.loop.ops import Access, Nest
 from stepwell.internals.tensors import ALLOCATORS, reinterpret
 
-Symbols = dict[Symbol, int]
-Step = Callable[[list[Any], Symbols], None]
-"""Acts on the values of one call, which stand in a list by number, and on its symbols."""
+Function = Callable[[Sequence[int], Sequence[Any]], tuple[list[Any], list[int]]]
 
 
-@lru_cache(maxsize=4096)
-def _evaluator(*groups: tuple[Index, ...]) -> Callable[[Symbols], tuple[tuple[int, ...], ...]]:
-    """Evaluates groups of indices, remembering the sizes that it has met."""
-    needed = tuple(set(symbols_in(groups)))
+def load_program(program: Program, device: torch.device, load_segment: Callable[[Segment], Run]) -> Function:
+    writer = _Writer(program, device, load_segment)
+    exec(compile(writer.source(), "<stepwell host program>", "exec"), writer.globals)
+    function: Function = writer.globals.pop("program")
+    if device.type != "cuda" or torch.cuda.device_count() == 1:
+        return function
+    return partial(_on_gpu, torch.cuda.current_device() if device.index is None else device.index, function)
 
-    @lru_cache(maxsize=16)
-    def values(*sizes: int) -> tuple[tuple[int, ...], ...]:
-        symbols = dict(zip(needed, sizes, strict=True))
-        return tuple(tuple(evaluate(index, symbols) for index in group) for group in groups)
 
-    return lambda symbols: values(*map(symbols.__getitem__, needed))
+def _on_gpu(device: int, function: Function, sizes: Sequence[int], inputs: Sequence[Any]) -> Any:
+    if torch.cuda.current_device() == device:
+        return function(sizes, inputs)
+    with torch.cuda.device(device):
+        return function(sizes, inputs)
 
 
 def _offset_in_storage(view: Value) -> Index:
@@ -44,132 +50,148 @@ def _offset_in_storage(view: Value) -> Index:
     return alias.offset + _offset_in_storage(alias.buffer) if alias else 0
 
 
-class Runner:
-    def __init__(
-        self, program: Program, device: torch.device, load_segment: Callable[[Segment], Run]
-    ) -> None:
-        if device.type == "cuda" and device.index is None:
-            device = torch.device("cuda", torch.cuda.current_device())
-        self.sizes, self.device = program.sizes, device
-        self.numbers = {value: n for n, value in enumerate(program.body.arguments)}
-        self.steps: list[Step] = []
-        self.last_use: dict[int, int] = {}
-        ends: dict[Op, Segment] = {launches[-1]: Segment(launches) for launches in segments(program)}
-        self.kept_buffers, self.weights, first_repeated = KeptBuffers(), list[int](), 0
-        for op in program.body:
-            if isinstance(op, Return):
-                self.results, self.result_sizes = self._numbers(op.values), _evaluator(op.sizes)
-            elif isinstance(op, Keep):
-                self.weights, self.kept = self._numbers(op.weights), self._numbers(op.buffers)
-                self.steps.append(self._keep)
-                first_repeated = len(self.steps)
-            elif op in ends:
-                self.steps.append(self._segment(ends[op], load_segment(ends[op])))
-            elif not isinstance(op, Launch | Arena | Alloc | Alias):
-                self.steps.append(self._step(op))
-        dying: list[list[int]] = [[] for _ in range(len(self.steps) + 1)]
-        for number, step in self.last_use.items():
-            dying[step].append(number)
-        self.plan = list(zip(self.steps, [*dying[:-2], []], strict=False))
-        self.repeated_plan = self.plan[first_repeated:]
-        self.unset = [None] * (len(self.numbers) - len(program.body.arguments))
+def _interpret(nest: Nest, buffers: list[Value], symbols: dict[Symbol, int], tensors: Sequence[Any]) -> None:
+    loop.interpret(nest.body, symbols, dict(zip(buffers, map(flat_memory, tensors), strict=True)))
 
-    def __call__(self, sizes: Sequence[int], inputs: Sequence[Any], /) -> tuple[list[Any], list[int]]:
-        if self.device.type == "cuda" and torch.cuda.current_device() != self.device.index:
-            with torch.cuda.device(self.device):
-                return self(sizes, inputs)
-        symbols, held = dict(zip(self.sizes, sizes, strict=True)), [*inputs, *self.unset]
-        kept = self.kept_buffers.find([held[n] for n in self.weights]) if self.weights else None
-        for number, buffer in zip(self.kept, kept, strict=True) if kept else ():
-            held[number] = buffer
-        for step, dead in self.repeated_plan if kept else self.plan:
-            step(held, symbols)
-            for number in dead:
-                held[number] = None
-        return [held[number] for number in self.results], list(self.result_sizes(symbols)[0])
 
-    def _keep(self, held: list[Any], symbols: Symbols) -> None:
-        self.kept_buffers.remember([held[n] for n in self.weights], [held[n] for n in self.kept])
+def _tuple(items: Iterable[str]) -> str:
+    return f"({''.join(f'{item}, ' for item in items)})"
 
-    def _numbers(self, values: Sequence[Value]) -> list[int]:
-        """Notes that the next step uses the values. Buffers and views are made at their first use."""
-        fresh = [value for value in dict.fromkeys(values) if value not in self.numbers]
-        if allocated := [value for value in fresh if is_fresh(value)]:
-            self.steps.append(self._allocation([value.tensor for value in allocated], len(self.numbers)))
-        self._number_anew(allocated)
-        for part in (alloc for value in fresh if (alloc := value.defined_by(Alloc)) and alloc.arena):
-            if part.result not in self.numbers:
-                self.steps.append(self._part(part))
-        if views := [value for value in fresh if value.defined_by(Alias)]:
-            self.steps.append(self._viewing(views, self._numbers([storage_of(view) for view in views])))
-        self._number_anew([*views, *fresh])
-        numbers = [self.numbers[value] for value in values]
-        self.last_use.update(dict.fromkeys(numbers, len(self.steps)))
-        return numbers
 
-    def _number_anew(self, values: Sequence[Value]) -> None:
-        for value in values:
-            self.numbers.setdefault(value, len(self.numbers))
+class _Writer:
+    def __init__(self, program: Program, device: torch.device, load: Callable[[Segment], Run]) -> None:
+        self.program, self.device, self.load = program, device, load
+        self.ends: dict[Op, list[Launch]] = {launches[-1]: launches for launches in segments(program)}
+        self.globals: dict[str, Any] = {}
+        self.numbers, self.indent = itertools.count(), "    "
+        self.lines: list[str] = []
+        self.names: dict[Value | indices.Expr, str] = {}
+        self.sizes = list(program.sizes)
+        """Those that have a value so far."""
+        self.last_uses: dict[str, int] = {}
+        """For each tensor, the line after which it is dropped."""
 
-    def _part(self, part: Alloc) -> Step:
-        """Kernels need only its address, but ATen and the caller need a tensor."""
-        (packed,), number = self._numbers(part.operands), len(self.numbers)
-        self.numbers[part.result] = number
+    def source(self) -> str:
+        self.write(f"{self.named(self.sizes)} = sizes")
+        self.write(f"{self.named(self.program.body.arguments)} = inputs")
+        arguments, ops = set(self.names.values()), list(self.program.body)
+        if keep := next((op for op in ops if isinstance(op, Keep)), None):
+            self.once_for_the_weights(ops[: ops.index(keep)], keep)
+            ops = ops[ops.index(keep) + 1 :]
+        for op in ops:
+            self.op(op)
+        for name, line in self.last_uses.items():
+            if name not in arguments and line < len(self.lines) - 1:
+                self.lines[line] += f"; del {name}"
+        return "\n".join(["def program(sizes, inputs):", *self.lines])
 
-        def view(held: list[Any], symbols: Symbols) -> None:
-            held[number] = part_of(held[packed], part.offset, part.type, symbols)
+    def once_for_the_weights(self, ops: list[Op], keep: Keep) -> None:
+        kept, weights, outside = self.given(KeptBuffers()), self.tensors(keep.weights), dict(self.names)
+        self.write(f"if kept := {kept}.find({weights}):")
+        reuse = self.write("")
+        self.write("else:")
+        self.indent *= 2
+        for op in ops:
+            self.op(op)
+        buffers = self.tensors(keep.buffers)
+        self.write(f"{kept}.remember({weights}, list({buffers}))")
+        self.lines[reuse] = f"{self.indent}{buffers} = kept"
+        self.indent, self.names = "    ", outside | {buffer: self.names[buffer] for buffer in keep.buffers}
 
-        return view
-
-    def _viewing(self, views: list[Value], bases: list[int]) -> Step:
-        types, places = (
-            [view.tensor for view in views],
-            slice(len(self.numbers), len(self.numbers) + len(views)),
-        )
-        shapes, strides = _evaluator(*(t.shape for t in types)), _evaluator(*(t.strides for t in types))
-        offsets = _evaluator(tuple(map(_offset_in_storage, views)))
-
-        def view(held: list[Any], symbols: Symbols) -> None:
-            held[places] = map(
-                reinterpret,
-                map(held.__getitem__, bases),
-                shapes(symbols),
-                strides(symbols),
-                offsets(symbols)[0],
-            )
-
-        return view
-
-    def _allocation(self, types: list[Tensor], first_number: int) -> Step:
-        shapes, strides = _evaluator(*(t.shape for t in types)), _evaluator(*(t.strides for t in types))
-        allocators = [ALLOCATORS["cpu" if type.on_host else self.device.type] for type in types]
-        dtypes, places = [TORCH[type.dtype] for type in types], slice(first_number, first_number + len(types))
-
-        def allocate(held: list[Any], symbols: Symbols) -> None:
-            held[places] = map(operator.call, allocators, shapes(symbols), strides(symbols), dtypes)
-
-        return allocate
-
-    def _segment(self, segment: Segment, run: Run) -> Step:
-        numbers, sizes = self._numbers(segment.buffers), segment.sizes
-        return lambda held, symbols: run(
-            tuple(map(symbols.__getitem__, sizes)), list(map(held.__getitem__, numbers))
-        )
-
-    def _step(self, op: Op) -> Step:
-        if isinstance(op, Nest):
+    def op(self, op: Op) -> None:
+        if isinstance(op, Return):
+            sizes = self.integers(op.sizes)
+            self.write(f"return [*{self.tensors(op.values)}], [*{sizes}]")
+        elif op in self.ends:
+            segment = Segment(self.ends[op])
+            run, sizes = self.given(self.load(segment)), self.integers(segment.sizes)
+            self.write(f"{run}({sizes}, {self.tensors(segment.buffers)})")
+        elif isinstance(op, Nest):
             buffers = list(dict.fromkeys(access.buffer for access in op.body.find(Access)))
-            numbered = dict(zip(buffers, self._numbers(buffers), strict=True))
-            return lambda held, symbols: loop.interpret(
-                op.body, symbols, {b: flat_memory(held[n]) for b, n in numbered.items()}
-            )
-        operands, results = self._numbers(op.operands), self._numbers(op.results)
-        op.require(isinstance(op, Call), "does not belong in a host program")
-        assert isinstance(op, Call)
+            run = self.given(partial(_interpret, op, buffers))
+            self.write(f"{run}({self.symbols()}, {self.tensors(buffers)})")
+        elif not isinstance(op, Launch | Arena | Alloc | Alias):
+            op.require(isinstance(op, Call), "does not belong in a host program")
+            assert isinstance(op, Call)
+            self.call(op)
+
+    def call(self, op: Call) -> None:
         caller = Caller(op)
+        if (limit := caller.seed_limit) is not None:
+            # The same numbers as from the operator, for half of the time.
+            self.assign(op.result, f"{self.allocation(op.result.tensor)}.random_({limit})")
+            return
+        self.write(f"symbols = {self.symbols()}")
+        operands = self.tensors(op.operands)
+        line = self.write(f"{self.named(op.results)} = {self.given(caller)}({operands}, symbols)")
+        self.last_uses |= {self.names[result]: line for result in op.results}
+        for symbol in op.binds:
+            self.assign(symbol, f"symbols[{self.given(symbol)}]")
+        self.sizes += op.binds
 
-        def call(held: list[Any], symbols: Symbols) -> None:
-            for number, result in zip(results, caller([held[n] for n in operands], symbols), strict=True):
-                held[number] = result
+    def tensors(self, values: Sequence[Value]) -> str:
+        """For use in the next line. Buffers and views are made at their first use."""
+        for value in values:
+            if value not in self.names:
+                self.assign(value, self.made(value))
+        names = [self.names[value] for value in values]
+        self.last_uses |= dict.fromkeys(names, len(self.lines))
+        return _tuple(names)
 
-        return call
+    def made(self, value: Value) -> str:
+        if is_fresh(value):
+            return self.allocation(value.tensor)
+        if part := value.defined_by(Alloc):
+            # Kernels need only its address, but ATen and the caller need a tensor.
+            where = f"{self.given(part.offset)}, {self.given(part.type)}, {self.symbols()}"
+            return f"{self.given(part_of)}(*{self.tensors(part.operands)}, {where})"
+        where = f"{self.layout(value.tensor)}, {self.integer(_offset_in_storage(value))}"
+        return f"{self.given(reinterpret)}(*{self.tensors([storage_of(value)])}, {where})"
+
+    def allocation(self, type: Tensor) -> str:
+        allocate = self.given(ALLOCATORS["cpu" if type.on_host else self.device.type])
+        return f"{allocate}({self.layout(type)}, {self.given(TORCH[type.dtype])})"
+
+    def layout(self, type: Tensor) -> str:
+        return f"{self.integers(type.shape)}, {self.integers(type.strides or ())}"
+
+    def integers(self, items: Iterable[Index]) -> str:
+        return _tuple(map(self.integer, items))
+
+    def integer(self, index: Index) -> str:
+        """Each expression is computed once."""
+        if isinstance(index, int):
+            return str(index)
+        if index not in self.names:
+            self.assign(index, self.computed(index))
+        return self.names[index]
+
+    def computed(self, index: indices.Expr) -> str:
+        assert not isinstance(index, Symbol), f"{index} has no value"
+        if not isinstance(index, indices.Call):
+            terms = index.terms.items()
+            return " + ".join("*".join(map(self.integer, (factor, *atoms))) for atoms, factor in terms)
+        left, right = self.integer(index.left), self.integer(index.right)
+        if index.function.isalpha():
+            return f"{index.function}({left}, {right})"
+        return f"({left}) {index.function} ({right} or 1)"
+
+    def symbols(self) -> str:
+        return f"{{{', '.join(f'{self.given(size)}: {self.names[size]}' for size in self.sizes)}}}"
+
+    def named(self, items: Sequence[Value | indices.Expr]) -> str:
+        self.names |= {item: f"v{next(self.numbers)}" for item in items}
+        return _tuple(self.names[item] for item in items)
+
+    def assign(self, item: Value | indices.Expr, expression: str) -> None:
+        self.named([item])
+        self.write(f"{self.names[item]} = {expression}")
+
+    def given(self, constant: object) -> str:
+        name = f"g{id(constant)}"
+        self.globals[name] = constant
+        return name
+
+    def write(self, line: str) -> int:
+        self.lines.append(self.indent + line)
+        return len(self.lines) - 1

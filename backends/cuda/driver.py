@@ -13,7 +13,9 @@ _OUT_OF_MEMORY = 2
 
 @cache
 def library() -> ctypes.CDLL:
-    return ctypes.CDLL("libcuda.so.1")
+    loaded = ctypes.CDLL("libcuda.so.1")
+    loaded.cuGraphLaunch.argtypes = ctypes.c_void_p, ctypes.c_void_p
+    return loaded
 
 
 def check(status: int, doing: str) -> None:

@@ -26,6 +26,7 @@ FEWEST_LAUNCHES_FOR_A_GRAPH = 3
 _MAX_DYNAMIC_SHARED_SIZE_BYTES = 8
 
 _context = struct.Struct("2Q").pack
+_allocate, _address = ALLOCATORS["cuda"], torch.Tensor.data_ptr
 
 
 @cache
@@ -38,10 +39,6 @@ def _load(binary: Binary, name: str, device: int) -> LoadedKernel:
     kernel = LoadedKernel(binary.cubin, name, device)
     driver.call("cuFuncSetAttribute", kernel.function, _MAX_DYNAMIC_SHARED_SIZE_BYTES, binary.shared_bytes)
     return kernel
-
-
-def _launch(graph: Graph, stream: int) -> int:
-    return int(driver.library().cuGraphLaunch(ctypes.c_void_p(graph.executable), ctypes.c_void_p(stream)))
 
 
 class CudaSegment:
@@ -71,23 +68,25 @@ class CudaSegment:
         self.native = self.library.function(SEGMENT_SYMBOL, ctypes.c_char_p, ctypes.c_char_p, ctypes.c_void_p)
         self.pack = struct.Struct(f"{segment.frame_words}q").pack
         self.graphs = GraphCache(lambda sizes: Graph(sizes, type(nodes).from_buffer_copy(nodes)))
+        self.is_worth_a_graph = len(launched) >= FEWEST_LAUNCHES_FOR_A_GRAPH
         self.lock = threading.Lock()
 
     def __call__(self, sizes: tuple[int, ...], tensors: Sequence[Any]) -> None:
-        # A thread that has only used cached allocations has no context yet.
-        driver.library().cuCtxSetCurrent(_primary_context(self.device))
-        stream = current_stream(self.device)
-        arena = ALLOCATORS["cuda"](self.segment.arena_size(sizes), (1,), torch.uint8)
-        frame = self.pack(*sizes, *map(torch.Tensor.data_ptr, tensors), arena.data_ptr())
-        may_replay = (
-            len(self.node_starts) >= FEWEST_LAUNCHES_FOR_A_GRAPH
-            and not torch.cuda.is_current_stream_capturing()
-        )
+        stream, launch = current_stream(self.device), driver.library().cuGraphLaunch
+        arena = _allocate(self.segment.arena_size(sizes), (1,), torch.uint8)
+        frame = self.pack(*sizes, *map(_address, tensors), _address(arena))
+        # The default stream cannot be captured.
+        may_replay = self.is_worth_a_graph and not (stream and torch.cuda.is_current_stream_capturing())
         with self.lock:
-            if may_replay and (graph := self.graphs.find(frame)):
-                status = _launch(graph, stream)
+            graph = self.graphs.find(frame) if may_replay else None
+            if graph and not launch(graph.executable, stream):
+                return
+            # A thread that has only used cached allocations has no context yet, and that launch has failed.
+            driver.library().cuCtxSetCurrent(_primary_context(self.device))
+            if graph:
+                status = launch(graph.executable, stream)
             elif may_replay and (graph := self.graphs.take(sizes, frame)):
-                status = self._point_at(graph, frame) or _launch(graph, stream)
+                status = self._point_at(graph, frame) or launch(graph.executable, stream)
             else:
                 status = self.native(frame, _context(Mode.LAUNCH, stream), self.nodes)
         if status == launcher.MISALIGNED:

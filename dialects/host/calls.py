@@ -81,6 +81,12 @@ class Caller:
         self.keywords = {str(keyword.arg): _argument(keyword.value) for keyword in parsed.keywords}
         self.fixed_arguments = None if call.inputs or call.sizes else self._arguments({})
 
+    @property
+    def seed_limit(self) -> int | None:
+        """What the integers stay below, if the call only draws a graph's seed."""
+        is_seed = self.call.target == "aten.randint.default" and not self.call.computes
+        return int(self.fixed_arguments[0][0]) if is_seed and self.fixed_arguments else None
+
     def _arguments(self, given: dict[str, Sequence[Any]]) -> tuple[list[Any], dict[str, Any]]:
         keywords = {name: argument(given) for name, argument in self.keywords.items()}
         return [argument(given) for argument in self.positional], keywords
