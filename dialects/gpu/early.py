@@ -3,13 +3,15 @@
 Only settled buffers, which no kernel of the segment writes, may be read ahead of that wait.
 """
 
-from stepwell.dialects.core.index import Bound, Mask, Symbol, highest, needed
-from stepwell.dialects.core.ir import Block, Builder, symbols_in
+from stepwell.dialects.core.index import Bound, Symbol, ceil_div, fresh_symbol, highest, needed
+from stepwell.dialects.core.ir import Block, Builder, substituted, symbols_in
 from stepwell.dialects.gpu import ops as gpu
 from stepwell.dialects.gpu.machine import GPUS
 from stepwell.dialects.tile.ops import For, Kernel, Load, width
 
 MOST_PREFETCHES = 96
+USUAL_READERS = 4
+"""Of one tile, where their number is symbolic."""
 
 
 def launch_early(kernel: Kernel) -> None:
@@ -40,28 +42,23 @@ def load_ahead(kernel: Kernel) -> None:
                 and op.symbols <= {*known, op.counter}
                 and highest(op.counter.size) <= MOST_PREFETCHES
             ):
-                prefetches = [
-                    gpu.TmaPrefetch(
-                        load.map,
-                        load.start,
-                        width(gpu.shared_type(load.matrix).columns),
-                        _first_reader(kernel, load),
-                    )
-                    for load in op.body
-                    if isinstance(load, gpu.TmaLoad)
-                    and gpu.mapped_buffer(load.map) in settled
-                    and _start_is_known(load, {*known, op.counter})
-                ]
-                if prefetches:
-                    body = ahead.insert(For(op.counter, Block())).body
-                    for prefetch in prefetches:
-                        body.insert(prefetch)
+                for load in op.body:
+                    if (
+                        isinstance(load, gpu.TmaLoad)
+                        and gpu.mapped_buffer(load.map) in settled
+                        and set(symbols_in(load.start)) <= {*known, op.counter}
+                    ):
+                        ahead.insert(_prefetching(load, op.counter, kernel))
 
 
-def _start_is_known(load: gpu.TmaLoad, known: set[Symbol]) -> bool:
-    return set(symbols_in(load.start)) <= known
-
-
-def _first_reader(kernel: Kernel, load: gpu.TmaLoad) -> Mask:
-    """Picks one of the blocks that load the same tiles."""
-    return needed(Bound(axis, 1) for axis in kernel.grid if axis not in load.symbols)
+def _prefetching(load: gpu.TmaLoad, step: Symbol, kernel: Kernel) -> For:
+    """Blocks that load the same tiles share them out, as a prefetch holds up the block's own loads."""
+    readers = [axis for axis in kernel.grid if axis not in load.symbols]
+    sharing, size = (readers[-1], readers.pop().size) if readers else (0, 1)
+    count = size if isinstance(size, int) else USUAL_READERS
+    turn = fresh_symbol("ahead", ceil_div(step.size, count), kernel.names)
+    own = count * turn + sharing
+    mask = needed([Bound(own, step.size), Bound(sharing, count), *(Bound(axis, 1) for axis in readers)])
+    body, columns = Block(), width(gpu.shared_type(load.matrix).columns)
+    body.insert(gpu.TmaPrefetch(load.map, substituted(load.start, {step: own}), columns, mask))
+    return For(turn, body)

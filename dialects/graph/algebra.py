@@ -230,10 +230,12 @@ class Attention(Scored):
 
     With `gives_peak` that log comes as two terms, the last being the row's highest score, beside which
     the other could round away. A row that sees no key gives NaN, or zeros if `empty_rows_are_zero`.
+    A `bias_from_mask` has a finite stand-in for -inf, and may become the mask again if every row sees a key.
     """
 
     empty_rows_are_zero: bool = False
     gives_peak: bool = False
+    bias_from_mask: bool = False
 
     def infer(self) -> list[Tensor]:
         scores = self.scores_type()

@@ -20,7 +20,7 @@ from stepwell.dialects.core.index import (
 )
 from stepwell.dialects.core.ir import Block, Op, Value
 from stepwell.dialects.core.types import DType, Shape, index_over
-from stepwell.dialects.graph.algebra import Scan, Scored
+from stepwell.dialects.graph.algebra import Attention, Scan, Scored
 from stepwell.dialects.graph.builder import GraphBuilder
 from stepwell.dialects.graph.movement import Broadcast, Concat, Gather, Iota, Slice, View
 from stepwell.dialects.scalar.functions import Combiner
@@ -176,6 +176,15 @@ def _split_off_causality(op: Scored, mask: Value, formulas: _Formulas) -> None:
         )
 
 
+def _is_causal(bias: Value, formulas: _Formulas) -> bool:
+    """Whether the mask that it was made from hides the keys past each row's position, and no others."""
+    axes = _axes(bias.shape)
+    while isinstance(bias.op, Broadcast | Cast):
+        bias = bias.op.x
+    margins = {formulas.at(part, axes) for mask in applied(bias, "select")[:1] for part in _conjuncts(mask)}
+    return [margin for margin in margins if not _truth(margin)] == [axes[-2] - axes[-1] + 1]
+
+
 def _simplified(op: Op, formula: Index | None, formulas: _Formulas, b: GraphBuilder) -> Value | None:
     constant = _truth(formula) if op.result.dtype is DType.BOOL else formula
     if isinstance(constant, int) and not isinstance(op, Constant):
@@ -193,6 +202,9 @@ def fold_positions(block: Block) -> None:
     for attention in block.find(Scored):
         if attention.mask is not None:
             _split_off_causality(attention, attention.mask, formulas)
+    for attention in block.find(Attention):
+        if attention.bias_from_mask and attention.bias and _is_causal(attention.bias, formulas):
+            attention.update(bias=None, causal=True, bias_from_mask=False)
     for op in reversed(candidates):
         if replacement := _simplified(op, learned[op], formulas, GraphBuilder.ahead_of(op)):
             op.replace_with(replacement)

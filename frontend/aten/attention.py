@@ -4,6 +4,9 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import torch
+from torch import fx
+
 from stepwell.dialects.core.ir import Value
 from stepwell.dialects.core.types import DType, Shape, Tensor
 from stepwell.dialects.graph.algebra import Attention, AttentionGradient
@@ -45,6 +48,18 @@ def _visible(b: OpBuilder, query: Value, key: Value, last_visible: Number) -> Va
     return b.apply("le", b.iota(key.shape[-2]), b.add(b.iota(query.shape[-2], 1), last_visible))
 
 
+def _has_bias_from_mask(call: fx.Node) -> bool:
+    """For cuDNN, torch turns a mask of bools into a bias of 0 and -65504."""
+    if call.target is not torch.ops.aten._scaled_dot_product_cudnn_attention.default:
+        return False
+    source, node = call.meta.get("source_fn_stack"), call.args[3]
+    while source and isinstance(node, fx.Node) and node.meta.get("source_fn_stack") == source and node.args:
+        if node.target is torch.ops.aten.where.self:
+            return True
+        node = node.args[0]
+    return False
+
+
 @lowers("_scaled_dot_product_flash_attention_for_cpu")
 @lowers("_scaled_dot_product_efficient_attention", "_scaled_dot_product_cudnn_attention")
 def attention(
@@ -63,6 +78,7 @@ def attention(
     if bias := attn_mask or attn_bias:
         bias = b.broadcast(_bias(b, bias, query.dtype.widened), (*query.shape[:-1], key.shape[-2]))
     fused = Attention(query, key, value, _scale(b, query, scale), bias, None, is_causal, True)
+    fused.bias_from_mask = _has_bias_from_mask(b.node)
     output, log_mass = b.insert(fused).results
     return output, _as_traced(b, log_mass, b.result_type(1).shape)
 

@@ -200,7 +200,10 @@ class _Products:
             return math.ceil(blocks / self.gpu.multiprocessors) * each
 
         for height, width in sorted((s for s in sides if s[0] * s[1] * count <= 256 * 128), key=cycles):
-            row_bytes = 128 if (height + width * count) * 128 * 4 <= self.gpu.shared_bytes else 64
+            # Warps stall as they move to the next slot, so slots are deep if enough of them still fit.
+            room = self.gpu.shared_bytes // (height + width * count)
+            is_long = shape.size[first.depth] * element_bytes >= 2 * LONG_DEPTH
+            row_bytes = 256 if is_long and room >= 3 * 256 else 128 if room >= 4 * 128 else 64
             depths = {
                 p.depth: min(round_up(shape.size[p.depth], 16), row_bytes // element_bytes)
                 for p in self.products

@@ -8,9 +8,10 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from support.backends import Interpreted, compiled
+from support.backends import Interpreted, compiled, on_each_device
 from support.eager import LOOSE, check, check_gradients, same
 
+import stepwell
 from stepwell.dialects.graph.algebra import Attention, Matmul, Softmax
 
 aten = torch.ops.aten
@@ -142,3 +143,13 @@ def test_weights_that_are_returned_stay_written_out():
     compile = Interpreted()
     check(compile, attend, operands, **LOOSE)
     assert not compile.ops(Attention)
+
+
+@on_each_device
+def test_a_causal_mask_is_recognized_whichever_kernel_torch_chose(device):
+    def attend(q):
+        positions = torch.arange(q.size(-2), device=q.device)
+        return F.scaled_dot_product_attention(q, q, q, positions <= positions[:, None])
+
+    q = torch.randn(2, 2, 128, 64, device=device).half()
+    assert "causal = true" in stepwell.inspect(attend, (q,)).ir("graph")

@@ -54,3 +54,24 @@ graph.func @a_gather_that_may_fail_stays sizes(n) (%table: f32[9]{1}) {
 # CHECK: @a_gather_that_may_fail_stays
 # CHECK-NEXT: graph.slice %0 {dim = 0, start = 0, shape = [3], steps = [2]}
 # CHECK: graph.gather
+
+graph.func @finite_causal_bias (%q: f32[3, 8]{8, 1}, %keep: bool[3, 3]{3, 1}) {
+  %rows = graph.iota {dim = 0} : i64[3, 3]
+  %keys = graph.iota {dim = 1} : i64[3, 3]
+  %causal = le %keys, %rows
+  %padded = and %causal, %keep
+  %zero = const 0.0 : f32[]
+  %low = const -65504.0 : f32[]
+  %half = const 0.5 : f32[]
+  %plain = select %causal, %zero, %low
+  %may_hide_a_row = select %padded, %zero, %low
+  %a, %a_mass = graph.attention %q, %q, %q scale %half bias %plain {bias_from_mask = true}
+  %b, %b_mass = graph.attention %a, %q, %q scale %half bias %may_hide_a_row {bias_from_mask = true}
+  %c, %c_mass = graph.attention %b, %q, %q scale %half bias %plain
+  %out = graph.materialize %c : f32[3, 8]{8, 1}
+  return %out
+}
+# CHECK: @finite_causal_bias
+# CHECK: {causal = true}
+# CHECK-NEXT: {bias_from_mask = true}
+# CHECK-NEXT: bias %
