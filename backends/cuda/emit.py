@@ -7,7 +7,7 @@ from llvmlite import ir
 
 from stepwell.backends.cuda import ptx
 from stepwell.backends.cuda.products import ProductEmitter
-from stepwell.backends.llvm.code import I8, I32, I64, VOID, Code, Register
+from stepwell.backends.llvm.code import I1, I8, I32, I64, VOID, Code, Register
 from stepwell.backends.llvm.tiles import Point
 from stepwell.dialects.core.ir import Op
 from stepwell.dialects.gpu import ops as gpu
@@ -68,6 +68,9 @@ class _KernelEmitter(ProductEmitter):
         return self.code.external(f"llvm.nvvm.read.ptx.sreg.{name}", I32)
 
     def elected(self) -> Register:
+        """Always the same thread. Without an election, the assembler wraps each use of TMA in a loop."""
+        if self.is_hopper and self.thread_count == WARP:
+            return ptx.instruction(self.code, "elect.sync _|$0, -1;", results=[I1])[0]
         return self.code.icmp_unsigned("==", self.thread_number, I32(0))
 
     def op(self, op: Op) -> None:

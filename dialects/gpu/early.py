@@ -3,15 +3,15 @@
 Only settled buffers, which no kernel of the segment writes, may be read ahead of that wait.
 """
 
-from stepwell.dialects.core.index import Bound, Symbol, ceil_div, fresh_symbol, highest, needed
+from stepwell.dialects.core.index import Bound, Index, Symbol, ceil_div, fresh_symbol, highest, needed
 from stepwell.dialects.core.ir import Block, Builder, substituted, symbols_in
 from stepwell.dialects.gpu import ops as gpu
 from stepwell.dialects.gpu.machine import GPUS
 from stepwell.dialects.tile.ops import For, Kernel, Load, width
 
 MOST_PREFETCHES = 96
-USUAL_READERS = 4
-"""Of one tile, where their number is symbolic."""
+MOST_READERS = 2
+"""With more, the L2 cache bounds the product, and prefetches only add to its work."""
 
 
 def launch_early(kernel: Kernel) -> None:
@@ -48,17 +48,17 @@ def load_ahead(kernel: Kernel) -> None:
                         and gpu.mapped_buffer(load.map) in settled
                         and set(symbols_in(load.start)) <= {*known, op.counter}
                     ):
-                        ahead.insert(_prefetching(load, op.counter, kernel))
+                        _prefetch(load, op.counter, kernel, ahead)
 
 
-def _prefetching(load: gpu.TmaLoad, step: Symbol, kernel: Kernel) -> For:
-    """Blocks that load the same tiles share them out, as a prefetch holds up the block's own loads."""
-    readers = [axis for axis in kernel.grid if axis not in load.symbols]
-    sharing, size = (readers[-1], readers.pop().size) if readers else (0, 1)
-    count = size if isinstance(size, int) else USUAL_READERS
-    turn = fresh_symbol("ahead", ceil_div(step.size, count), kernel.names)
-    own = count * turn + sharing
-    mask = needed([Bound(own, step.size), Bound(sharing, count), *(Bound(axis, 1) for axis in readers)])
-    body, columns = Block(), width(gpu.shared_type(load.matrix).columns)
-    body.insert(gpu.TmaPrefetch(load.map, substituted(load.start, {step: own}), columns, mask))
-    return For(turn, body)
+def _prefetch(load: gpu.TmaLoad, step: Symbol, kernel: Kernel, b: Builder) -> None:
+    """The blocks that load the same tiles share them out."""
+    count: Index = 1
+    reader: Index = 0
+    for axis in (axis for axis in kernel.grid if axis not in load.symbols):
+        count, reader = count * axis.size, reader * axis.size + axis
+    if highest(count) <= MOST_READERS:
+        turn = fresh_symbol("ahead", ceil_div(step.size, count), kernel.names)
+        own, columns = count * turn + reader, width(gpu.shared_type(load.matrix).columns)
+        start, inside = substituted(load.start, {step: own}), needed([Bound(own, step.size)])
+        b.insert(For(turn, Block())).body.insert(gpu.TmaPrefetch(load.map, start, columns, inside))

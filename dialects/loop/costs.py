@@ -8,8 +8,8 @@ WIDEST_TILE = 256
 LARGEST_HANDED_OVER = 128 * 192
 """A larger accumulator leaves no registers for finishing warps."""
 
-# What one multiprocessor does in a clock cycle.
-MULTIPLY_ADDS, SHARED_BYTES, FETCHED_BYTES, STORED_BYTES, EPILOGUE_OPS = 2048, 128, 64, 24, 200
+# What one multiprocessor does in a clock cycle, while the others work too.
+MULTIPLY_ADDS, SHARED_BYTES, FETCHED_BYTES, STORED_BYTES, EPILOGUE_OPS = 2048, 128, 44, 24, 200
 ROUNDING_OPS = 10
 """The shortest epilogue, which adds a bias and rounds."""
 STEP_CYCLES, TILE_CYCLES = 190, 600

@@ -170,9 +170,13 @@ class _Products:
                 resident_blocks=machine,
                 finishing_warps=WARPGROUP * hands_over,
             )
-            yield schedule
-            if rank == 0 and not hands_over and height + width * count <= 128:
-                yield replace(schedule, stages=12)
+            # A step has a least cost, which the smallest tiles spread over twice the depth.
+            deeper = replace(schedule, tile=by_name(tiles | {axis: 2 * deepest for axis in depths}))
+            may_deepen = not size.precise and all(shape.size[axis] % (2 * deepest) == 0 for axis in depths)
+            if rank or not may_deepen or height + width * count > 192:
+                yield schedule
+            else:
+                yield from (deeper, schedule) if height + width * count <= 112 else (schedule, deeper)
 
     def for_warps(self) -> Iterator[Schedule]:
         """With `mma.sync` every operand passes through registers, so a warp wants a large part."""
