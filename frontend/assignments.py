@@ -17,7 +17,6 @@ from torch import Tensor, fx
 from stepwell.frontend.corrections import is_in_order
 from stepwell.internals.operators import assert_on_device, overloads_of
 from stepwell.internals.symbols import surely_holds
-from stepwell.internals.tensors import storage_of
 
 
 def assign_where(x: Tensor, mask: Tensor, row: Tensor, trailing: int) -> None:
@@ -66,24 +65,22 @@ def _through_a_copy(method: str) -> Callable[..., Tensor]:
     return update
 
 
-def _may_lose_strides(node: fx.Node, inputs: set[int | None]) -> bool:
-    """An input keeps its strides anyway."""
+def _may_lose_strides(node: fx.Node) -> bool:
     name, x = str(node.target), _example(node.args[0])
     if not (name.endswith("_") and hasattr(Tensor, name[:-1]) and isinstance(x, Tensor)):
         return False
     tags = {tag for overload in overloads_of(getattr(torch.ops.aten, name, None)) for tag in overload.tags}
     keeps_them = tags & {torch.Tag.pointwise, torch.Tag.inplace_view}
-    return not keeps_them and storage_of(x) not in inputs and not is_in_order(x)
+    return not keeps_them and not is_in_order(x)
 
 
 def rewrite_assignments(graph: fx.GraphModule) -> None:
     """Also in the graphs inside, such as that of a checkpointed block."""
     for module in graph.modules():
         if isinstance(module, fx.GraphModule):
-            inputs = {None, *(storage_of(_example(n)) for n in module.graph.find_nodes(op="placeholder"))}
             for node in module.graph.nodes:
                 if node.target is setitem and (call := _as_choice(node)):
                     node.target, node.args = call
-                elif node.op == "call_method" and _may_lose_strides(node, inputs):
+                elif node.op == "call_method" and _may_lose_strides(node):
                     node.op, node.target = "call_function", _through_a_copy(node.target)
             module.recompile()

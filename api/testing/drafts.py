@@ -54,6 +54,10 @@ class Variable:
     def dtype(self) -> torch.dtype:
         return self.tensor.dtype
 
+    @property
+    def is_rounded_single(self) -> bool:
+        return self.dtype is torch.float32 and not self.exact and self.name.startswith("v")
+
     def shares_memory_with(self, other: "Variable") -> bool:
         return self.tensor.untyped_storage().data_ptr() == other.tensor.untyped_storage().data_ptr()
 
@@ -166,6 +170,8 @@ class Draft:
             raise Unsuitable
         if self.differentiable and not tensor.isfinite().all():
             raise Unsuitable
+        if tensor.dtype is torch.float64 and any(v.is_rounded_single for v in self._operands):
+            raise Unsuitable  # Its last place in float32 would be judged by those of float64.
         unrounded = torch.equal(tensor.double().nan_to_num(), wide[name].double().nan_to_num())
         exact = not rounds and unrounded and _is_on_grid(tensor) and all(v.exact for v in self._operands)
         if not (exact or tensor.is_floating_point()):

@@ -86,3 +86,4 @@ def test_an_update_in_place_keeps_the_layout(on, dynamic):
 
     check(compiled, update, make, dynamic, **EXACT)
     check_gradients(compiled, update, make, dynamic)
+    check(compiled, lambda x, place, row: x.index_copy_(0, place, row) * 2, make, dynamic, **EXACT)
