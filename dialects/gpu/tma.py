@@ -129,6 +129,15 @@ def _dimensions(
     return [column or _unbounded(along_row, 1), *along_rows, *map(_unbounded, others, others.values())], fixed
 
 
+def _is_box(dimensions: list[_Dimension], axes: list[Symbol]) -> bool:
+    """Whether each axis steps through its own dimension alone. A bound may have tied two together."""
+    return all(
+        stride_along(dimension.coordinate, axis) == (n == own)
+        for n, dimension in enumerate(dimensions)
+        for own, axis in enumerate(axes)
+    )
+
+
 def _address(
     kernel: Kernel, access: Access, rows: Symbol, columns: Symbol, matrix: Shared, tf32: bool = False
 ) -> tuple[Value, tuple[Index, ...]] | None:
@@ -142,6 +151,8 @@ def _address(
     ):
         return None
     dimensions, offset = found
+    if not _is_box(dimensions, [columns, *digits]):
+        return None
     sizes = tuple(dimension.size for dimension in dimensions if dimension.size is not None)
     strides = tuple(dimension.stride for dimension in dimensions)
     start = substituted(

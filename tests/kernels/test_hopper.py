@@ -115,6 +115,39 @@ def test_what_tma_cannot_address_still_feeds_the_tensor_cores(target):
     assert ("gpu.mma" if target.endswith("sm_80") else "gpu.wgmma") in record.text["gpu"]
 
 
+MERGED_ROWS = """stepwell 1
+host.program @f sizes(a >= 2, b >= 2) (%x: {x}, %w: f16[16, 16]{{16, 1}}) {{size_hints = {{a: 21, b: 3}}}} {{
+  %y = host.alloc : f16[a*b*{heads}, 16]{{16, 1}}
+  loop.nest {{
+    %sum = loop.stage parallel(i < a*b*{heads}, j < 16) reduce(k < 16) with add : f32<i, j> {{
+      %0 = loop.load %x[i // ({heads}*b), (i % ({heads}*b)) // {heads}, i % {heads}, k] : f16
+      %1 = loop.load %w[j, k] : f16
+      %2 = cast %0 to f32
+      %3 = cast %1 to f32
+      %4 = mul %2, %3
+      yield %4
+    }}
+    loop.stage parallel(i < a*b*{heads}, j < 16) {{
+      %5 = loop.read %sum
+      %6 = cast %5 to f16
+      loop.store %y[i, j], %6
+    }}
+  }}
+  return %y
+}}"""
+
+
+@pytest.mark.parametrize("target", GPU_TARGETS[:2])
+@pytest.mark.parametrize(("heads", "room"), [(2, 2), (2, 3), (8, 8)])
+def test_a_last_tile_that_ends_within_merged_rows(target, heads, room):
+    """Its one bound limits two dimensions of a box, which TMA cannot express."""
+    x, w = (each.to(device_of(target)) for each in halves((21, 3, room, 16), (16, 16)))
+    type = f"f16[a, b, {heads}, 16]{{{16 * room}*b, {16 * room}, 16, 1}}"
+    module = stepwell.parse(MERGED_ROWS.format(x=type, heads=heads))
+    (got,), _ = compile_module(module, Settings(target, device_of(target)))([21, 3], [x[:, :, :heads], w])
+    assert_as_accurate_as_eager(got, F.linear, (x[:, :, :heads].flatten(0, 2), w))
+
+
 @pytest.mark.parametrize("target", GPU_TARGETS)
 def test_blocks_that_stay_resident_cover_the_whole_grid(target):
     record = run_and_check(torch.bmm, halves((140, 70, 136), (140, 136, 24)), target)

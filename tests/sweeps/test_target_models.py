@@ -35,8 +35,10 @@ def test_changing_sizes(name, device):
 @on_each_model
 @torch.no_grad()
 def test_in_the_emulator(name):
-    model, inputs = built(name)
-    assert_as_accurate_as_eager(compiled_with(model, target="emulator"), model, inputs)
+    model, (build, _, calls) = built(name)[0], INFERENCE[name]
+    run = compiled_with(model, target="emulator")
+    for sizes in calls:
+        assert_as_accurate_as_eager(run, model, build(*sizes)[1])
 
 
 @on_each_device
