@@ -59,7 +59,10 @@ def _as_choice(node: fx.Node) -> tuple[Callable[..., None], tuple[Any, ...]] | N
 
 
 def _through_a_copy(method: str) -> Callable[..., Tensor]:
-    def update(x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    def update(x: Tensor, *args: Any, **kwargs: Any) -> Any:
+        """Only now does `x` have eager's strides, which Dynamo may have mispredicted."""
+        if is_in_order(x):
+            return getattr(x, method)(*args, **kwargs)
         return x.copy_(getattr(x.clone(), method)(*args, **kwargs))
 
     return update
@@ -71,7 +74,7 @@ def _may_lose_strides(node: fx.Node) -> bool:
         return False
     tags = {tag for overload in overloads_of(getattr(torch.ops.aten, name, None)) for tag in overload.tags}
     keeps_them = tags & {torch.Tag.pointwise, torch.Tag.inplace_view}
-    return not keeps_them and not is_in_order(x)
+    return not keeps_them
 
 
 def rewrite_assignments(graph: fx.GraphModule) -> None:

@@ -207,15 +207,17 @@ def linear(draft: Draft) -> None:
     draft.assign(f"F.linear({x}, {weight}, {None if draft.one_in(3) else draft.input((width,), x.dtype)})")
 
 
-def conv1d(draft: Draft) -> None:
-    # Whether padding times an infinite weight gives NaN differs among eager's own kernels.
-    x = draft.operand(MATRIX_FLOATS, (3,))
+def convolution(draft: Draft) -> None:
+    x = draft.operand(MATRIX_FLOATS, (3, 4))
     groups = draft.choose([n for n in (1, 1, 2, x.shape[1]) if n and x.shape[1] % n == 0])
     width = groups * max(draft.size(beside=groups * _across(x, 1)), 1)
-    weight = draft.input((width, x.shape[1] // groups, draft.choose((3, 1, 2, 5))), x.dtype, finite=True)
+    window = [draft.choose((3, 1, 2, 5)) for _ in x.shape[2:]]
+    # Whether padding times an infinite weight gives NaN differs among eager's own kernels.
+    weight = draft.input((width, x.shape[1] // groups, *window), x.dtype, finite=True)
     bias = None if draft.one_in(2) else draft.input((width,), x.dtype)
     stride, padding, dilation = draft.choose((1, 1, 2, 3)), draft.choose((1, 0, 2)), draft.choose((1, 1, 2))
-    draft.assign(f"F.conv1d({x}, {weight}, {bias}, {stride=}, {padding=}, {dilation=}, {groups=})")
+    settings = f"{stride=}, {padding=}, {dilation=}, {groups=}"
+    draft.assign(f"F.conv{len(window)}d({x}, {weight}, {bias}, {settings})")
 
 
 def attention(draft: Draft) -> None:
@@ -280,7 +282,7 @@ FAMILIES: dict[str, tuple[Operation, ...]] = {
     "reduction": (reduction, statistic, argmax, cumsum),
     "normalisation": (softmax, layer_norm),
     "matmul": (matmul, linear),
-    "convolution": (conv1d,),
+    "convolution": (convolution,),
     "attention": (attention,),
     "lookup": (lookup,),
     "update": (update,),

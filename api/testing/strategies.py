@@ -7,6 +7,7 @@ from hypothesis import assume
 from hypothesis import strategies as st
 
 from stepwell.testing.drafts import LARGEST_FLOAT, MOST_ELEMENTS, SIZES, Draft
+from stepwell.testing.expectations import SAMPLES
 from stepwell.testing.operations import FAMILIES
 from stepwell.testing.programs import Program
 
@@ -14,10 +15,10 @@ MIX = ("pointwise",) * 5 + ("movement",) * 3 + ("reduction", "matmul", *FAMILIES
 """Mostly the ops that fuse into others, as that is where a compiler has the most to get wrong."""
 
 
-def _is_tame(program: Program, device: str = "cpu", floats: torch.dtype | None = None) -> bool:
+def _is_tame(program: Program, device: str = "cpu", floats: torch.dtype | None = None, seed: int = 0) -> bool:
     """Whether eager accepts it, and every tensor that it shows is finite and of moderate size."""
     try:
-        values = program.run(0, device, floats).values()
+        values = program.run(seed, device, floats).values()
     except (RuntimeError, IndexError):
         return False
     return all(v.numel() <= MOST_ELEMENTS and (v.double().abs() <= LARGEST_FLOAT).all() for v in values)
@@ -30,7 +31,11 @@ def _resize(draft: Draft, program: Program) -> tuple[int, int] | None:
         return None
     change = draft.choose(sizes), draft.choose([size for size in SIZES if size > 1])
     every_value = replace(program, outputs=tuple(draft.variables), by=())
-    return change if all(_is_tame(each.resized(*change)) for each in (program, every_value)) else None
+    # An index may be out of range for some of the inputs only.
+    stays_tame = _is_tame(program.resized(*change)) and all(
+        _is_tame(every_value.resized(*change), seed=seed) for seed in range(SAMPLES)
+    )
+    return change if stays_tame else None
 
 
 def _differentiated(draft: Draft, program: Program, device: str) -> Program:

@@ -73,6 +73,14 @@ def _bounded(access: _Pattern, axis: Symbol, stride: Index) -> tuple[_Dimension 
     return None, []
 
 
+def _without(minor: Symbol, bound: Bound) -> Bound:
+    """A limit that is a whole number of runs of a digit only limits the digits above it."""
+    runs, rest = split_multiples(bound.index, minor.size)
+    if rest is minor and minor not in symbols_of(runs) and is_multiple(bound.limit, minor.size):
+        return Bound(runs, bound.limit // minor.size)
+    return bound
+
+
 def _digits(access: _Pattern, rows: Symbol) -> tuple[list[Symbol], _Pattern]:
     """The rows as digits, minor first, that the access does not divide. Pixels have two or three."""
     digits: list[Symbol] = []
@@ -88,8 +96,10 @@ def _digits(access: _Pattern, rows: Symbol) -> tuple[list[Symbol], _Pattern]:
             Symbol(f"{rows} {name}", n) for name, n in (("minor", radix), ("major", width(rows) // radix))
         )
         parts = {rows: radix * major + minor}
+        masks = substituted((access.mask, access.bounds), parts)
         access = _Pattern(
-            recombine(substitute(access.offset, parts)), *substituted((access.mask, access.bounds), parts)
+            recombine(substitute(access.offset, parts)),
+            *(tuple(_without(minor, bound) for bound in mask) for mask in masks),
         )
         digits, rows = [*digits, minor], major
 
@@ -102,6 +112,8 @@ def _dimensions(
     pitches = {digit: n for digit, n in strides.items() if n is not None and _is_size(n) and lowest(n) > 0}
     if stride_along(access.offset, columns) != 1 or len(pitches) < len(rows):
         return None
+    if any(len(bound.symbols & {columns, *rows}) > 1 for bound in access.bounds):
+        return None  # TMA limits each dimension by itself.
     found = {axis: _bounded(access, axis, stride) for axis, stride in {columns: 1, **pitches}.items()}
     settled = [bound for _, bounds in found.values() for bound in set(bounds)]
     if set(access.bounds) != set(settled) or len(set(settled)) < len(settled):
@@ -129,15 +141,6 @@ def _dimensions(
     return [column or _unbounded(along_row, 1), *along_rows, *map(_unbounded, others, others.values())], fixed
 
 
-def _is_box(dimensions: list[_Dimension], axes: list[Symbol]) -> bool:
-    """Whether each axis steps through its own dimension alone. A bound may have tied two together."""
-    return all(
-        stride_along(dimension.coordinate, axis) == (n == own)
-        for n, dimension in enumerate(dimensions)
-        for own, axis in enumerate(axes)
-    )
-
-
 def _address(
     kernel: Kernel, access: Access, rows: Symbol, columns: Symbol, matrix: Shared, tf32: bool = False
 ) -> tuple[Value, tuple[Index, ...]] | None:
@@ -151,8 +154,6 @@ def _address(
     ):
         return None
     dimensions, offset = found
-    if not _is_box(dimensions, [columns, *digits]):
-        return None
     sizes = tuple(dimension.size for dimension in dimensions if dimension.size is not None)
     strides = tuple(dimension.stride for dimension in dimensions)
     start = substituted(

@@ -87,3 +87,4 @@ def test_an_update_in_place_keeps_the_layout(on, dynamic):
     check(compiled, update, make, dynamic, **EXACT)
     check_gradients(compiled, update, make, dynamic)
     check(compiled, lambda x, place, row: x.index_copy_(0, place, row) * 2, make, dynamic, **EXACT)
+    check(compiled, lambda x, at, row: row[0][(x > 2).long()].index_copy_(0, at, row), make, dynamic, **EXACT)

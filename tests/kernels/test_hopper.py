@@ -140,12 +140,20 @@ host.program @f sizes(a >= 2, b >= 2) (%x: {x}, %w: f16[16, 16]{{16, 1}}) {{size
 @pytest.mark.parametrize("target", GPU_TARGETS[:2])
 @pytest.mark.parametrize(("heads", "room"), [(2, 2), (2, 3), (8, 8)])
 def test_a_last_tile_that_ends_within_merged_rows(target, heads, room):
-    """Its one bound limits two dimensions of a box, which TMA cannot express."""
     x, w = (each.to(device_of(target)) for each in halves((21, 3, room, 16), (16, 16)))
     type = f"f16[a, b, {heads}, 16]{{{16 * room}*b, {16 * room}, 16, 1}}"
     module = stepwell.parse(MERGED_ROWS.format(x=type, heads=heads))
     (got,), _ = compile_module(module, Settings(target, device_of(target)))([21, 3], [x[:, :, :heads], w])
     assert_as_accurate_as_eager(got, F.linear, (x[:, :, :heads].flatten(0, 2), w))
+
+
+@pytest.mark.parametrize("target", GPU_TARGETS[:2])
+def test_a_tile_of_pixels_stops_at_the_last_image(target):
+    image, weight = (
+        x.contiguous(memory_format=torch.channels_last) for x in halves((3, 16, 4, 8), (8, 16, 2, 2))
+    )
+    record = run_and_check(lambda x, w: F.conv2d(x, w, padding=(0, 1), dilation=2), (image, weight), target)
+    assert "sizes = [16, 8, 4, 3]" in record.text["gpu"]
 
 
 @pytest.mark.parametrize("target", GPU_TARGETS)
