@@ -170,7 +170,7 @@ class _Writer:
         assert not isinstance(index, Symbol), f"{index} has no value"
         if not isinstance(index, indices.Call):
             terms = index.terms.items()
-            return " + ".join("*".join(map(self.integer, (factor, *atoms))) for atoms, factor in terms)
+            return " + ".join("*".join([str(factor), *map(self.integer, atoms)]) for atoms, factor in terms)
         left, right = self.integer(index.left), self.integer(index.right)
         if index.function.isalpha():
             return f"{index.function}({left}, {right})"

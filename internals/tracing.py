@@ -18,6 +18,7 @@ from stepwell.internals.boundary import Boundary
 from stepwell.internals.metadata import boundary_of
 from stepwell.internals.operators import Decompositions
 from stepwell.internals.tensors import leaves
+from stepwell.internals.views import view_the_inputs
 
 BoxedCall = Callable[[list[Any]], Sequence[Any]]
 """Takes its arguments as one list, and may empty it to let them be freed."""
@@ -77,9 +78,20 @@ def trace_to_aten(
         traced.wrapped = backend(graph, example_inputs)
     traced.graphs, found = dict(graphs), metadata.pop()
     graphs.clear()  # The wrappers keep our compilers, and should not keep the graphs through them.
+    if found and _has_plain_results(found) and any(each.mutates_data for each in found.input_info):
+        first = traced.graphs.get("inference") or traced.graphs["forward"]
+        view_the_inputs(first.graph, found)
+        fill_in_examples(first.graph)
+        first.recompile()
     if found and is_plain_call(graph, example_inputs):
         traced.boundary = boundary_of(found, example_inputs, traced.graphs)
     return traced
+
+
+def _has_plain_results(metadata: Any) -> bool:
+    """Tokens and the parts of subclasses would shift their places."""
+    parts = (*metadata.subclass_inp_meta, *metadata.subclass_fw_graph_out_meta)
+    return not metadata.tokens and all(type(each).__name__ == "PlainTensorMeta" for each in parts)
 
 
 def is_plain_call(graph: fx.GraphModule, inputs: Sequence[Any]) -> bool:

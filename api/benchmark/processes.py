@@ -20,8 +20,9 @@ from stepwell.dialects.core.errors import StepwellError
 
 CACHE_VARIABLES = ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "STEPWELL_CACHE_DIR")
 WORKER_VARIABLES = ("TORCHINDUCTOR_COMPILE_THREADS", "LOKY_MAX_CPU_COUNT")
-MOST_CHECKED = 6
+MOST_CHECKED = 3
 """At once, as each needs its model in float64."""
+_DIED = "its process died"
 
 Outcome = tuple[str, Figures]
 """The workload's description, and the figures so far."""
@@ -32,12 +33,15 @@ _trials: dict[Job, Trial] = {}
 def _advance(job: Job, has_own_process: bool, *stages: Callable[[Trial], None]) -> Outcome:
     warnings.filterwarnings("ignore", "`past_key_values` is deprecated")
     trial = _trials.setdefault(job, Trial(job, has_own_process))
+    trial.figures.failure = None
     try:
         for stage in stages:
             stage(trial)
     except Exception as error:  # One compiler's failure should not cost the other figures.
         kind = "" if isinstance(error, StepwellError) else f"{type(error).__name__}: "
         trial.figures.failure = f"{kind}{error}"
+    if trial.figures.failure:
+        trial.free_memory()
     return trial.description, trial.figures
 
 
@@ -62,20 +66,27 @@ class _Runner:
         try:
             self.outcome = self.pending.result() if self.pending else self.outcome
         except BrokenProcessPool:
-            self.outcome = self.outcome[0], replace(self.outcome[1], failure="its process died")
+            self.outcome = self.outcome[0], replace(self.outcome[1], failure=_DIED)
         self.pending = None
+
+    def finish(self) -> None:
+        """Even an idle process holds a gigabyte of the device's memory."""
+        if self.process:
+            self.process.shutdown()
 
 
 @contextmanager
 def _runners(environments: dict[Job, dict[str, str]], in_processes: bool) -> Iterator[list[_Runner]]:
     spawn = multiprocessing.get_context("spawn")
-    processes = {job: ProcessPoolExecutor(1, spawn) for job in environments if in_processes}
+    runners = [
+        _Runner(job, environment, ProcessPoolExecutor(1, spawn) if in_processes else None)
+        for job, environment in environments.items()
+    ]
     try:
-        yield [_Runner(job, environment, processes.get(job)) for job, environment in environments.items()]
+        yield runners
     finally:
         _trials.clear()
-        with ThreadPoolExecutor(len(processes) + 1) as threads:  # Each takes seconds to exit.
-            threads.map(ProcessPoolExecutor.shutdown, processes.values())
+        _finish(runners)
 
 
 def _together(runners: Sequence[_Runner], *stages: Callable[[Trial], None]) -> None:
@@ -83,6 +94,24 @@ def _together(runners: Sequence[_Runner], *stages: Callable[[Trial], None]) -> N
         runner.start(*stages)
     for runner in runners:
         runner.wait()
+
+
+def _finish(runners: Sequence[_Runner]) -> None:
+    with ThreadPoolExecutor(len(runners) + 1) as threads:  # Each takes seconds to exit.
+        threads.map(_Runner.finish, runners)
+
+
+def _check(runners: Sequence[_Runner]) -> None:
+    """A check that fails in company may have run out of memory, so it runs again by itself."""
+    timed = [runner for runner in runners if runner.job.family != EAGER and not runner.outcome[1].failure]
+    _finish([runner for runner in runners if runner not in timed])
+    for start in range(0, len(timed), MOST_CHECKED):
+        _together(timed[start : start + MOST_CHECKED], Trial.check, Trial.free_memory)
+    failed = [runner for runner in timed if runner.outcome[1].failure not in (None, _DIED)]
+    _finish([runner for runner in timed if runner not in failed])
+    for runner in failed if len(timed) > 1 else ():
+        runner.outcome[1].failure = None
+        _together([runner], Trial.check, Trial.free_memory)
 
 
 def _environment(folder: Path, sharers: int) -> dict[str, str]:
@@ -108,9 +137,7 @@ def run_wave(
                     _together([runner], Trial.time_round)
             announce("checking the results")
             _together(runners, Trial.count_kernels, Trial.release)
-            checked = [runner for runner in runners if runner.job.family != EAGER]
-            for start in range(0, len(checked), MOST_CHECKED):
-                _together(checked[start : start + MOST_CHECKED], Trial.check, Trial.free_memory)
+            _check(runners)
         outcomes = {runner.job: runner.outcome for runner in runners}
         again = [job for job in jobs if warm and job.family != EAGER and not outcomes[job][1].failure]
         with _runners({job: environments[job] for job in again}, in_processes=True) as runners:

@@ -9,6 +9,8 @@ import torch
 import transformers as hf
 
 from stepwell.benchmark.choosing import Choice
+from stepwell.benchmark.measure import Job, Trial
+from stepwell.benchmark.processes import run_wave
 from stepwell.benchmark.steps import ChangingLengths, Decoding, Training, Workload
 from stepwell.benchmark.workloads import WORKLOADS
 from stepwell.internals.tensors import leaves
@@ -174,3 +176,21 @@ def test_only_our_own_regressions_are_flagged(command, tmp_path, ours, message):
     )
     result = command("bench", "--compare", old, new)
     assert result.exit_code == (message != " ok") and message in result.output
+
+
+def test_a_check_that_ran_out_of_memory_runs_again(monkeypatch):
+    checks, usual = [], Trial.check
+
+    def crowded(trial):
+        checks.append(trial.job.choice.name)
+        if len(checks) == 1:
+            raise torch.OutOfMemoryError("others hold it")
+        usual(trial)
+
+    monkeypatch.setattr(Trial, "check", crowded)
+    for name in ("first", "second"):
+        monkeypatch.setitem(WORKLOADS, name, inference(torch.relu))
+    jobs = [Job(Choice.parse(name), "stepwell", "", "cpu", 1) for name in ("first", "second")]
+    outcomes = run_wave(jobs, in_processes=False, warm=False, announce=lambda stage: None)
+    assert checks == ["first", "second", "first"]
+    assert [(figures.failure, figures.accurate) for _, figures in outcomes.values()] == [(None, True)] * 2

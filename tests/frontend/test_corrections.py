@@ -88,3 +88,29 @@ def test_an_update_in_place_keeps_the_layout(on, dynamic):
     check_gradients(compiled, update, make, dynamic)
     check(compiled, lambda x, place, row: x.index_copy_(0, place, row) * 2, make, dynamic, **EXACT)
     check(compiled, lambda x, at, row: row[0][(x > 2).long()].index_copy_(0, at, row), make, dynamic, **EXACT)
+
+
+def appended(cache, rows):
+    cache[:, : rows.size(1)] = rows
+    return cache[:, 1 : rows.size(1)], cache.split(rows.size(1), 1)[1]
+
+
+def merged(cache, rows):
+    return cache.mul_(2).flatten(0, 1)[1 : rows.size(1)], cache.unsqueeze(0).expand(len(rows), -1, -1, -1)
+
+
+@pytest.mark.parametrize("gradients", [False, True])
+@pytest.mark.parametrize("width", [6, 9])
+@pytest.mark.parametrize("update", [appended, merged])
+def test_a_view_of_an_updated_input_shows_that_input(on, update, width, gradients):
+    """The input starts anywhere in its storage, and may have gaps."""
+    run = compiled(update, dynamic=True)
+    for layer in (0, 2):
+        caches, rows = on.whole(3, 4, 7, width).requires_grad_(gradients), on.whole(4, 3, 6)
+        got, want = (f(caches.clone()[layer, ..., :6], rows) for f in (run, update))
+        same(got, want, **EXACT)
+        assert [x.storage_offset() for x in got] == [x.storage_offset() for x in want]
+        if gradients:
+            same(
+                *(torch.autograd.grad(sum(x.sum() for x in views), caches) for views in (got, want)), **EXACT
+            )
