@@ -64,19 +64,22 @@ def trace_to_aten(
         return graphs["forward"], graphs["backward"]
 
     graphs: dict[str, fx.GraphModule] = {}
-    backend = aot_autograd(
-        inference_compiler=compiler("inference"),
-        fw_compiler=compiler("forward"),
-        bw_compiler=compiler("backward"),
-        partition_fn=split,
-        decompositions=decompositions,
-        keep_inference_input_mutations=True,
-    )
-    # Autocast is meant to end before `.backward()`. Left on, it narrows the gradients of float32 regions.
-    # We never overwrite a saved tensor, so `retain_graph` need not be refused for the sake of donating one.
-    with aot_config.patch(backward_pass_autocast="off", donated_buffer=False):
-        traced.wrapped = backend(graph, example_inputs)
-    traced.graphs, found = dict(graphs), metadata.pop()
+    for updates_in_graph in (True, False):
+        backend = aot_autograd(
+            inference_compiler=compiler("inference"),
+            fw_compiler=compiler("forward"),
+            bw_compiler=compiler("backward"),
+            partition_fn=split,
+            decompositions=decompositions,
+            keep_inference_input_mutations=updates_in_graph,
+        )
+        # Autocast is meant to end before `.backward()`. Left on, it narrows float32 regions' gradients.
+        # We never overwrite a saved tensor, so `retain_graph` need not be refused in order to donate one.
+        with aot_config.patch(backward_pass_autocast="off", donated_buffer=False):
+            traced.wrapped = backend(graph, example_inputs)
+        if not (found := metadata.pop()) or not _misplaces_an_input(found):
+            break
+    traced.graphs = dict(graphs)
     graphs.clear()  # The wrappers keep our compilers, and should not keep the graphs through them.
     if found and _has_plain_results(found) and any(each.mutates_data for each in found.input_info):
         first = traced.graphs.get("inference") or traced.graphs["forward"]
@@ -86,6 +89,12 @@ def trace_to_aten(
     if found and is_plain_call(graph, example_inputs):
         traced.boundary = boundary_of(found, example_inputs, traced.graphs)
     return traced
+
+
+def _misplaces_an_input(metadata: Any) -> bool:
+    """A returned input that the graph updates overwrites an earlier result, if torch has others to update."""
+    returned = {each.base_idx for each in metadata.output_info if each.output_type.name == "is_input"}
+    return bool(metadata.mutated_inp_runtime_indices and returned & {*metadata.mutated_graph_handled_indices})
 
 
 def _has_plain_results(metadata: Any) -> bool:

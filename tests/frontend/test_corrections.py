@@ -114,3 +114,14 @@ def test_a_view_of_an_updated_input_shows_that_input(on, update, width, gradient
             same(
                 *(torch.autograd.grad(sum(x.sum() for x in views), caches) for views in (got, want)), **EXACT
             )
+
+
+def test_one_input_is_updated_and_returned_while_another_gains_a_gradient(on):
+    def update(counter, target, source):
+        return counter.add_(1), target.copy_(source) * 3
+
+    counter, target, source = on.tensor([0.0]), on.tensor([0.0]), on.tensor([5.0]).requires_grad_()
+    returned, tripled = compiled(update)(counter, target, source)
+    assert returned is counter
+    assert [x.item() for x in (counter, target, tripled)] == [1, 5, 15]
+    assert torch.autograd.grad(tripled + target, source)[0].item() == 4
