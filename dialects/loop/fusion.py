@@ -68,11 +68,16 @@ class _Dependencies:
         sizes = tuple(axis.size for axis in nest.axes)
         # Runs through whole arguments, as an optimizer makes them, wait for nothing and suit any schedule.
         is_plain = len(sizes) == 1 and all(buffer.op is None or not buffer.rank for buffer in nest.reads)
+        # Joined, they run early, and results that outgrow their sources would pile up.
+        is_plain = is_plain and self._bytes(nest.writes) <= self._bytes(nest.reads)
         if not nest.is_pointwise or self.program.hint(product(sizes)) > (PLAIN if is_plain else SMALL):
             return []
         recent = [self.current(other) for other in self.by_domain[sizes][-NEIGHBOURS_TRIED:]]
         self.by_domain[sizes].append(node)
         return [other for other in dict.fromkeys(reversed(recent)) if other < node]
+
+    def _bytes(self, buffers: Iterable[Value]) -> int:
+        return sum(self.program.hint(buffer.tensor.numel) * buffer.dtype.bytes for buffer in buffers)
 
     def products_beside(self, node: int) -> list[int]:
         readers = (
