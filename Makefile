@@ -10,6 +10,7 @@ SEED ?= $(shell date +%s)
 BIN := .venv/bin
 READY := .venv/.ready
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -n $(JOBS) --dist worksteal
+PROGRAMS := OMP_NUM_THREADS=1 PYTHONPATH=tests $(BIN)/python -m support.program_sweep --jobs $(JOBS) --seed $(SEED)
 OPINFO := OMP_NUM_THREADS=1 PYTHONPATH=tests $(BIN)/python -m support.opinfo_sweep --jobs $(JOBS) --device $(DEVICE) --samples $(SAMPLES)
 
 # mypy finds a package by its folder's name, so it gets a tree of links shaped like the installed package.
@@ -18,7 +19,7 @@ TYPED := build/typed/stepwell
 # Compiling every installed module takes a minute, so Python compiles and keeps only those that are imported.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint sweep models operators
+.PHONY: demo test lint sweep programs models operators
 
 demo: $(READY)
 	$(BIN)/stepwell demo
@@ -36,6 +37,10 @@ lint: $(READY)
 
 sweep: $(READY)
 	STEPWELL_TEST_EXAMPLES=$(EXAMPLES) STEPWELL_TEST_SEED=$(SEED) $(PYTEST) tests/properties tests/core/test_text.py
+
+programs: $(READY)
+	$(PROGRAMS) --programs 20000 --device $(DEVICE)
+	$(PROGRAMS) --programs 2000 --target emulator
 
 models: $(READY)
 	$(PYTEST) tests/sweeps

@@ -1,6 +1,8 @@
 """What shares a kernel, and what memory a program needs."""
 
 import logging
+import re
+from functools import reduce
 
 import pytest
 import torch
@@ -111,3 +113,13 @@ def test_the_norm_of_a_constant_row_is_zero(target):
     x = torch.linspace(0.1, 90, 50)[:, None].repeat(1, 77).to(device_of(target))
     function, record = compile_recording(lambda x: F.layer_norm(x, (77,)), target)
     assert not function(x).any() and record.launches == 1
+
+
+def test_a_float32_weight_is_cut_into_pieces_only_when_it_is_needed():
+    def scratch_bytes(layers):
+        matrices = tuple(torch.eye(1024) for _ in range(layers + 1))
+        text = stepwell.inspect(lambda *xs: reduce(F.linear, xs), matrices, target="sm_90").ir("loop")
+        assert "bf16" in text
+        return int(re.search(r"host.arena : u8\[(\d+)", text)[1])
+
+    assert scratch_bytes(6) == scratch_bytes(3)

@@ -1,8 +1,6 @@
 """Large float32 products go to the tensor cores in bfloat16 pieces, and lose nothing."""
 
 import math
-import re
-from functools import reduce
 
 import pytest
 import torch
@@ -42,16 +40,3 @@ def test_extremes_come_through(target, monkeypatch):
     got, want = compile_recording(F.linear, target)[0](x, weight), F.linear(x, weight)
     torch.testing.assert_close(got, want, equal_nan=True, rtol=1e-5, atol=1e-3)
     assert torch.equal(got[3:, 0], x[3:, 0])
-
-
-def test_each_weight_is_cut_only_when_it_is_needed(target, monkeypatch):
-    def layers(x, *weights):
-        return reduce(F.linear, weights, x)
-
-    def scratch_bytes(count):
-        compiled, record = compile_recording(layers, target)
-        compiled(x, *(torch.eye(x.size(1), device=x.device) for _ in range(count)))
-        return int(re.search(r"host.arena : u8\[(\d+)", record.text["loop"])[1])
-
-    x = operands(target, monkeypatch)[0][:, :1024]
-    assert scratch_bytes(6) < 1.25 * scratch_bytes(3)
