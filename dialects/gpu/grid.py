@@ -1,6 +1,6 @@
 """Passes about how blocks are launched."""
 
-from stepwell.dialects.core.index import Index, Symbol, ceil_div, fresh_symbol, minimum, product
+from stepwell.dialects.core.index import Index, Symbol, ceil_div, fresh_symbol, is_multiple, minimum, product
 from stepwell.dialects.core.ir import Block
 from stepwell.dialects.gpu import ops as gpu
 from stepwell.dialects.tile.ops import For, Kernel, Let
@@ -16,10 +16,16 @@ def place_symbol(kernel: Kernel) -> Symbol:
 
 
 def grid_position(kernel: Kernel, place: Symbol) -> dict[Symbol, Index]:
-    position, rest = {}, place + 0
-    for axis in reversed(kernel.grid):
-        size = minimum(axis.size, MOST_BLOCKS)
-        position[axis], rest = rest if axis is kernel.grid[0] else rest % size, rest // size
+    digits: list[tuple[Symbol, Index, int]] = [(axis, axis.size, 1) for axis in kernel.grid]
+    strip = kernel.schedule.strip
+    if strip and len(digits) > 1 and is_multiple((last := kernel.grid[-1]).size, strip):
+        digits[-2:] = (last, last.size // strip, strip), digits[-2], (last, strip, 1)
+    position: dict[Symbol, Index] = dict.fromkeys(reversed(kernel.grid), 0)
+    rest = place + 0
+    for n, (axis, count, step) in reversed(list(enumerate(digits))):
+        size = minimum(count, MOST_BLOCKS)
+        position[axis] += step * (rest % size if n else rest)
+        rest //= size
     return position
 
 

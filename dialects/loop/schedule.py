@@ -36,5 +36,8 @@ class Schedule:
     shared_bytes: int | None = None
     """GPU: the shared memory that a block may have, if that is not what is usual for the target."""
 
+    strip: int | None = None
+    """GPU: blocks cover the last two axes of the grid in strips, so many tiles of the last one wide."""
+
     def extent(self, axis: str) -> int:
         return self.tile.get(axis, 1)

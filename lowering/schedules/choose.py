@@ -44,7 +44,7 @@ def _check(kernel: Kernel, schedule: Schedule, shape: KernelShape) -> None:
             *schedule.lanes.values(),
             schedule.stages,
             schedule.occupancy,
-            1 if schedule.resident_blocks is None else schedule.resident_blocks,
+            *(n for n in (schedule.resident_blocks, schedule.strip) if n is not None),
         )
         > 0,
         "a schedule's numbers must be positive",

@@ -20,7 +20,7 @@ from stepwell.lowering.schedules.streaming import streaming
 
 CACHED_BYTES = 32 << 20
 """What stays in the L2 cache, in whatever order blocks read it."""
-LONG_DEPTH = 2048
+LONG_DEPTH, NARROWEST_STRIP = 2048, 4
 PRECISE_DEPTH = 128
 """The tensor cores cut sums off towards zero. Over this depth, that errs less than rounding a long sum."""
 
@@ -82,10 +82,21 @@ class _Products:
         # Where later rows have more to do they go first, so that short blocks fill the last gaps.
         if is_triangular(self.products[-1].contraction.stage, rows) and shape.bytes <= CACHED_BYTES:
             grid.sort(key=lambda axis: axis is not rows)
+        elif len(sides) == 2 and not is_chain(self.products):
+            more["strip"] = self.strip(grid[-1], tiles[grid[-1]])
         more.setdefault("warps", WARPGROUP * tiles[rows] // WGMMA_ROWS)
         if self.gpu.shared_bytes != GPUS[self.target].shared_bytes:
             more["shared_bytes"] = self.gpu.shared_bytes
         return Schedule(self.target, names(grid), by_name(tiles), rows=rows.name, **more)
+
+    def strip(self, side: Symbol, tile: int) -> int | None:
+        """As many tiles of the shorter operand as stay in the cache, if not all of them do."""
+        shape, contraction = self.shape, self.products[0].contraction
+        tile_bytes = tile * shape.volume(contraction.stage.reduce) * contraction.factors[0].value.dtype.bytes
+        count, fitting = shape.tile_count([side], {side: tile}), CACHED_BYTES // 2 // tile_bytes
+        if count <= fitting or not shape.is_fixed(side):
+            return None
+        return next((n for n in range(fitting, NARROWEST_STRIP - 1, -1) if count % n == 0), None)
 
     def chained(self) -> Iterator[Schedule]:
         """Small blocks share a multiprocessor, so one multiplies while another works between its products."""

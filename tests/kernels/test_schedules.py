@@ -1,6 +1,7 @@
 """Every schedule that tuning may pick gives the same results, and tuning's records."""
 
 import json
+import re
 from contextlib import nullcontext
 from dataclasses import replace
 from itertools import islice
@@ -130,3 +131,16 @@ def test_tuned_kernels_are_right(device):
     torch.compiler.reset()
     got = torch.compile(block, backend="stepwell", mode="max-autotune")(*arguments)
     assert_as_accurate_as_eager(got, block, arguments)
+
+
+@pytest.mark.parametrize("target", GPU_TARGETS)
+def test_strips_cover_the_whole_grid(target, monkeypatch):
+    monkeypatch.setattr("stepwell.lowering.schedules.gpu._Products.strip", lambda *_: 2)
+    record = run_and_check(torch.bmm, halves((2, 1600, 32), (2, 32, 1536)), target)
+    assert re.search(r"tile.let .* = .*place % 2\b", record.text["gpu"])
+
+
+@pytest.mark.parametrize(("rows", "has_strips"), [(512, False), (4096, True)])
+def test_only_operands_that_both_outgrow_the_cache_are_read_in_strips(rows, has_strips):
+    operands = torch.empty(rows, 4096, dtype=torch.float16), torch.empty(4096, 4096, dtype=torch.float16)
+    assert ("strip = " in stepwell.inspect(F.linear, operands, target="sm_90").ir("loop")) == has_strips
