@@ -9,6 +9,7 @@ import re
 import shlex
 import sys
 from pathlib import Path
+from types import ModuleType
 
 import pytest
 from support import dialects_page
@@ -43,8 +44,9 @@ def folder(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("name", ["tutorial", "extending", "report", "debugging"])
-def test_a_pages_code_runs(name, folder, command, capsys):
-    namespace, page = {"__name__": name}, DOCS / f"{name}.md"
+def test_a_pages_code_runs(name, folder, command, capsys, monkeypatch):
+    monkeypatch.setitem(sys.modules, name, ModuleType(name))  # Dynamo imports a function's module.
+    namespace, page = vars(sys.modules[name]), DOCS / f"{name}.md"
 
     def run(block):
         if block["file"]:

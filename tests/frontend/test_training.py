@@ -165,9 +165,11 @@ def test_autocast_with_a_scaler_accumulation_and_two_forwards(on, dtype):
 
 
 def test_attentions_operands_and_result_may_be_updated_where_eager_allows_it(on):
+    """It does where it writes attention out, as it must for values of another width."""
+
     def attend(q, k, v):
         keys = k * 2
         attended = F.scaled_dot_product_attention(q, keys, v)
         return attended.add_(v), keys.add_(1)
 
-    check_gradients(compiled, attend, lambda: [on.randn(2, 5, 7) for _ in range(3)], **LOOSE)
+    check_gradients(compiled, attend, lambda: [on.randn(2, 5, width) for width in (7, 7, 5)], **LOOSE)
