@@ -20,6 +20,8 @@ TASK_POINTS = 1 << 15
 """Enough work to be worth handing to another thread."""
 PARTIAL_SUM_STEPS = 64
 """Rounding errors grow with the steps that one accumulator takes."""
+FEEDING_SUM_STEPS = 32
+"""For a product that feeds another, mostly through an exponential, which magnifies its error."""
 WIDEST_WHOLE_AXIS = 128
 MOST_VECTORS = 64
 """Each vector of a tile has its own instructions, and LLVM's time grows faster than their number."""
@@ -55,11 +57,11 @@ def schedule_for_cpu(shape: KernelShape, cpu: Cpu) -> Schedule:
         blocks = _panels(shape, grid, tiles, vectors[0], MOST_STREAMED_TILES, cpu)
     else:
         blocks = _tasks(shape, grid, tiles)
-    blocks |= {
-        axis: PARTIAL_SUM_STEPS * tiles.get(axis, 1)
-        for axis in shape.reduced
-        if shape.tile_count([axis], tiles) > PARTIAL_SUM_STEPS or not shape.is_fixed(axis)
-    }
+    feeding = {product.depth for product in found[1][:-1]} if found and is_chain(found[1]) else ()
+    for axis in shape.reduced:
+        steps = FEEDING_SUM_STEPS if axis in feeding else PARTIAL_SUM_STEPS
+        if shape.tile_count([axis], tiles) > steps or not shape.is_fixed(axis):
+            blocks[axis] = steps * tiles.get(axis, 1)
     if walks_down:
         blocks[shape.reduced[0]] = ROWS_STREAMED
     for axis in looped:

@@ -72,6 +72,7 @@ def test_ctrl_c_in_a_compile_leaves_the_function_usable(folder, monkeypatch):
             process.send_signal(signal.SIGINT)
 
     run, x, interrupted = compiled(function), torch.ones(30, 20), []
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background job starts without it.
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(Section, "write", press_ctrl_c)
         run(x)
