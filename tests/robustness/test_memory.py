@@ -1,5 +1,6 @@
 """Long runs stay bounded, and a model that is deleted is gone."""
 
+import ctypes
 import gc
 import weakref
 
@@ -33,7 +34,9 @@ def test_ten_thousand_calls_over_five_hundred_shapes(device):
                 result = run(x[:count].clone())
         torch.testing.assert_close(result, model(x[:count]))
         del result
-        return tensor_bytes(device), psutil.Process().memory_info().rss
+        held = tensor_bytes(device)
+        ctypes.CDLL(None).malloc_trim(0)  # Which free pages are resident depends on the tests before.
+        return held, psutil.Process().memory_info().rss
 
     tensors, resident = usage_after(range(100, 200))
     later_tensors, later_resident = usage_after([*range(200, 600), *range(100, 600)])
