@@ -15,11 +15,27 @@ _FRESH = ("non_alias", "unsafe_view_alias", "custom_function_view")
 _OF_INPUTS = ("alias_of_input", "is_input")
 
 _UNUSUAL = (
-    *("tokens", "num_backward_tokens", "num_graphsafe_rng_states", "is_rng_op_functionalized"),
+    *("num_backward_tokens", "num_graphsafe_rng_states", "is_rng_op_functionalized"),
     *("num_tensors_saved_with_no_vc_check", "num_opaque_objects_saved_for_bw", "act_input_indices"),
     "indices_of_inputs_that_requires_grad_with_mutations_in_bw",
 )
 """Where AOTAutograd's metadata has any of these, only its own wrappers can run the graphs."""
+
+
+def _are_plain(records: Sequence[Any]) -> bool:
+    return all(type(each).__name__ == "PlainTensorMeta" for each in records)
+
+
+def has_plain_results(metadata: Any) -> bool:
+    """Tokens and the parts of subclasses would shift their places."""
+    ends = (*metadata.subclass_inp_meta, *metadata.subclass_fw_graph_out_meta)
+    return not metadata.tokens and _are_plain(ends)
+
+
+def misplaces_an_input(metadata: Any) -> bool:
+    """A returned input that the graph updates overwrites an earlier result, if torch has others to update."""
+    returned = {each.base_idx for each in metadata.output_info if each.output_type.name == "is_input"}
+    return bool(metadata.mutated_inp_runtime_indices and returned & {*metadata.mutated_graph_handled_indices})
 
 
 def _ends(graph: fx.GraphModule) -> tuple[list[Any], list[Any]]:
@@ -94,14 +110,9 @@ def _saving(metadata: Any, views: Sequence[View], graphs: dict[str, fx.GraphModu
 
 def boundary_of(metadata: Any, inputs: Sequence[Any], graphs: dict[str, fx.GraphModule]) -> Boundary | None:
     taken, returned = _ends(graphs.get("forward") or graphs["inference"])
-    subclasses = (
-        metadata.subclass_inp_meta,
-        metadata.subclass_fw_graph_out_meta,
-        metadata.subclass_tangent_meta,
-    )
     if (
         any(getattr(metadata, name, None) for name in _UNUSUAL)
-        or any(type(each).__name__ != "PlainTensorMeta" for group in subclasses for each in group)
+        or not (has_plain_results(metadata) and _are_plain(metadata.subclass_tangent_meta))
         or not len(inputs) == len(taken) == len(metadata.input_info)
     ):
         return None

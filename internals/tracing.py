@@ -15,7 +15,7 @@ from torch._guards import TracingContext, detect_fake_mode
 from torch._subclasses import FakeTensor
 
 from stepwell.internals.boundary import Boundary
-from stepwell.internals.metadata import boundary_of
+from stepwell.internals.metadata import boundary_of, has_plain_results, misplaces_an_input
 from stepwell.internals.operators import Decompositions
 from stepwell.internals.tensors import leaves
 from stepwell.internals.views import view_the_inputs
@@ -77,11 +77,11 @@ def trace_to_aten(
         # We never overwrite a saved tensor, so `retain_graph` need not be refused in order to donate one.
         with aot_config.patch(backward_pass_autocast="off", donated_buffer=False):
             traced.wrapped = backend(graph, example_inputs)
-        if not (found := metadata.pop()) or not _misplaces_an_input(found):
+        if not (found := metadata.pop()) or not misplaces_an_input(found):
             break
     traced.graphs = dict(graphs)
     graphs.clear()  # The wrappers keep our compilers, and should not keep the graphs through them.
-    if found and _has_plain_results(found) and any(each.mutates_data for each in found.input_info):
+    if found and has_plain_results(found) and any(each.mutates_data for each in found.input_info):
         first = traced.graphs.get("inference") or traced.graphs["forward"]
         view_the_inputs(first.graph, found)
         fill_in_examples(first.graph)
@@ -89,18 +89,6 @@ def trace_to_aten(
     if found and is_plain_call(graph, example_inputs):
         traced.boundary = boundary_of(found, example_inputs, traced.graphs)
     return traced
-
-
-def _misplaces_an_input(metadata: Any) -> bool:
-    """A returned input that the graph updates overwrites an earlier result, if torch has others to update."""
-    returned = {each.base_idx for each in metadata.output_info if each.output_type.name == "is_input"}
-    return bool(metadata.mutated_inp_runtime_indices and returned & {*metadata.mutated_graph_handled_indices})
-
-
-def _has_plain_results(metadata: Any) -> bool:
-    """Tokens and the parts of subclasses would shift their places."""
-    parts = (*metadata.subclass_inp_meta, *metadata.subclass_fw_graph_out_meta)
-    return not metadata.tokens and all(type(each).__name__ == "PlainTensorMeta" for each in parts)
 
 
 def is_plain_call(graph: fx.GraphModule, inputs: Sequence[Any]) -> bool:

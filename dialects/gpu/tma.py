@@ -115,8 +115,7 @@ def _dimensions(
     if any(len(bound.symbols & {columns, *rows}) > 1 for bound in access.bounds):
         return None  # TMA limits each dimension by itself.
     found = {axis: _bounded(access, axis, stride) for axis, stride in {columns: 1, **pitches}.items()}
-    settled = [bound for _, bounds in found.values() for bound in set(bounds)]
-    if set(access.bounds) != set(settled) or len(set(settled)) < len(settled):
+    if set(access.bounds) != {bound for _, bounds in found.values() for bound in bounds}:
         return None
     column, pitch = found[columns][0], pitches[rows[0]]
     rest = access.offset - (column.coordinate if column else columns)
