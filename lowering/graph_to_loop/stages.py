@@ -86,14 +86,18 @@ def _moments(op: Moments, nest: NestBuilder) -> Results:
         variance = average(lambda b: squared(b, b.apply("sub", b.element(op.x, index), b.read(mean))))
         if (widening := op.x.defined_by(Cast)) and widening.x.dtype.is_half:
             return [(row, mean), (row, variance)]
-        # A norm magnifies the sum's rounding where a row is nearly constant, so what it lost is added back.
+        # Where a row is nearly constant, what the sum's rounding lost is as large as the spread itself.
         lost = average(lambda b: b.apply("sub", b.element(op.x, index), b.read(mean)))
 
-        def mended(b: Body) -> Value:
+        def true_mean(b: Body) -> Value:
             is_finite = b.apply("eq", b.read(lost), b.read(lost))
             return b.apply("add", b.read(mean), b.apply("select", is_finite, b.read(lost), 0))
 
-        return [(row, nest.map(row, mended)), (row, variance)]
+        def true_variance(b: Body) -> Value:
+            excess = b.apply("min", squared(b, b.read(lost)), float(np.finfo(NUMPY[dtype]).max))
+            return b.apply("max", b.apply("sub", b.read(variance), excess), 0)
+
+        return [(row, nest.map(row, true_mean)), (row, nest.map(row, true_variance))]
     wide_mean = average(lambda b: b.cast(b.element(op.x, index), DType.F64))
     mean_square = average(lambda b: squared(b, b.cast(b.element(op.x, index), DType.F64)))
 

@@ -115,6 +115,14 @@ def test_the_norm_of_a_constant_row_is_zero(target):
     assert not function(x).any() and record.launches == 1
 
 
+@pytest.mark.parametrize("target", TARGETS)
+def test_the_variance_of_a_constant_row_is_zero_and_one_that_overflows_is_infinite(target):
+    x = torch.linspace(0.1, 90, 50)[:, None].repeat(1, 77)
+    x[0] = torch.linspace(-1e31, 3e31, 77)
+    function, _ = compile_recording(lambda x: x.var(1), target)
+    assert function(x.to(device_of(target))).tolist() == [torch.inf] + [0.0] * 49
+
+
 def test_a_float32_weight_is_cut_into_pieces_only_when_it_is_needed():
     def scratch_bytes(layers):
         matrices = tuple(torch.eye(1024) for _ in range(layers + 1))
