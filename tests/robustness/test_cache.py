@@ -127,8 +127,9 @@ for n in list(range(60)) * 5:
 """
     writers = [python(source) for _ in range(4)]
     assert [(writer.communicate()[1], writer.returncode) for writer in writers] == [("", 0)] * 4
-    assert KERNELS.read(KERNELS.key_of("59")) == bytes([59]) * 30_000
-    assert len(list(KERNELS.folder.iterdir())) < 40
+    # Which entries stay is a race: one process may drop what another has just written again.
+    whole = [n for n in range(60) if KERNELS.read(KERNELS.key_of(str(n))) == bytes([n]) * 30_000]
+    assert 0 < len(whole) == len(list(KERNELS.folder.iterdir())) < 40
 
 
 def test_an_upgrade_compiles_again_and_keeps_tuning(compilations, monkeypatch):

@@ -1,14 +1,13 @@
 """Long runs stay bounded, and a model that is deleted is gone."""
 
-import ctypes
 import gc
+import sys
 import weakref
 
-import psutil
 import pytest
 import torch
 from support.backends import compiled, on_each_device
-from support.resources import tensor_bytes
+from support.resources import heap_bytes, tensor_bytes
 from torch import nn
 
 from stepwell.backends.llvm import machine
@@ -34,14 +33,13 @@ def test_ten_thousand_calls_over_five_hundred_shapes(device):
                 result = run(x[:count].clone())
         torch.testing.assert_close(result, model(x[:count]))
         del result
-        held = tensor_bytes(device)
-        ctypes.CDLL(None).malloc_trim(0)  # Which free pages are resident depends on the tests before.
-        return held, psutil.Process().memory_info().rss
+        return tensor_bytes(device), heap_bytes(), sys.getallocatedblocks()
 
-    tensors, resident = usage_after(range(100, 200))
-    later_tensors, later_resident = usage_after([*range(200, 600), *range(100, 600)])
+    tensors, heap, objects = usage_after(range(100, 200))
+    later_tensors, later_heap, later_objects = usage_after([*range(200, 600), *range(100, 600)])
     assert later_tensors <= tensors
-    assert later_resident - resident < 8 * MEGABYTE
+    assert later_heap - heap < 8 * MEGABYTE
+    assert later_objects - objects < 4500  # One for every second call.
 
 
 @on_each_device
