@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from stepwell.dialects.core.index import maximum
 from stepwell.dialects.core.ir import Value
 from stepwell.dialects.core.types import DType, Shape, Tensor
 from stepwell.dialects.graph.algebra import Attention, AttentionGradient
@@ -34,7 +35,8 @@ def _keys_and_values(b: OpBuilder, query: Value, key: Value, value: Value) -> tu
 
 def _scale(b: OpBuilder, query: Value, scale: Number | None) -> Value:
     if scale is None:
-        return b.cast(b.apply("rsqrt", b.operand(query.shape[-1], DType.F64)), query.dtype.widened)
+        width = maximum(query.shape[-1], 1)  # Empty heads score zero, which must not be multiplied by inf.
+        return b.cast(b.apply("rsqrt", b.operand(width, DType.F64)), query.dtype.widened)
     return b.operand(scale, query.dtype.widened)
 
 

@@ -63,6 +63,12 @@ def test_cuda_kernels_forward_and_backward(kernel, biased, causal, dynamic):
     same(run(*inputs), want[0], **LOOSE)
 
 
+def test_empty_heads_are_scored_by_the_bias_alone():
+    inputs = torch.randn(2, 5, 0), torch.randn(2, 7, 0), torch.randn(2, 7, 3), torch.randn(5, 7)
+    run = compiled(lambda *inputs: F.scaled_dot_product_attention(*inputs), fullgraph=True)
+    same(with_gradients(run, *inputs), with_gradients(F.scaled_dot_product_attention, *inputs), **LOOSE)
+
+
 def test_gradient_reaches_a_bias():
     inputs = *operands(), torch.randn(1, 2, 5, 7)
     run = compiled(lambda q, k, v, bias: efficient(q, k, v, bias.expand(2, 2, 5, 7), False), fullgraph=True)
