@@ -13,7 +13,7 @@ from stepwell.backends.llvm.arithmetic import Arithmetic
 from stepwell.backends.llvm.code import I1, I32, I64, POINTER, VOID, Code, Register, memory_type
 from stepwell.backends.llvm.indices import Indices
 from stepwell.backends.llvm.tiles import Point, TileEmitter
-from stepwell.dialects.core.index import Bound, Index, Mask, Symbol, needed
+from stepwell.dialects.core.index import Bound, Index, Mask, Symbol, needed, stride_along
 from stepwell.dialects.core.types import DType
 from stepwell.dialects.tile import ops as tile
 from stepwell.dialects.tile.accesses import is_contiguous
@@ -22,6 +22,8 @@ from stepwell.dialects.tile.layout import lane_count
 MOST_SINGLY = 128
 """Up to so many scattered elements are moved one by one, which beats the gather instructions."""
 NARROWEST_SQUARE = 4
+SHORT_STEPS = (-1, 2, 3, 4)
+"""Lanes this far apart are loaded as one stretch of memory, and picked from it."""
 
 _AT_MANY = {"load": "gather", "store": "scatter"}
 
@@ -61,7 +63,7 @@ class VectorAccesses(TileEmitter, ABC):
                 columns = self.code.transposed([self._read(op, row, len(rows)) for row in rows])
                 loaded |= {tuple(point.values()): x for point, x in zip(points, columns, strict=False)}
             found = [
-                loaded.get(tuple(point.values())) or self._read_all(op, self._places(op, point, careful))
+                loaded.get(tuple(point.values())) or self._load_one(op, point, careful)
                 for point in self.points(op.axes)
             ]
             return [self.arithmetic.cast(x, DType.U8, dtype) for x in found] if dtype is DType.BOOL else found
@@ -110,9 +112,8 @@ class VectorAccesses(TileEmitter, ABC):
         mask = self.at(op.bounds, point) if careful else ()
         if across is None:
             return [self._place(op, point, {axis: 0 for axis in op.axes}, mask)]
-        is_data = any(across in self.gathered.get(symbol, ()) for symbol in op.symbols)
         singly = not careful and lanes * len(self.points(op.axes)) <= MOST_SINGLY
-        if singly and not is_data:
+        if singly and not self._is_data(op, across):
             return [self._place(op, point, {across: lane}, ()) for lane in range(lanes)]
         offsets = code.splat(self.indices.value(self.at(op.offset, point)), lanes)
         pointers = code.element_at(self.handles[op.buffer], offsets, memory_type(op.buffer.dtype))
@@ -141,9 +142,23 @@ class VectorAccesses(TileEmitter, ABC):
                 )
             yield [corner | {along: corner[along] + step} for step in range(count)], rows
 
-    def _read_all(self, op: tile.Access, places: list[_Place]) -> Register:
-        lanes = self.lanes(op.axes) // len(places)
-        return self.code.from_lanes([self._read(op, place, lanes) for place in places])
+    def _load_one(self, op: tile.Load, point: Point, careful: bool) -> Register:
+        across, lanes = self._across(op), self.lanes(op.axes)
+        step = across and not self._is_data(op, across) and stride_along(op.offset, across)
+        if across is None or step not in SHORT_STEPS:
+            places = self._places(op, point, careful)
+            return self.code.from_lanes([self._read(op, place, lanes // len(places)) for place in places])
+        assert isinstance(step, int)
+        code, first = self.code, 0 if step > 0 else lanes - 1
+        lanes_at = {(lane - first) * step: lane for lane in range(lanes)}
+        place = self._place(op, point, {across: first}, self.at(op.bounds, point) if careful else ())
+        spread = [lanes_at.get(position, lanes) for position in range(abs(step) * lanes)]
+        taken = code.picked(code.splat(place.taken or I1(1), lanes), spread)
+        return code.picked(self._read(op, _Place(place.pointer, taken), len(spread)), list(lanes_at))
+
+    def _is_data(self, op: tile.Access, axis: Symbol) -> bool:
+        """Whether the addresses along the axis depend on what was loaded."""
+        return any(axis in self.gathered.get(symbol, ()) for symbol in op.symbols)
 
     def _read(self, op: tile.Access, place: _Place, lanes: int) -> Register:
         code, element = self.code, memory_type(op.buffer.dtype)

@@ -7,24 +7,12 @@ buffers. Threads take one block after another until none is left.
 from llvmlite import ir
 
 from stepwell.backends.cpu.accesses import VectorAccesses
-from stepwell.backends.llvm import approximations
-from stepwell.backends.llvm.arithmetic import Arithmetic
-from stepwell.backends.llvm.code import (
-    I32,
-    I64,
-    POINTER,
-    VOID,
-    Code,
-    Register,
-    memory_type,
-    number_like,
-    register_type,
-    shaped_like,
-)
+from stepwell.backends.cpu.arithmetic import CpuArithmetic
+from stepwell.backends.llvm.code import I32, I64, POINTER, VOID, Code, Register, memory_type
 from stepwell.backends.llvm.indices import Indices
 from stepwell.dialects.core.index import Symbol, product
 from stepwell.dialects.core.ir import Op
-from stepwell.dialects.core.types import DType, unflatten
+from stepwell.dialects.core.types import unflatten
 from stepwell.dialects.scalar.functions import Fault
 from stepwell.dialects.tile import ops as tile
 
@@ -35,22 +23,6 @@ OUT_OF_MEMORY = len(FAULTS) + 1
 # What the threads share: the arguments, the next block and the status, each on a cache line of its own.
 _ARGUMENTS, _NEXT_BLOCK, _STATUS, _SHARED_WORDS = 0, 8, 16, 24
 _READ_DATA_INTO_L2 = 0, 2, 1
-
-
-class _CpuArithmetic(Arithmetic):
-    def library(self, name: str, dtype: DType, *operands: Register) -> Register:
-        code, symbol = self.code, name + "f" * (dtype is DType.F32)
-        lanes = zip(*map(code.lanes_of, operands), strict=True)
-        return code.from_lanes([code.external(symbol, register_type(dtype), *lane) for lane in lanes])
-
-    def exp2(self, x: Register, flush: bool) -> Register:
-        return approximations.exp2(self.code, x, flush)
-
-    def float_to_integer(self, x: Register, bits: int) -> Register:
-        code = self.code
-        converted = code.fptosi(x, shaped_like(x, ir.IntType(bits)))
-        in_range = code.fcmp_ordered("<", code.intrinsic("fabs", x), number_like(x, 2.0 ** (bits - 1)))
-        return code.select(in_range, converted, number_like(converted, -(2 ** (bits - 1))))
 
 
 def emit_kernel(kernel: tile.Kernel) -> ir.Module:
@@ -85,7 +57,7 @@ class _Worker(VectorAccesses):
 
     def __init__(self, kernel: tile.Kernel, module: ir.Module) -> None:
         code = Code(module, f"{kernel.label}.worker", VOID, [POINTER])
-        super().__init__(kernel, code, _CpuArithmetic(code))
+        super().__init__(kernel, code, CpuArithmetic(code))
         code.function.linkage = "internal"
         code.function.attributes.add("noinline")
         (self.shared,) = code.function.args
@@ -154,8 +126,5 @@ class _Worker(VectorAccesses):
 
     def horizontally(self, op: tile.Reduce, vector: Register) -> Register:
         while (half := vector.type.count // 2) >= 1:
-            picks = (ir.VectorType(I32, half)(list(range(start, start + half))) for start in (0, half))
-            vector = self.combined(
-                op.combiner, op.x.dtype, [self.code.shuffle_vector(vector, vector, p) for p in picks]
-            )
+            vector = self.combined(op.combiner, op.x.dtype, self.code.pieces(vector, half))
         return self.code.extract_element(vector, I32(0))

@@ -1,6 +1,7 @@
 """Compiling kernels and segments for this CPU, and running them on torch's own threads."""
 
 import ctypes
+import re
 import struct
 from collections.abc import Iterable, Sequence
 from functools import cache
@@ -9,22 +10,38 @@ from typing import Any
 import torch
 from llvmlite import ir
 
+from stepwell.backends.cpu.arithmetic import SLEEF_PREFIX
 from stepwell.backends.cpu.emit import FAULTS, OUT_OF_MEMORY
 from stepwell.backends.llvm import machine
 from stepwell.backends.llvm.code import I32, POINTER, Code
 from stepwell.backends.segment import SEGMENT_SYMBOL, FrameReader, Run, Segment
+from stepwell.dialects.core.errors import StepwellError
 from stepwell.dialects.core.origins import describe
 from stepwell.internals.tensors import ALLOCATORS, library_path
 
 _STATUSES = OUT_OF_MEMORY + 1
 """A segment's status also tells which of its launches failed."""
+_SLEEF_FUNCTION = re.compile(SLEEF_PREFIX.encode() + rb"[a-z0-9]+_u\d\d")
 
 
 @cache
-def _parallel_region() -> int:
-    """The address of torch's `GOMP_parallel`, or 0. A pool of our own would fight torch's for the cores."""
-    function = getattr(ctypes.CDLL(library_path()), "GOMP_parallel", None)
+def _in_torch(symbol: str) -> int:
+    """The address of a function that torch has loaded, or 0."""
+    function = getattr(ctypes.CDLL(library_path()), symbol, None)
     return machine.address_of(function) if function else 0
+
+
+def _parallel_region() -> int:
+    """A pool of our own would fight torch's for the cores."""
+    return _in_torch("GOMP_parallel")
+
+
+def _imports(kernels: Sequence[bytes]) -> dict[str, int]:
+    names = {name.decode() for kernel in kernels for name in _SLEEF_FUNCTION.findall(kernel)}
+    if missing := sorted(name for name in names if not _in_torch(name)):
+        raise StepwellError(f"this build of torch lacks {', '.join(missing)}; the wheels from PyPI have them")
+    # Without OpenMP there is one thread, and the stand-in address is never called.
+    return {name: _in_torch(name) for name in names} | {"GOMP_parallel": _parallel_region() or 1}
 
 
 def _emit_segment(segment: Segment) -> ir.Module:
@@ -41,18 +58,15 @@ def _emit_segment(segment: Segment) -> ir.Module:
 
 
 def load_segment(segment: Segment, kernels: Iterable[bytes]) -> Run:
-    own = machine.compile_glue(_emit_segment(segment))
-    # Without OpenMP there is one thread, and the stand-in address is never called.
-    library = machine.Library([own, *kernels], {"GOMP_parallel": _parallel_region() or 1}, [SEGMENT_SYMBOL])
+    objects = [machine.compile_glue(_emit_segment(segment)), *kernels]
+    library = machine.Library(objects, _imports(objects), [SEGMENT_SYMBOL])
     native = library.function(SEGMENT_SYMBOL, ctypes.c_char_p, ctypes.c_int32)
-    pack = struct.Struct(f"{segment.frame_words}q").pack
+    pack, has_threads = struct.Struct(f"{segment.frame_words}q").pack, bool(_parallel_region())
 
     def run(sizes: tuple[int, ...], tensors: Sequence[Any], keep_alive: object = library) -> None:
         arena = ALLOCATORS["cpu"](segment.arena_size(sizes), (1,), torch.uint8)
         frame = pack(*sizes, *map(torch.Tensor.data_ptr, tensors), arena.data_ptr())
-        number, status = divmod(
-            native(frame, torch.get_num_threads() if _parallel_region() else 1), _STATUSES
-        )
+        number, status = divmod(native(frame, torch.get_num_threads() if has_threads else 1), _STATUSES)
         if status == OUT_OF_MEMORY:
             raise MemoryError("a compiled kernel could not allocate its scratch memory")
         if status:

@@ -104,6 +104,13 @@ class Code(ir.IRBuilder):  # type: ignore[misc]
             vector = self.insert_element(vector, x, I32(lane))
         return vector
 
+    def picked(self, x: Register, lanes: Sequence[int]) -> Register:
+        """Those lanes of a vector. The one past its last is zero."""
+        return self.shuffle_vector(x, x.type(None), ir.VectorType(I32, len(lanes))(list(lanes)))
+
+    def pieces(self, x: Register, lanes: int) -> list[Register]:
+        return [self.picked(x, range(start, start + lanes)) for start in range(0, x.type.count, lanes)]
+
     def transposed(self, rows: list[Register]) -> list[Register]:
         """A square of vectors. Each round swaps one bit of the row's number with that bit of the lane's."""
         count, rows = len(rows), list(rows)
