@@ -430,8 +430,7 @@ def recombine(index: Index) -> Index:
     """Undo the splitting of an index into digits: `n*(x // n) + x % n` is `x`."""
     count = len(set(calls_in(index)))
     for call in calls_in(index):
-        if call.function == "%":
-            expanded = call.left - call.right * (call.left // call.right)
+        if (expanded := _without_remainder(call)) is not None:
             candidate = total(
                 coefficient * product(expanded if atom is call else atom for atom in monomial)
                 for monomial, coefficient in terms_of(index).items()
@@ -439,6 +438,17 @@ def recombine(index: Index) -> Index:
             if len(set(calls_in(candidate))) < count:
                 return recombine(candidate)
     return index
+
+
+def _without_remainder(call: Call) -> Index | None:
+    """A last digit `x % n`, or a middle one `x % n // m`, in terms of quotients."""
+    if call.function == "%":
+        return call.left - call.right * (call.left // call.right)
+    inner = call.left
+    if call.function == "//" and isinstance(inner, Call) and inner.function == "%":
+        radix, rest = split_multiples(inner.right, call.right)
+        return None if rest else inner.left // call.right - radix * (inner.left // inner.right)
+    return None
 
 
 def linear_offset(index: Iterable[Index], strides: Iterable[Index]) -> Index:

@@ -58,6 +58,12 @@ def test_folding_and_ranges_agree_with_ints(tree, other, point):
     assert not is_less(expression, build(other)) or value < compute(other, point)
 
 
+def test_a_middle_digit_recombines():
+    place = Symbol("place", 5120)
+    flat = 5120 * k + place
+    assert recombine(4096 * (flat // 4096) + 64 * (flat % 4096 // 64) + flat % 64) is flat
+
+
 def test_equal_expressions_are_one_object():
     assert (i + k) * 2 - k is k + 2 * i
 
