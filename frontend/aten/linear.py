@@ -1,14 +1,18 @@
 """Matrix products and convolutions. A bias joins the wide result, so the whole op rounds once."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import TypeVar
 
-from stepwell.dialects.core.index import Index
+from stepwell.dialects.core.index import Index, ceil_div
 from stepwell.dialects.core.ir import Value
 from stepwell.dialects.core.types import DType, Shape
 from stepwell.dialects.graph.algebra import Convolution
+from stepwell.dialects.graph.movement import Slice
 from stepwell.frontend.aten.builder import Number, OpBuilder, static
 from stepwell.frontend.aten.table import lowers
+
+T = TypeVar("T")
 
 
 @lowers("mm", "bmm", "mv", "dot", "vdot")
@@ -46,6 +50,10 @@ def add_summed_products(
     return add_product(b, bias, left, right, beta=beta, alpha=alpha)
 
 
+def _with(items: tuple[T, ...], place: int, item: T) -> tuple[T, ...]:
+    return (*items[:place], item, *items[place + 1 :])
+
+
 @dataclass(frozen=True)
 class _Window:
     """The geometry of a convolution. It relates three tensors, and gives any one from the other two."""
@@ -74,6 +82,9 @@ class _Window:
 
     def input(self, b: OpBuilder, output: Value, weight: Value, shape: Shape) -> Value:
         """The transposed convolution: spread `output` out by the stride, and slide the mirrored taps."""
+        for dim, (stride, dilation) in enumerate(zip(self.stride, self.dilation, strict=True), 2):
+            if stride > 1 and dilation == 1 and isinstance(weight.shape[dim], int):
+                return self._input_in_phases(b, output, weight, shape, dim)
         for dim, stride in enumerate(self.stride, 2):
             output = b.pad(output, dim, 0, (output.shape[dim] - 1) * stride + 1, stride)
             weight = b.flip(weight, dim)
@@ -82,6 +93,28 @@ class _Window:
         weight = b.reshape(weight, (self.groups * channels, filters // self.groups, *taps))
         padding = tuple(d * (n - 1) - p for d, n, p in zip(self.dilation, taps, self.padding, strict=True))
         return _Window((1,) * len(taps), padding, self.dilation, self.groups).output(b, output, weight, shape)
+
+    def _input_in_phases(self, b: OpBuilder, output: Value, weight: Value, shape: Shape, dim: int) -> Value:
+        """Position `stride * q + r` meets only the taps `stride * t + r`, so no zeros need be multiplied.
+
+        Each phase `r` becomes channels of a convolution over `q`. The early phases may have one tap more.
+        """
+        stride, padding, (filters, channels, *_) = self.stride[dim - 2], self.padding[dim - 2], weight.shape
+        taps, longer = divmod(static(weight.shape[dim])[0], stride)
+        length = ceil_div(shape[dim] + padding, stride)
+        window = replace(self, stride=_with(self.stride, dim - 2, 1), padding=_with(self.padding, dim - 2, 0))
+        parts = []
+        for first, phases, count in ((0, longer, taps + 1), (longer, stride - longer, taps)):
+            split = (shape[0], self.groups, phases, channels, *_with(shape, dim, length)[2:])
+            if phases and count:
+                picked = b.move_dim(b.emit(Slice(weight, dim, first, (phases, count), (1, stride))), dim, 1)
+                picked = b.reshape(picked, (filters, phases * channels, *picked.shape[3:]))
+                part = window.input(b, output, picked, (shape[0], phases * shape[1], *split[4:]))
+                parts.append(b.reshape(part, split))
+            elif phases:
+                parts.append(b.full(0, output.dtype.widened, split))
+        woven = b.reshape(b.move_dim(b.concat(parts, 2), 2, dim + 2), _with(shape, dim, length * stride))
+        return b.slice(woven, dim, padding, shape[dim])
 
     def weight(self, b: OpBuilder, x: Value, output: Value, shape: Shape) -> Value:
         """`output` slides over `x`. Batch and channels trade places, and so do stride and dilation."""
