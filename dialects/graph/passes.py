@@ -10,6 +10,7 @@ from stepwell.dialects.graph.attention import find_masks, recognize_attention
 from stepwell.dialects.graph.canonicalize import canonicalize
 from stepwell.dialects.graph.lookups import multiply_tables
 from stepwell.dialects.graph.narrowing import narrow_attention
+from stepwell.dialects.graph.one_hot import compare_positions
 from stepwell.dialects.graph.ops import Func
 from stepwell.dialects.graph.positions import fold_positions
 
@@ -27,6 +28,7 @@ PASSES: PassManager[Module] = PassManager(
     [
         Pass("canonicalize", _on_functions(canonicalize)),
         Pass("multiply-tables", _on_functions(multiply_tables, canonicalize), after=("canonicalize",)),
+        Pass("compare-positions", _on_functions(compare_positions, canonicalize), after=("canonicalize",)),
         # Dead ops would count as users of the scores.
         Pass(
             "recognize-attention",
