@@ -1,11 +1,13 @@
 """One forward walk that turns a graph function into a host program with a nest for each stored value."""
 
+from functools import partial
+
 from stepwell.dialects.core.ancestry import lowering
 from stepwell.dialects.core.function import Return
-from stepwell.dialects.core.index import Symbol, calls_in
+from stepwell.dialects.core.index import Index, Symbol, calls_in
 from stepwell.dialects.core.ir import Block, Builder, Op, Value
 from stepwell.dialects.core.types import Shape, Tensor
-from stepwell.dialects.graph.movement import Reshape, Scatter, View
+from stepwell.dialects.graph.movement import Concat, Reshape, Scatter, View
 from stepwell.dialects.graph.ops import Func, Materialize, Pack, Unpack, Update
 from stepwell.dialects.host.ops import Alias, Alloc, Call, Program, is_fresh
 from stepwell.dialects.loop.ops import Nest, Store
@@ -13,11 +15,13 @@ from stepwell.dialects.scalar.ops import Check
 from stepwell.lowering.graph_to_loop.elements import Body, NestBuilder
 from stepwell.lowering.graph_to_loop.stages import build_stages
 from stepwell.lowering.graph_to_loop.storage import (
-    INLINABLE,
+    is_inlinable,
     reused_operands,
     scatters_in_place,
     values_to_store,
 )
+
+PARTS_IN_A_NEST = 16
 
 
 def lower_function(func: Func) -> Program:
@@ -35,7 +39,7 @@ class _Lowering:
     def run(self) -> Program:
         stored = values_to_store(self.func)
         for op in self.func.body:
-            if not isinstance(op, INLINABLE) or op.result in stored:
+            if not is_inlinable(op) or op.result in stored:
                 with lowering(op):
                     self.lower(op)
         return Program(
@@ -67,6 +71,8 @@ class _Lowering:
                 self.check(op)
             case Scatter():
                 self.scatter(op)
+            case Concat() if not is_inlinable(op):
+                self.concatenate(op)
             case _:
                 for operand in reused_operands(op):
                     self.make_strided(operand)
@@ -132,6 +138,25 @@ class _Lowering:
         nest.stage(index, write)
         self.finish(nest, op.domain)
         self.buffers[op.result] = target
+
+    def concatenate(self, op: Concat) -> None:
+        """Each part is stored in its place, and those of one shape share a nest."""
+        buffer, dim = self.allocate(op.result), op.dim
+        start: Index = 0
+        alike: dict[Shape, list[tuple[Value, Index]]] = {}
+        for part in op.parts:
+            alike.setdefault(part.shape, []).append((part, start))
+            start += part.shape[dim]
+        for shape, placed in alike.items():
+            for first in range(0, len(placed), PARTS_IN_A_NEST):
+                nest = self.nest()
+                index = nest.axes(shape)
+                for part, start in placed[first : first + PARTS_IN_A_NEST]:
+                    place = (*index[:dim], start + index[dim], *index[dim + 1 :])
+                    element = nest.map(index, partial(Body.element, value=part, index=index))
+                    nest.store(buffer, place, element)
+                self.finish(nest, shape)
+        self.buffers[op.result] = buffer
 
     def make_strided(self, operand: Value) -> None:
         """Copy what a reshape views, if a contraction would otherwise need divisions to address it."""

@@ -8,10 +8,9 @@ from stepwell.dialects.core.types import DType
 from stepwell.dialects.graph.algebra import AttentionGradient, Convolution, Matmul, Scored
 from stepwell.dialects.graph.movement import Concat, Gather, Iota, Pad, Scatter, View
 from stepwell.dialects.graph.ops import Func, Materialize, Update
+from stepwell.dialects.loop.merging import LONG_ROW
 from stepwell.dialects.scalar.functions import FUNCTIONS
 from stepwell.dialects.scalar.ops import Apply, Cast, Constant, Elementwise, IndexValue
-
-INLINABLE = (Elementwise, View, Iota, Pad, Concat, Gather)
 
 _CHEAP_FUNCTIONS = {name for name, signature in FUNCTIONS.items() if DType.I32 in signature.dtypes} - {
     "div",
@@ -20,8 +19,12 @@ _CHEAP_FUNCTIONS = {name for name, signature in FUNCTIONS.items() if DType.I32 i
 _DEAR = 9
 _WORTH_REPEATING = 8
 _SHORT_VECTOR = 4096
+_SLIGHTLY_MORE = 1 + 1 / LONG_ROW
+"""Allows for a number in each row, where rows are too long for their readers to share a kernel."""
 _LONGEST_EXPRESSION = 100
 _DEEPEST_EXPRESSION = 100
+_MOST_PARTS_TRIED = 4
+"""An element of a concatenation that has no buffer costs as much as one of each part."""
 
 
 @dataclass(frozen=True)
@@ -31,6 +34,12 @@ class _Expression:
     cost: int
     depth: int
     sources: frozenset[Value]
+
+
+def is_inlinable(op: Op) -> bool:
+    if isinstance(op, Concat):
+        return len(op.parts) <= _MOST_PARTS_TRIED
+    return isinstance(op, Elementwise | View | Iota | Pad | Gather)
 
 
 def is_free(op: Op | None) -> bool:
@@ -86,7 +95,7 @@ def values_to_store(func: Func) -> set[Value]:
     stored: set[Value] = set()
     expressions: dict[Value, _Expression] = {}
     for op in func.body:
-        if not isinstance(op, INLINABLE):
+        if not is_inlinable(op):
             continue
         value = op.result
         parts = [expressions.get(x) or _Expression(0, 0, frozenset([x])) for x in dict.fromkeys(op.operands)]
@@ -96,7 +105,10 @@ def values_to_store(func: Func) -> set[Value]:
             frozenset().union(*(part.sources for part in parts)),
         )
         traffic = sum(size(source) * source.dtype.bytes for source in expression.sources)
-        repeatable = expression.cost <= _WORTH_REPEATING and traffic <= size(value) * value.dtype.bytes
+        repeatable = (
+            expression.cost <= _WORTH_REPEATING
+            and traffic <= size(value) * value.dtype.bytes * _SLIGHTLY_MORE
+        )
         # A tile computes a short vector that it broadcasts once for each element of the vector.
         repeatable |= (
             size(value) <= _SHORT_VECTOR and expression.cost <= 2 * _WORTH_REPEATING and readers[value] == 1
