@@ -142,7 +142,7 @@ def cat(draft: Draft) -> None:
     parts = [x] + [
         draft.existing(lambda y: y is not x and y.rank == x.rank and _resized(y, d, 0) == _resized(x, d, 0))
         or draft.input(_resized(x, d, draft.size(beside=_across(x, d))), x.dtype)
-        for _ in range(draft.choose((1, 2)))
+        for _ in range(draft.choose((1, 2, 1, 5)))
     ]
     draft.assign(f"torch.cat([{', '.join(map(str, parts[:: draft.choose((1, -1))]))}], {d})")
 
@@ -212,12 +212,14 @@ def convolution(draft: Draft) -> None:
     groups = draft.choose([n for n in (1, 1, 2, x.shape[1]) if n and x.shape[1] % n == 0])
     width = groups * max(draft.size(beside=groups * _across(x, 1)), 1)
     window = [draft.choose((3, 1, 2, 5)) for _ in x.shape[2:]]
+    kind = draft.choose(("conv", "conv", "conv_transpose"))
+    channels = (width, x.shape[1] // groups) if kind == "conv" else (x.shape[1], width // groups)
     # Whether padding times an infinite weight gives NaN differs among eager's own kernels.
-    weight = draft.input((width, x.shape[1] // groups, *window), x.dtype, finite=True)
+    weight = draft.input((*channels, *window), x.dtype, finite=True)
     bias = None if draft.one_in(2) else draft.input((width,), x.dtype)
     stride, padding, dilation = draft.choose((1, 1, 2, 3)), draft.choose((1, 0, 2)), draft.choose((1, 1, 2))
     settings = f"{stride=}, {padding=}, {dilation=}, {groups=}"
-    draft.assign(f"F.conv{len(window)}d({x}, {weight}, {bias}, {settings})")
+    draft.assign(f"F.{kind}{len(window)}d({x}, {weight}, {bias}, {settings})")
 
 
 def attention(draft: Draft) -> None:

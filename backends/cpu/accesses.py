@@ -16,14 +16,11 @@ from stepwell.backends.llvm.tiles import Point, TileEmitter
 from stepwell.dialects.core.index import Bound, Index, Mask, Symbol, needed, stride_along
 from stepwell.dialects.core.types import DType
 from stepwell.dialects.tile import ops as tile
-from stepwell.dialects.tile.accesses import is_contiguous
+from stepwell.dialects.tile.accesses import NARROWEST_SQUARE, SHORT_STEPS, is_contiguous
 from stepwell.dialects.tile.layout import lane_count
 
 MOST_SINGLY = 128
 """Up to so many scattered elements are moved one by one, which beats the gather instructions."""
-NARROWEST_SQUARE = 4
-SHORT_STEPS = (-1, 2, 3, 4)
-"""Lanes this far apart are loaded as one stretch of memory, and picked from it."""
 
 _AT_MANY = {"load": "gather", "store": "scatter"}
 

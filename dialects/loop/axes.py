@@ -21,15 +21,28 @@ FILLS_TILES = 256
 """An axis this long wastes little of a contraction's tiles."""
 FILLS_RUNS = 64
 """An axis this long wastes little of a streaming kernel's wide accesses."""
+FEWEST_ROWS = 4
+"""With fewer rows or columns, a CPU takes a product as several of a matrix and a vector."""
 
 
 def merge_axes(program: Program) -> None:
+    """Only a product's axes merge at the price of divisions, which turn a CPU's vectors into gathers."""
+    for nest in program.body.find(Nest):
+        sides = (
+            min(program.hint(product(axis.size for axis in found.own_axes(side))) for side in (0, 1))
+            for found in reusing_contractions(stages_of(nest.body))
+        )
+        merge_axes_of(nest, program, may_divide=max(sides, default=0) >= FEWEST_ROWS)
+
+
+def merge_short_axes(program: Program) -> None:
+    """A GPU's threads each have an address of their own, so any kernel may divide to fill its tiles."""
     for nest in program.body.find(Nest):
         merge_axes_of(nest, program)
 
 
-def merge_axes_of(nest: Nest, program: Program) -> None:
-    while _merge_a_pair(nest, program, may_divide=False) or _merge_a_pair(nest, program, may_divide=True):
+def merge_axes_of(nest: Nest, program: Program, may_divide: bool = True) -> None:
+    while _merge_a_pair(nest, program, False) or (may_divide and _merge_a_pair(nest, program, True)):
         pass
 
 

@@ -133,6 +133,21 @@ def _staggered(type: Tensor) -> Tensor | None:
     return type.with_strides([n // pitch * wider if is_multiple(n, pitch) else n for n in strides])
 
 
+def order_sums(program: Program) -> None:
+    """Give a product's innermost loop to the reduce axis along which its factors have the longest runs."""
+    for nest in program.body.find(Nest):
+        loads = [load for load, _ in _factor_loads(nest, program)]
+        combining = [stage for stage in stages_of(nest.body) if stage.combiner]
+        if loads and len(combining) == 1:
+            (stage,) = combining
+            runs = {
+                axis: min(program.hint(axis.size), SHORTEST_RUN)
+                * (1 + sum(stride_along(load.offset, axis) == 1 for load in loads))
+                for axis in stage.reduce
+            }
+            stage.update(reduce=tuple(sorted(stage.reduce, key=runs.__getitem__)))
+
+
 def repack_factors(program: Program) -> None:
     """Copy a factor whose strides are not ours to choose, if they suit a large contraction badly."""
     written = {store.buffer for store in program.body.find(Store)}

@@ -4,6 +4,11 @@ from stepwell.dialects.core.index import Index, Symbol, is_multiple, recombine, 
 from stepwell.dialects.scalar.ops import Bind
 from stepwell.dialects.tile.ops import Access, Kernel, width
 
+SHORT_STEPS = (-1, 2, 3, 4)
+"""A CPU loads lanes that lie this far apart as one stretch of memory, and picks them from it."""
+NARROWEST_SQUARE = 4
+"""From this width on, it moves a tile along memory and transposes it in registers."""
+
 
 def gathered_axes(kernel: Kernel) -> dict[Symbol, tuple[Symbol, ...]]:
     """For each symbol that holds data, the tile axes along which it varies."""

@@ -21,6 +21,9 @@ from stepwell.dialects.core.types import Tensor, Tile
 from stepwell.dialects.scalar.ops import Bind, constant_of
 from stepwell.dialects.tile.ops import Dot, For, Kernel, Load, Scratch, Store, width
 
+FEWEST_STEPS_IN_A_PART = 8
+"""With fewer, moving the sums to scratch and back costs more than adding to them."""
+
 
 def most_steps(counter: Symbol) -> Index | None:
     return highest(counter.size) if highest(counter.size) <= 1 << 16 else upper_bound(counter.size)
@@ -44,6 +47,8 @@ def block_depth(kernel: Kernel) -> None:
     loops = [loop for loop in dots[0].ancestors() if isinstance(loop, For)][::-1]
     places = [loop for loop in loops if not loop.initial]
     parts = _parts(loops[len(places) : -1])
+    while parts and _steps_within(parts[-1], loops) < FEWEST_STEPS_IN_A_PART:
+        parts.pop()
     if not places or not parts or loops[: len(places)] != places:
         return
     (start, *others), ingredients = parts[0].initial, _ingredients(parts[0], places[0])
@@ -74,6 +79,10 @@ def block_depth(kernel: Kernel) -> None:
         Builder.ahead_of(parts[0]).emit(Load(scratch, offset, Tile(start.dtype, start.axes), mask=any_steps))
     )
     remove_dead_code(kernel.body)
+
+
+def _steps_within(outer: For, loops: list[For]) -> int:
+    return highest(product(loop.counter.size for loop in loops[loops.index(outer) + 1 :]))
 
 
 def _parts(loops: list[For]) -> list[For]:

@@ -3,7 +3,10 @@
 import math
 
 from stepwell.dialects.core.index import Symbol, ceil_div, round_up
+from stepwell.dialects.core.ir import symbols_in
 from stepwell.dialects.loop.analysis import reusing_contractions
+from stepwell.dialects.loop.axes import FEWEST_ROWS
+from stepwell.dialects.loop.ops import Access
 from stepwell.dialects.loop.schedule import Schedule
 from stepwell.lowering.schedules.shape import (
     KernelShape,
@@ -14,6 +17,7 @@ from stepwell.lowering.schedules.shape import (
     names,
     power_of_two_at_least,
 )
+from stepwell.lowering.schedules.vectors import square_axis, vector_axes
 from stepwell.lowering.targets import Cpu
 
 TASK_POINTS = 1 << 15
@@ -25,7 +29,8 @@ FEEDING_SUM_STEPS = 32
 WIDEST_WHOLE_AXIS = 128
 MOST_VECTORS = 64
 """Each vector of a tile has its own instructions, and LLVM's time grows faster than their number."""
-FEWEST_ROWS, MOST_ROWS = 4, 264
+FEWEST_ACCUMULATORS = 8
+MOST_ROWS = 264
 """How many rows of a product share one packed panel."""
 MOST_PANELS = 8
 """How many panels share the rows, while those are in the L2 cache."""
@@ -39,7 +44,7 @@ def schedule_for_cpu(shape: KernelShape, cpu: Cpu) -> Schedule:
     reusing_rows, walks_down, looped = None, False, []
     if found and is_chain(found[1]):
         vectors, tiles = _chained_products(shape, *found, lanes)
-    elif found and shape.size[found[0]] >= FEWEST_ROWS:
+    elif found and min(shape.size[found[0]], shape.size[found[1][0].columns]) >= FEWEST_ROWS:
         reusing_rows = found[0]
         vectors, tiles = _one_product(shape, reusing_rows, found[1][0], lanes, cpu)
     else:
@@ -102,10 +107,11 @@ def _walks_down_columns(shape: KernelShape, vectors: list[Symbol]) -> bool:
 def _one_product(
     shape: KernelShape, rows: Symbol, product: Product, lanes: int, cpu: Cpu
 ) -> tuple[list[Symbol], Tiles]:
-    """Two or three vectors of columns, by as many rows as leave registers for the operands."""
+    """One to three vectors of columns, by as many rows as leave registers for the operands."""
     width, height = shape.size[product.columns], shape.size[rows]
     count = 3 if round_up(width, 3 * lanes) < 0.9 * round_up(width, 2 * lanes) else 2
     tallest = cpu.vector_registers * 3 // 4 // count
+    count = min(count, ceil_div(width, lanes)) if shape.is_fixed(product.columns) else count
     evenly = ceil_div(height, ceil_div(height, tallest)) if shape.is_fixed(rows) else min(tallest, height)
     return [product.columns], {product.columns: count * lanes, rows: evenly}
 
@@ -120,17 +126,15 @@ def _chained_products(
 
 
 def _streaming(shape: KernelShape, lanes: int, looped: list[Symbol]) -> tuple[list[Symbol], Tiles]:
-    """Vectors along the axes that are contiguous, as long as no stage gets two of them."""
-    vectors: list[Symbol] = []
-    usable = [a for a in shape.streamed() or shape.axes[-1:] if a not in shape.scanned and shape.size[a] > 2]
-    for axis in usable:
-        if not any(axis in stage.declared and set(vectors) & set(stage.declared) for stage in shape.stages):
-            vectors.append(axis)
+    vectors = vector_axes(shape, lanes)
     tiles: Tiles = {}
     for axis in vectors:
         # Several accumulators hide the latency of an addition.
         unroll = 4 if axis in shape.reduced else 8 if shape.reduced else 1
         tiles[axis] = min(lanes * unroll, max(power_of_two_at_least(shape.size[axis]), lanes))
+        if along := square_axis(shape, axis):
+            tiles[along] = min(shape.size[along], lanes)
+    tiles |= _more_accumulators(shape, vectors, tiles, lanes)
     for axis in shape.free:
         if axis not in shape.rows:
             tiles[axis] = round_up(min(shape.size[axis], WIDEST_WHOLE_AXIS), lanes if axis in vectors else 1)
@@ -140,6 +144,16 @@ def _streaming(shape: KernelShape, lanes: int, looped: list[Symbol]) -> tuple[li
         ):
             tiles[axis] //= 2
     return vectors, tiles
+
+
+def _more_accumulators(shape: KernelShape, vectors: list[Symbol], tiles: Tiles, lanes: int) -> Tiles:
+    """Where a row is too short to keep the adders busy, several are summed at once, and share their masks."""
+    if len(shape.combining) != 1 or len(vectors) != 1 or vectors[0] not in shape.rows or not shape.reduced:
+        return {}
+    masked = set(symbols_in(tuple(access.mask for access in shape.combining[0].body.find(Access))))
+    count = FEWEST_ACCUMULATORS * lanes // tiles[vectors[0]]
+    others = [a for a in shape.rows if a not in (*vectors, *masked) and shape.size[a] >= 4 * count]
+    return {others[-1]: count} if others and count > 1 else {}
 
 
 def _tasks(shape: KernelShape, grid: list[Symbol], tiles: Tiles) -> Tiles:

@@ -1,0 +1,70 @@
+"""Which axes of a CPU kernel lie along its vectors, unless it is a product of matrices."""
+
+from stepwell.dialects.core.index import Symbol, ceil_div, stride_along
+from stepwell.dialects.loop.analysis import axes_behind
+from stepwell.dialects.loop.ops import Access, Load, Stage
+from stepwell.dialects.tile.accesses import NARROWEST_SQUARE, SHORT_STEPS
+from stepwell.lowering.schedules.shape import KernelShape
+
+# In instructions.
+TRANSPOSING, ONE_LANE, JOINING_LANES = 6, 1.5, 10
+
+WORTH_LEAVING_CONTIGUOUS = 1.5
+"""The estimate is rough, and knows nothing of caches."""
+WORTH_TRANSPOSING = 4096
+"""Points. A square of vectors takes far longer to compile than one vector."""
+
+
+def vector_axes(shape: KernelShape, lanes: int) -> list[Symbol]:
+    """Those that are contiguous, unless they are so short that another does better."""
+    possible = [axis for axis in shape.axes if axis not in shape.scanned and shape.size[axis] > 2]
+    streamed = [axis for axis in shape.streamed() or shape.axes[-1:] if axis in possible]
+    usual = _one_for_each_stage(shape, streamed)
+    others = [
+        _one_for_each_stage(shape, [axis, *streamed])
+        for axis in possible
+        if axis in shape.rows and axis not in shape.colliding
+    ]
+    best = min(others, key=lambda vectors: _instructions(shape, vectors, lanes), default=usual)
+    gain = _instructions(shape, usual, lanes) / _instructions(shape, best, lanes)
+    return best if gain > WORTH_LEAVING_CONTIGUOUS else usual
+
+
+def square_axis(shape: KernelShape, across: Symbol) -> Symbol | None:
+    """An axis along which the accesses that cross `across` can move whole vectors, to be transposed."""
+    if shape.combining or shape.volume(shape.axes) < WORTH_TRANSPOSING:
+        return None
+    wide = (axis for axis in shape.streamed() if axis is not across and shape.size[axis] >= NARROWEST_SQUARE)
+    return next(wide, None)
+
+
+def _one_for_each_stage(shape: KernelShape, wanted: list[Symbol]) -> list[Symbol]:
+    vectors: list[Symbol] = []
+    for axis in wanted:
+        if not any(axis in stage.declared and set(vectors) & set(stage.declared) for stage in shape.stages):
+            vectors.append(axis)
+    return vectors
+
+
+def _instructions(shape: KernelShape, vectors: list[Symbol], lanes: int) -> float:
+    total = 1.0
+    for stage in shape.stages:
+        steps, each = shape.volume(stage.declared), float(len(list(stage.body)))
+        if axis := next((axis for axis in vectors if axis in stage.declared), None):
+            steps = steps // shape.size[axis] * ceil_div(shape.size[axis], lanes)
+            each += sum(_to_move(shape, stage, access, axis, lanes) for access in stage.body.find(Access))
+            total += JOINING_LANES * shape.volume(stage.parallel) * (axis in stage.reduce)
+        total += steps * each
+    return total
+
+
+def _to_move(shape: KernelShape, stage: Stage, access: Access, axis: Symbol, lanes: int) -> float:
+    """What one vector costs beyond a plain load or store."""
+    step, along = stride_along(access.offset, axis), square_axis(shape, axis)
+    if step == 1 or axis not in axes_behind(stage, access):
+        return 0
+    if along and step and stride_along(access.offset, along) == 1:
+        return TRANSPOSING * lanes / min(shape.size[along], lanes)
+    if isinstance(access, Load) and isinstance(step, int) and step in SHORT_STEPS:
+        return 2 * abs(step)
+    return ONE_LANE * lanes

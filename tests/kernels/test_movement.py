@@ -1,0 +1,73 @@
+"""Kernels that mostly move data: steps, transposes, concatenations and transposed convolutions."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support.eager import EXACT, same
+from support.lowered import TARGETS, compile_recording, device_of, run_and_check
+
+
+def moved(function, *arguments, target="cpu", dynamic=False):
+    arguments = [x.to(device_of(target)) for x in arguments]
+    compiled, record = compile_recording(function, target, dynamic=dynamic)
+    same(compiled(*arguments), function(*arguments), **EXACT)
+    return record
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int8])
+def test_short_steps_need_no_gather(dtype):
+    def stepped(x):
+        return x.flip(1), *(F.pad(x, (2, 1))[:, 1::step] + 1 for step in (2, 3, 4))
+
+    record = moved(stepped, torch.randint(100, (2, 199)).to(dtype))
+    assert "masked.gather" not in "".join(record.code["llvm"])
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_transpose_moves_whole_vectors(dynamic):
+    record = moved(lambda x: x.mT.contiguous(), torch.randn(70, 101), dynamic=dynamic)
+    assert "masked.scatter" not in record.code["llvm"][0] and "masked.gather" not in record.code["llvm"][0]
+
+
+def test_vectors_leave_an_axis_that_is_too_short():
+    record = moved(lambda x: F.max_pool1d(x, 3, 2, 1), torch.randn(2, 5, 300))
+    assert "deferred" not in record.text["loop"]
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_each_of_many_parts_is_stored_in_its_place(target):
+    def joined(x, y):
+        return torch.cat([*(row * 2 for row in x[:9]), y, y[:, :0], *x[9:]], 1)
+
+    record = moved(joined, torch.randn(18, 5, 3), torch.randn(5, 7), target=target)
+    assert record.launches == 3 and "masked" not in record.text["loop"]
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize(("taps", "stride"), [((4, 3), (2, 2)), ((1, 5), (3, 1))])
+def test_a_transposed_convolution_multiplies_no_zeros(taps, stride, target):
+    def upsampled(x, weight):
+        return F.conv_transpose2d(x, weight, None, stride, (0, 1), (1, 0), groups=2)
+
+    x, weight = torch.randn(2, 6, 5, 7), torch.randn(6, 4, *taps)
+    run_and_check(upsampled, [x, weight], target)
+    x[0, 0, 2, 3] = torch.inf
+    got = compile_recording(upsampled, target)[0](x.to(device_of(target)), weight.to(device_of(target)))
+    assert torch.equal(got.isfinite().cpu(), upsampled(x.double(), weight.double()).isfinite())
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_the_gradient_of_cross_entropy_needs_no_scatter(target):
+    x = torch.randn(6, 50, device=device_of(target), requires_grad=True)
+    labels = torch.tensor([3, -100, 0, 49, 3, 7], device=x.device)
+    compiled, record = compile_recording(lambda x: F.cross_entropy(x, labels), target)
+    same(*(torch.autograd.grad(f(x), x) for f in (compiled, lambda x: F.cross_entropy(x, labels))))
+    assert "bind" not in record.text["loop"]
+
+
+def test_a_compared_position_is_still_checked():
+    compiled, _ = compile_recording(lambda places: torch.zeros(2, 5).scatter(1, places, 1.0), "cpu")
+    assert compiled(torch.tensor([[4], [0]])).nonzero().tolist() == [[0, 4], [1, 0]]
+    for stray in (-1, 5):
+        with pytest.raises(IndexError):
+            compiled(torch.tensor([[stray], [0]]))
