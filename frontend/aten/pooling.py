@@ -1,10 +1,10 @@
 """Pooling. Windows are views of a padded tensor, so a pool is a reduction."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import reduce
 
-from stepwell.dialects.core.index import LARGEST_SIZE, Index, ceil_div, is_multiple, product
+from stepwell.dialects.core.index import LARGEST_SIZE, Index, ceil_div, is_less, is_multiple, product
 from stepwell.dialects.core.ir import Value
 from stepwell.dialects.core.types import Shape
 from stepwell.dialects.graph.movement import Slice
@@ -26,6 +26,11 @@ class _Sliding:
     stride: Index
     padding: Index
     dilation: Index = 1
+
+    def within(self, size: Index) -> "_Sliding":
+        """With `ceil_mode` a window may be far larger than the tensor, as a way to pool all of it."""
+        most = ceil_div(size + 2 * self.padding, self.dilation)
+        return replace(self, taps=most) if is_less(most, self.taps) else self
 
     def windows(self, b: OpBuilder, x: Value, dim: int, count: Index, fill: float) -> Value:
         """`x` with `[count, taps]` in the place of `dim`."""
@@ -67,12 +72,13 @@ Geometry = Sequence[_Sliding | _Adaptive]
 """An entry for each of a tensor's last dimensions."""
 
 
-def _sliding(rank: int, taps: Sizes, stride: Sizes, padding: Sizes, dilation: Sizes = (1,)) -> list[_Sliding]:
+def _sliding(
+    plane: Shape, taps: Sizes, stride: Sizes, padding: Sizes, dilation: Sizes = (1,)
+) -> list[_Sliding]:
     """One number may stand for all dimensions, and the stride is by default the size of the window."""
-    columns = (
-        list(numbers) * (rank // len(numbers)) for numbers in (taps, stride or taps, padding, dilation)
-    )
-    return [_Sliding(*row) for row in zip(*columns, strict=True)]
+    given = taps, stride or taps, padding, dilation
+    columns = (list(numbers) * (len(plane) // len(numbers)) for numbers in given)
+    return [_Sliding(*row).within(size) for size, *row in zip(plane, *columns, strict=True)]
 
 
 def _windows(b: OpBuilder, x: Value, geometry: Geometry, shape: Shape, fill: float) -> tuple[Value, range]:
@@ -120,7 +126,7 @@ def _declare_pools(rank: int) -> None:
     def max_pool(
         b: OpBuilder, x: Value, taps: Sizes, stride: Sizes, padding: Sizes, dilation: Sizes
     ) -> tuple[Value, Value]:
-        return _maxima(b, x, _sliding(rank, taps, stride, padding, dilation))
+        return _maxima(b, x, _sliding(x.shape[-rank:], taps, stride, padding, dilation))
 
     @lowers(f"adaptive_max_pool{rank}d")
     def adaptive_max_pool(b: OpBuilder, x: Value) -> tuple[Value, Value]:
@@ -141,7 +147,7 @@ def _declare_pools(rank: int) -> None:
         count_include_pad: bool,
         divisor_override: int | None,
     ) -> Value:
-        geometry = _sliding(rank, taps, stride, padding)
+        geometry = _sliding(x.shape[-rank:], taps, stride, padding)
         divisor = divisor_override or _divisor(b, geometry, b.shape, x.shape, count_include_pad)
         return b.div(_window_sums(b, x, geometry), divisor)
 
@@ -157,7 +163,7 @@ def _declare_pools(rank: int) -> None:
         divisor_override: int | None,
     ) -> Value:
         """Spread out by the stride, the windows that cover an element form a window themselves."""
-        geometry = _sliding(rank, kernel_size, stride, padding)
+        geometry = _sliding(b.shape[-rank:], kernel_size, stride, padding)
         divisor = divisor_override or _divisor(b, geometry, grad.shape, b.shape, count_include_pad)
         shares = b.div(b.widen(grad), divisor)
         for dim, sliding in enumerate(geometry, grad.rank - rank):

@@ -1,5 +1,7 @@
 """Kernels that mostly move data: steps, transposes, concatenations and transposed convolutions."""
 
+import re
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -32,6 +34,18 @@ def test_a_transpose_moves_whole_vectors(dynamic):
 def test_vectors_leave_an_axis_that_is_too_short():
     record = moved(lambda x: F.max_pool1d(x, 3, 2, 1), torch.randn(2, 5, 300))
     assert "deferred" not in record.text["loop"]
+
+
+@pytest.mark.parametrize("pool", [F.avg_pool2d, F.max_pool2d])
+def test_a_window_ends_where_the_tensor_does(pool):
+    def pooled(x):
+        return pool(x, 1280, padding=(0, 2), ceil_mode=True)
+
+    x = torch.randn(2, 3, 7, 5, requires_grad=True)
+    compiled, record = compile_recording(pooled, "cpu")
+    got, want = compiled(x), pooled(x)
+    assert not re.search(r"k\d+ < \d{3}", record.text["loop"])
+    same([got, *torch.autograd.grad(got.sum(), x)], [want, *torch.autograd.grad(want.sum(), x)])
 
 
 @pytest.mark.parametrize("target", TARGETS)
