@@ -15,6 +15,7 @@ from stepwell.dialects.core.verifier import verify
 from stepwell.dialects.gpu.machine import GPUS, Gpu
 from stepwell.dialects.gpu.passes import PASSES as GPU_PASSES
 from stepwell.dialects.graph.ops import Func
+from stepwell.dialects.graph.passes import GPU_ONLY
 from stepwell.dialects.graph.passes import PASSES as GRAPH_PASSES
 from stepwell.dialects.host.memory import plan_memory
 from stepwell.dialects.host.ops import Program
@@ -46,7 +47,8 @@ def passes_of(level: str, target: str = "sm_90", gpu: Gpu | None = None) -> Pass
     """A level's passes with the user's among them, which run as early as their constraints allow."""
     fixed = {"graph": GRAPH_PASSES, "gpu": GPU_PASSES, "cpu": CPU_PASSES}
     own = loop_passes(target, gpu) if level == "loop" else fixed[level]
-    return PassManager(level, [*extensions.PASSES[level], *own.passes.values()])
+    more = GPU_ONLY if level == "graph" and target != "cpu" else []
+    return PassManager(level, [*extensions.PASSES[level], *own.passes.values(), *more])
 
 
 def check_skippable(names: Collection[str]) -> None:

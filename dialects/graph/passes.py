@@ -13,6 +13,7 @@ from stepwell.dialects.graph.narrowing import narrow_attention
 from stepwell.dialects.graph.one_hot import compare_positions
 from stepwell.dialects.graph.ops import Func
 from stepwell.dialects.graph.positions import fold_positions
+from stepwell.dialects.graph.scans import split_scans
 
 
 def _on_functions(*steps: Callable[[Block], None]) -> Callable[[Module], None]:
@@ -48,3 +49,7 @@ PASSES: PassManager[Module] = PassManager(
         Pass("dead-code", _on_functions(remove_dead_code), after=("cse",)),
     ],
 )
+
+GPU_ONLY: list[Pass[Module]] = [
+    Pass("split-scans", on_each(Func, split_scans), ("fold-positions",), ("cse",))
+]

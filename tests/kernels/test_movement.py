@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from support.eager import EXACT, same
-from support.lowered import TARGETS, compile_recording, device_of, run_and_check
+from support.lowered import GPU_TARGETS, TARGETS, compile_recording, device_of, run_and_check
 
 
 def moved(function, *arguments, target="cpu", dynamic=False):
@@ -85,3 +85,13 @@ def test_a_compared_position_is_still_checked():
     for stray in (-1, 5):
         with pytest.raises(IndexError):
             compiled(torch.tensor([[stray], [0]]))
+
+
+@pytest.mark.parametrize("target", GPU_TARGETS)
+def test_a_long_scan_is_shared_out(target):
+    def scans(x, y):
+        return x.cumsum(1), y.cummax(0).values
+
+    x, y = torch.randint(-8, 9, (2, 4500)) / 4, torch.randn(150, 3)
+    x[1, 3000], y[70, 0] = torch.inf, torch.nan
+    assert moved(scans, x, y, target=target, dynamic=True).text["graph"].count("graph.scan") == 4
