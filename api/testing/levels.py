@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 import torch
 
@@ -28,9 +29,7 @@ class _Subject:
         self.device = device
         self.graphs: list[tuple[str, Settings]] = []
         """The text of each graph. Dynamo finds none in a program that computes nothing."""
-        self.current = 0
-        """The graph that `check` replaces."""
-        self._executables: list[Executable] = []
+        self.executables: list[Executable] = []
         torch.compiler.reset()
         backend = make_backend(Options(fallback="error"), self._capture)
         self._compiled = torch.compile(
@@ -43,8 +42,12 @@ class _Subject:
                 Expectation(each, device) for each in (program, *filter(self._serves, variants))
             ]
 
-    def check(self, step: str, executable: Executable) -> None:
-        self._executables[self.current] = executable
+    def check_instead_of(self, place: int, step: str, executable: Executable) -> None:
+        usual, self.executables[place] = self.executables[place], executable
+        self.check(step)
+        self.executables[place] = usual
+
+    def check(self, step: str) -> None:
         for expectation in self.expectations:
             with blaming(lambda: step):
                 results = self._run(expectation.program)
@@ -68,9 +71,16 @@ class _Subject:
     def _capture(self, imported: Imported, settings: Settings) -> Executable:
         module = imported.module
         self.graphs.append((str(module), settings))
-        place, on_cpu = len(self._executables), self.device == "cpu"
-        self._executables.append(interpret_module(module) if on_cpu else compile_module(module, settings))
-        return lambda sizes, inputs: self._executables[place](sizes, inputs)
+        place, on_cpu = len(self.executables), self.device == "cpu"
+        self.executables.append(interpret_module(module) if on_cpu else compile_module(module, settings))
+        return lambda sizes, inputs: self.executables[place](sizes, inputs)
+
+
+def _check_steps(subject: _Subject, place: int, targets: Sequence[str]) -> None:
+    (text, settings), checker = subject.graphs[place], StepChecker(partial(subject.check_instead_of, place))
+    for target in targets:
+        with blaming(lambda: f"the step after {checker.last_step}"):
+            lower_module(parse_module(text), replace(settings, target=target), checker)
 
 
 def check_levels(program: Program, targets: Sequence[str] = ("cpu", "emulator"), device: str = "cpu") -> None:
@@ -79,13 +89,10 @@ def check_levels(program: Program, targets: Sequence[str] = ("cpu", "emulator"),
     The interpreters take CPU tensors, so on a GPU `targets` must be empty.
     """
     subject = _Subject(program, device)
-    checker = StepChecker(subject.check)
-    for place, (text, settings) in enumerate(subject.graphs):
-        subject.current = place
-        for target in targets:
-            with blaming(lambda: f"the step after {checker.last_step}"):
-                lower_module(parse_module(text), replace(settings, target=target), checker)
-        with blaming(lambda: NATIVE):
-            native = compile_module(parse_module(text), settings)
-        for _ in range(NATIVE_CALLS):
-            subject.check(NATIVE, native)
+    for place in range(len(subject.graphs)):
+        _check_steps(subject, place, targets)
+    # Together, as users run them. A backward graph may rely on repeating the forward one's roundings.
+    with blaming(lambda: NATIVE):
+        subject.executables = [compile_module(parse_module(text), each) for text, each in subject.graphs]
+    for _ in range(NATIVE_CALLS):
+        subject.check(NATIVE)
