@@ -19,7 +19,7 @@ TYPED := build/typed/stepwell
 # Compiling every installed module takes a minute, so Python compiles and keeps only those that are imported.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint sweep programs models operators
+.PHONY: demo test lint sweep programs models operators speeds
 
 demo: $(READY)
 	$(BIN)/stepwell demo
@@ -48,6 +48,9 @@ models: $(READY)
 operators: $(READY)
 	$(OPINFO) --dtype float32 --gradients
 	$(OPINFO) --dtype float16 --dtype int64
+
+speeds: $(READY)
+	$(BIN)/stepwell bench $$($(BIN)/python benchmarks/operators.py) --device $(DEVICE) --without inductor
 
 $(READY): pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
