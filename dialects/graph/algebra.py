@@ -77,6 +77,8 @@ class Moments(TensorOp):
         x = _exact(operands[0], self.x)
         count = np.prod([x.shape[dim] for dim in self.dims])
         mean = x.sum(self.dims, keepdims=True) / count
+        # What that sum lost in float64, which is all of the spread in a constant row.
+        mean = mean + np.nan_to_num((x - mean).sum(self.dims, keepdims=True) / count, posinf=0, neginf=0)
         return mean, np.square(x - mean).sum(self.dims, keepdims=True) / count
 
 

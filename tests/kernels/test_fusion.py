@@ -7,6 +7,7 @@ from functools import reduce
 import pytest
 import torch
 import torch.nn.functional as F
+from support.backends import Interpreted
 from support.lowered import TARGETS, compile_recording, device_of, run_and_check
 
 import stepwell
@@ -113,6 +114,11 @@ def test_the_norm_of_a_constant_row_is_zero(target):
     x = torch.linspace(0.1, 90, 50)[:, None].repeat(1, 77).to(device_of(target))
     function, record = compile_recording(lambda x: F.layer_norm(x, (77,)), target)
     assert not function(x).any() and record.launches == 1
+
+
+def test_the_reference_norm_of_a_constant_row_is_zero_in_float64():
+    x = torch.linspace(0.1, 90, 50, dtype=torch.float64)[:, None].repeat(1, 130)
+    assert not Interpreted()(lambda x: F.layer_norm(x, (130,)))(x).any()
 
 
 @pytest.mark.parametrize("target", TARGETS)
