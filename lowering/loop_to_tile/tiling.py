@@ -268,7 +268,7 @@ class _Tiler:
                 ]
 
             if (
-                block == self.tile(axis)
+                (block == self.tile(axis) and self.schedule.block.get(axis.name) != 1)
                 or highest(length) <= block
                 or any(s.initial is not None for s in group)
             ):

@@ -77,10 +77,22 @@ def schedule_for_cpu(shape: KernelShape, cpu: Cpu) -> Schedule:
         "cpu",
         names(grid),
         by_name(tiles),
-        by_name(blocks),
+        _sums_of_short_axes(shape, tiles, blocks) | by_name(blocks),
         names(deferred),
         by_name(dict.fromkeys(vectors, lanes)),
     )
+
+
+def _sums_of_short_axes(shape: KernelShape, tiles: Tiles, blocks: Tiles) -> dict[str, int]:
+    """Several reduce axes may be long only together. Then an outer one starts the partial sums."""
+    inner = 1
+    for axis in reversed(shape.combining[0].reduce if len(shape.combining) == 1 else ()):
+        if axis in blocks:
+            break
+        if inner * (steps := shape.tile_count([axis], tiles)) > 2 * PARTIAL_SUM_STEPS:
+            return {axis.name: max(PARTIAL_SUM_STEPS // inner, 1) * tiles.get(axis, 1)}
+        inner *= steps
+    return {}
 
 
 def _is_combined_along(shape: KernelShape, axis: Symbol) -> bool:

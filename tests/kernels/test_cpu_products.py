@@ -23,3 +23,12 @@ def test_blocked_product(name):
         inputs = [torch.randn(shape) for shape in shapes(n)]
         assert_as_accurate_as_eager(compiled(*inputs), function, inputs)
     assert "tile.scratch" in record.text["cpu"]
+
+
+def test_short_axes_that_are_long_together_get_partial_sums():
+    """A single float32 sum of these 3,600 terms errs four times as much."""
+    torch.manual_seed(0)
+    x, weight = torch.randn(1, 4, 40, 40), torch.randn(8, 4, 30, 30)
+    exact = F.conv2d(x.double(), weight.double())
+    got = compile_recording(lambda *xs: F.conv2d(*xs), "cpu")[0](x, weight)
+    assert (got - exact).norm() < 3e-7 * exact.norm()
