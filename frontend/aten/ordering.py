@@ -13,10 +13,12 @@ from stepwell.frontend.aten.indexing import by_element, by_slice
 from stepwell.frontend.aten.table import lowers
 
 _DIGIT_BITS = 4
-_SHORT_ROW = 256
+_SHORT_ROW = 1024
 """Up to this length, comparing all pairs in one kernel is less work than the passes of a radix sort."""
 _FEW = 64
 """Up to this many of the best are picked one by one, at a pass over the row each."""
+_PAIRS_IN_A_PICK = 8
+"""For each element, such a pass costs as much as comparing it with this many others."""
 
 
 def sort_keys(b: OpBuilder, x: Value, descending: bool) -> Value:
@@ -71,7 +73,8 @@ def _ascending_order(b: OpBuilder, keys: Value) -> Value:
 def first_in_order(b: OpBuilder, keys: Value, count: Index) -> Value:
     """The start of `_ascending_order`."""
     last, length = keys.rank - 1, keys.shape[-1]
-    if not isinstance(count, int) or count > _FEW or keys.dtype is DType.I64 or highest(length) <= _SHORT_ROW:
+    most = min(_FEW, highest(length) // _PAIRS_IN_A_PICK)
+    if not isinstance(count, int) or count > most or keys.dtype is DType.I64:
         return b.slice(_ascending_order(b, keys), last, 0, count)
     # With its position in the low bits every key is distinct, and the next is the least above the last.
     tagged = b.apply("or", b.apply("shl", b.cast(keys, DType.I64), 32), b.iota(length))

@@ -52,7 +52,7 @@ def test_the_list_of_operators_is_current():
 @pytest.mark.parametrize("dtype", [torch.float32, torch.int8], ids=str)
 def test_long_rows_sort_stably(on, dtype):
     def make():
-        x = on.whole(2, 300, low=-100, high=100, dtype=dtype)
+        x = on.whole(2, 1100, low=-100, high=100, dtype=dtype)
         if dtype.is_floating_point:
             x[0, :5] = on.tensor([float("nan"), -0.0, float("inf"), -float("inf"), 1e-3])
         return (x,)
