@@ -19,8 +19,6 @@ _CHEAP_FUNCTIONS = {name for name, signature in FUNCTIONS.items() if DType.I32 i
 _DEAR = 9
 _WORTH_REPEATING = 8
 _SHORT_VECTOR = 4096
-_SLIGHTLY_MORE = 1 + 1 / LONG_ROW
-"""Allows for a number in each row, where rows are too long for their readers to share a kernel."""
 _LONGEST_EXPRESSION = 100
 _DEEPEST_EXPRESSION = 100
 _MOST_PARTS_TRIED = 4
@@ -105,10 +103,10 @@ def values_to_store(func: Func) -> set[Value]:
             frozenset().union(*(part.sources for part in parts)),
         )
         traffic = sum(size(source) * source.dtype.bytes for source in expression.sources)
-        repeatable = (
-            expression.cost <= _WORTH_REPEATING
-            and traffic <= size(value) * value.dtype.bytes * _SLIGHTLY_MORE
-        )
+        if value.rank and (row := func.hint(value.shape[-1])) > LONG_ROW:
+            # Its readers will not share a kernel, and a further number for each row is as good as free.
+            traffic -= size(value) // row * value.dtype.bytes
+        repeatable = expression.cost <= _WORTH_REPEATING and traffic <= size(value) * value.dtype.bytes
         # A tile computes a short vector that it broadcasts once for each element of the vector.
         repeatable |= (
             size(value) <= _SHORT_VECTOR and expression.cost <= 2 * _WORTH_REPEATING and readers[value] == 1

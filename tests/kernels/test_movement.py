@@ -79,6 +79,12 @@ def test_the_gradient_of_cross_entropy_needs_no_scatter(target):
     assert "bind" not in record.text["loop"]
 
 
+def test_the_shifted_values_of_a_long_row_get_no_buffer():
+    record = run_and_check(lambda x: x.log_softmax(1), [torch.randn(3, 20_000)], "cpu")
+    assert record.text["loop"].split("host.program")[1].count("host.alloc : f32[3, 20000]") == 1
+    assert not re.search(r"host.alloc in .*20000", record.text["loop"])
+
+
 def test_a_compared_position_is_still_checked():
     compiled, _ = compile_recording(lambda places: torch.zeros(2, 5).scatter(1, places, 1.0), "cpu")
     assert compiled(torch.tensor([[4], [0]])).nonzero().tolist() == [[0, 4], [1, 0]]
