@@ -19,6 +19,7 @@ from stepwell.dialects.scalar.ops import Constant
 from stepwell.frontend.aten import lowering_of
 from stepwell.frontend.aten.builder import GraphState, OpBuilder, Unsupported
 from stepwell.frontend.aten.numbers import Symbolic
+from stepwell.frontend.aten.table import DECLINED
 from stepwell.frontend.collectives import is_collective
 from stepwell.frontend.fallback import CallArguments, Fallback, source_of
 from stepwell.frontend.locations import importing
@@ -168,8 +169,8 @@ class _Importer:
     def _lower(self, node: fx.Node, new_sizes: tuple[Symbol, ...]) -> Any:
         """Raises `Unsupported` if any result that is used cannot be built."""
         lowering, example = lowering_of(node.target), example_of(node)
-        if lowering is None:
-            raise Unsupported("it has no lowering")
+        if lowering is None or DECLINED in node.meta:
+            raise Unsupported(node.meta.get(DECLINED, "it has no lowering"))
         b = OpBuilder(self.state, node, new_sizes)
         is_list = isinstance(example, list | tuple)
         examples = example if is_list else [example]

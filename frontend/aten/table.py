@@ -29,8 +29,6 @@ class Lowering:
         self._keywords = [p.name for p in parameters if p.kind is p.KEYWORD_ONLY]
 
     def __call__(self, b: OpBuilder, node: fx.Node) -> Any:
-        if reason := node.meta.get(DECLINED):
-            raise Unsupported(reason)
         given = named_arguments(node.target, node.args, node.kwargs)
         for name in ("generator", "pin_memory"):
             if given.get(name):

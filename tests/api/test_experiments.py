@@ -26,6 +26,7 @@ def test_a_named_op_goes_to_aten(name):
     torch.testing.assert_close(got, activation(x))
     (fallback,) = report.fallbacks
     assert fallback.op.startswith(name.replace("::", "."))
+    assert fallback.reason == "the option fallback_ops names it"
 
 
 def test_a_pinned_schedule_is_used_and_gives_the_same_result():

@@ -29,7 +29,7 @@ source line. These always fall back:
 |---|---|
 | Random numbers | Eager's distributions, but not its stream. `torch.manual_seed` repeats a run. |
 | `topk`, `kthvalue`, `median` | Equal elements come in the order of a stable sort. Eager promises none. |
-| `var` and `std` over more than 16,384 elements | Summed in float64 in one pass, so a constant row may give 1e-16 of its square in place of 0. |
+| `var` and `std` of over 16,384 elements | A constant row may have a variance of 1e-16 times its square. |
 | `empty` and its relatives | Hold zeros. |
 | `unique` and `unique_consecutive` along a `dim` | The result is contiguous. |
 
