@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, fx
 
 from stepwell.frontend.corrections import is_in_order
+from stepwell.frontend.overlaps import rewrite_overlaps
 from stepwell.internals.operators import assert_on_device, overloads_of
 from stepwell.internals.symbols import surely_holds
 
@@ -81,6 +82,7 @@ def rewrite_assignments(graph: fx.GraphModule) -> None:
     """Also in the graphs inside, such as that of a checkpointed block."""
     for module in graph.modules():
         if isinstance(module, fx.GraphModule):
+            rewrite_overlaps(module.graph)
             for node in module.graph.nodes:
                 if node.target is setitem and (call := _as_choice(node)):
                     node.target, node.args = call

@@ -39,6 +39,11 @@ def is_view(tensor: torch.Tensor) -> bool:
     return bool(tensor._is_view())
 
 
+def base_of(view: torch.Tensor) -> torch.Tensor:
+    """The tensor that autograd knows it to be a view of, or else itself."""
+    return view if view._base is None else view._base
+
+
 def storage_of(example: Any) -> int | None:
     """What identifies a tensor's storage, even a fake one's."""
     is_strided = isinstance(example, torch.Tensor) and example.layout is torch.strided

@@ -260,8 +260,12 @@ def lookup(draft: Draft) -> None:
 
 def update(draft: Draft) -> None:
     x = draft.operand(NUMBERS, WITH_DIMENSIONS)
+    aliases = [each for each in draft.variables.values() if each.shares_memory_with(x)]
+    if any(0 in each.tensor.stride() for each in aliases) and not aliases[0].fills_its_memory:
+        raise Unsuitable  # Stepwell refuses that.
     if 0 in x.tensor.stride():
-        raise Unsuitable  # Eager does not define what is written where elements overlap.
+        # Where elements overlap, eager defines only what a fill writes.
+        return draft.assign(f"{_subscript(draft, x)}.fill_(1)")
     match draft.choose(("whole", "part", "indexed")):
         case "whole":
             draft.assign(f"{x}.{draft.choose(('add_', 'mul_', 'copy_'))}({_partner(draft, x, (x.dtype,))})")

@@ -14,6 +14,8 @@ from stepwell.dialects.scalar.functions import Combiner, Fault
 from stepwell.frontend.aten.builder import Number, OpBuilder, Operand, Unsupported, dim_of
 from stepwell.frontend.aten.repeatable import repeatable_scatter
 from stepwell.frontend.aten.table import lowers
+from stepwell.frontend.corrections import memory_order
+from stepwell.frontend.memory import example_of
 
 _COMBINERS = {
     **dict.fromkeys(("sum", "add", "mean"), Combiner.ADD),
@@ -251,6 +253,15 @@ def diagonal_scatter(b: OpBuilder, x: Value, source: Value, offset: Index, first
     return Selection(b, source.shape, [moved[dim] for dim in sorted(moved)], dims).write(x, source)
 
 
+def _are_identical(b: OpBuilder, first: Value, second: Value) -> Value:
+    """NaN is NaN, and the two zeros differ."""
+    if not first.dtype.is_float:
+        return b.equal(first, second)
+    first, second = b.widen(first), b.widen(second)
+    signs = b.equal(b.apply("copysign", 1.0, first), b.apply("copysign", 1.0, second))
+    return b.where(b.is_nan(first), b.is_nan(second), b.apply("and", b.equal(first, second), signs))
+
+
 @lowers("as_strided_scatter")
 def as_strided_scatter(
     b: OpBuilder,
@@ -260,12 +271,21 @@ def as_strided_scatter(
     strides: Sequence[Index],
     offset: Index | None,
 ) -> Value:
-    if b.type.strides != row_major_strides(x.shape) or not b.memory.fills_storage(b.node):
-        raise Unsupported("the tensor that it writes to is not contiguous")
-    flat, places = b.reshape(x, (x.tensor.numel,)), b.operand(offset or 0, DType.I64)
+    """Where several elements of `source` share a place, one that differs from the old value wins."""
+    order, size = memory_order(example_of(b.node)), x.tensor.numel
+    stored, steps = b.transpose(x, order), tuple((b.type.strides or ())[dim] for dim in order)
+    if steps != row_major_strides(stored.shape) or not b.memory.fills_storage(b.node):
+        raise Unsupported("the tensor that it writes to does not fill its memory")
+    places = b.operand(offset or 0, DType.I64)
     for dim, stride in enumerate(strides):
         places = b.add(places, b.mul(b.positions(tuple(shape), dim), stride))
-    return b.reshape(by_slice(b, flat, 0, places).write(flat, source), x.shape)
+    flat = b.reshape(stored, (size,))
+    old, new = by_slice(b, flat, 0, places).read(flat), b.cast(source, x.dtype)
+    # The elements that stay as they are all land in one spare slot.
+    flat = b.pad(flat, 0, 0, size + 1)
+    flat = by_slice(b, flat, 0, b.where(_are_identical(b, old, new), size, places)).write(flat, new)
+    stored = b.reshape(b.slice(flat, 0, 0, size), stored.shape)
+    return b.transpose(stored, [order.index(dim) for dim in range(x.rank)])
 
 
 @lowers("replication_pad1d_backward", "replication_pad2d_backward", "replication_pad3d_backward")
