@@ -75,7 +75,7 @@ def as_strided_view(view: Tensor) -> Tensor:
 def rewrite_overlaps(graph: fx.Graph) -> None:
     if not any(map(_is_expanded, graph.nodes)):
         return
-    expansions = {}
+    expansions: dict[fx.Node, None] = {}
     for update in graph.nodes:
         for chain in (_viewed(x) for x in _written_by(update) if isinstance(x, fx.Node)):
             expanded = [view for view in chain if _is_expanded(view)]

@@ -104,7 +104,7 @@ class Trial:
         if len(self.rounds) == workload.most_rounds:
             return
         if workload.repeats_shapes:
-            self._seconds(1)  # The process has been waiting for its turn.
+            self._seconds(workload.steps_per_round)  # The process has been waiting for its turn.
         self.rounds.append(self._seconds(workload.steps_per_round) / workload.steps_per_round)
         seconds = statistics.median(self.rounds)
         figures.step_ms = 1000 * seconds

@@ -29,7 +29,7 @@ class Workload:
     inputs: dict[str, Any]
     _: KW_ONLY
     steps_per_round: int = 8
-    most_rounds: int = 80
+    most_rounds: int = 45
     repeats_shapes: bool = True
     tokens_per_step: int | None = None
     fallback: str = "error"

@@ -14,7 +14,6 @@ from stepwell.backends.binary import Binary
 from stepwell.backends.cuda import driver, launcher
 from stepwell.backends.cuda.graphs import Graph, GraphCache
 from stepwell.backends.cuda.launcher import Mode
-from stepwell.backends.cuda.toolchain import LoadedKernel
 from stepwell.backends.llvm import machine
 from stepwell.backends.segment import SEGMENT_SYMBOL, Segment
 from stepwell.dialects.core.arrays import span_of
@@ -35,10 +34,12 @@ def _primary_context(device: int) -> ctypes.c_void_p:
 
 
 @cache
-def _load(binary: Binary, name: str, device: int) -> LoadedKernel:
-    kernel = LoadedKernel(binary.cubin, name, device)
-    driver.call("cuFuncSetAttribute", kernel.function, _MAX_DYNAMIC_SHARED_SIZE_BYTES, binary.shared_bytes)
-    return kernel
+def _load(binary: Binary, name: str, device: int) -> int:
+    """Into the current context, which is the device's. Numba's loader costs two seconds of imports."""
+    module = driver.create("cuModuleLoadData", binary.cubin)
+    function = driver.create("cuModuleGetFunction", module, name.encode())
+    driver.call("cuFuncSetAttribute", function, _MAX_DYNAMIC_SHARED_SIZE_BYTES, binary.shared_bytes)
+    return function
 
 
 class CudaSegment:
@@ -58,7 +59,7 @@ class CudaSegment:
         with torch.cuda.device(self.device):
             driver.call("cuCtxSetCurrent", _primary_context(self.device))
             for start, (launch, binary) in zip(self.node_starts, launched, strict=True):
-                self.nodes[start + launcher.FUNCTION] = _load(binary, launch.kernel, self.device).function
+                self.nodes[start + launcher.FUNCTION] = _load(binary, launch.kernel, self.device)
         own = machine.compile_glue(launcher.emit_segment(segment, [segment.buffers[n] for n in self.aligned]))
         imports = {
             name: machine.address_of(getattr(driver.library(), name)) for name in launcher.DRIVER_FUNCTIONS

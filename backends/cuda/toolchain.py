@@ -1,4 +1,4 @@
-"""From LLVM IR to a loaded kernel. Numba CUDA's undocumented calls are all in this file."""
+"""From LLVM IR to a cubin. Numba CUDA's undocumented calls are all in this file."""
 
 import importlib.util
 from functools import cache
@@ -60,21 +60,3 @@ def assemble(ptx: str, capability: tuple[int, int]) -> bytes:
     )
     linker.add_ptx(ptx.encode())
     return bytes(linker.complete().code)
-
-
-class LoadedKernel:
-    """A cubin on one device. `function` is the driver's handle for it."""
-
-    def __init__(self, cubin: bytes, name: str, device: int) -> None:
-        from cuda.bindings import driver
-        from cuda.core import ObjectCode
-        from numba import cuda
-
-        with cuda.gpus[device]:
-            self._kernel = (
-                cuda.current_context().create_module_image(ObjectCode.from_cubin(cubin)).get_function(name)
-            )
-            status, function = driver.cuKernelGetFunction(int(self._kernel.handle))
-        if status:
-            raise StepwellError(f"CUDA could not load the kernel {name}: {status!r}")
-        self.function = int(function)
