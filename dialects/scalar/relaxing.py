@@ -53,9 +53,9 @@ def tanh(op: Apply, b: ScalarBuilder) -> Value | None:
     if op.function != "tanh" or not _is_rounded_soon(op.result):
         return None
     (x,) = op.inputs
-    magnitude = b.apply("abs", x)
-    far = b.apply("copysign", b.apply("fma", _over_one_plus_exp(b, magnitude, 2), -2, 1), x)
-    return b.apply("select", b.apply("lt", magnitude, _TANH_IS_X), x, far)
+    # One form serves both signs. LLVM would narrow a `copysign` to 16 bits, where it takes six instructions.
+    far = b.apply("fma", _over_one_plus_exp(b, x, -2), 2, -1)
+    return b.apply("select", b.apply("lt", b.apply("abs", x), _TANH_IS_X), x, far)
 
 
 @relax.rule(Apply)

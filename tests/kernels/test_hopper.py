@@ -179,3 +179,19 @@ def test_nothing_below_the_graph_dialect_is_named_for_a_graph_op():
         for path in sources
         if re.search("matmul|gemm|convolution|conv[123]d|attention", path.read_text(), re.I)
     ] == []
+
+
+def written_out_gelu(x):
+    return 0.5 * x * (1 + torch.tanh(0.7978845608 * (x + 0.044715 * x**3)))
+
+
+@pytest.mark.parametrize("activation", [written_out_gelu, F.gelu, F.silu, torch.tanh])
+def test_an_activation_leaves_room_for_the_widest_accumulator(activation):
+    def layer(x, weight, bias):
+        return activation(F.linear(x, weight, bias))
+
+    operands = halves((256, 128), (512, 128), (512,))
+    (kernel,) = stepwell.inspect(layer, operands).kernels
+    widest = {kernel.name: {"tile": {"i0": 128, "i1": 256}, "warps": 8}}
+    (kernel,) = stepwell.inspect(layer, operands, options={"schedules": widest}).kernels
+    assert kernel.spills == 0
