@@ -34,6 +34,10 @@ MOST_ROWS = 264
 """How many rows of a product share one packed panel."""
 MOST_PANELS = 8
 """How many panels share the rows, while those are in the L2 cache."""
+TASKS_PER_CORE = 4
+"""For a product. With fewer, one slow core holds the others up for a whole task."""
+CACHE_WAYS = 8
+"""A tile's rows may all fall into one set of the L1 cache, so more of them than this evict each other."""
 ROWS_STREAMED, MOST_STREAMED_TILES = 8, 32
 """A matrix that a vector multiplies is read along this many rows at once, which prefetchers follow."""
 
@@ -57,9 +61,9 @@ def schedule_for_cpu(shape: KernelShape, cpu: Cpu) -> Schedule:
         # Rows go innermost and in bulk, so that one packed panel of columns serves many of them.
         count = shape.tile_count([reusing_rows], {reusing_rows: MOST_ROWS})
         blocks = {reusing_rows: round_up(ceil_div(shape.size[reusing_rows], count), tiles[reusing_rows])}
-        blocks |= _panels(shape, grid, tiles | blocks, vectors[0], MOST_PANELS, cpu)
+        blocks |= _panels(shape, grid, tiles | blocks, vectors[0], MOST_PANELS, cpu.cores * TASKS_PER_CORE)
     elif walks_down := _walks_down_columns(shape, vectors):
-        blocks = _panels(shape, grid, tiles, vectors[0], MOST_STREAMED_TILES, cpu)
+        blocks = _panels(shape, grid, tiles, vectors[0], MOST_STREAMED_TILES, cpu.cores)
     else:
         blocks = _tasks(shape, grid, tiles)
     feeding = {product.depth for product in found[1][:-1]} if found and is_chain(found[1]) else ()
@@ -100,13 +104,13 @@ def _is_combined_along(shape: KernelShape, axis: Symbol) -> bool:
 
 
 def _panels(
-    shape: KernelShape, grid: list[Symbol], tiles: Tiles, columns: Symbol, most: int, cpu: Cpu
+    shape: KernelShape, grid: list[Symbol], tiles: Tiles, columns: Symbol, most: int, sharers: int
 ) -> Tiles:
-    """Several tiles of columns to a task, but as many tasks for each core."""
+    """Several tiles of columns to a task, but in all a multiple of `sharers` tasks."""
     if columns not in grid:
         return {}
     count, others = shape.tile_count([columns], tiles), shape.tile_count(set(grid) - {columns}, tiles)
-    tasks = round_up(ceil_div(count, most), cpu.cores // math.gcd(others, cpu.cores))
+    tasks = round_up(ceil_div(count, most), sharers // math.gcd(others, sharers))
     return {columns: ceil_div(count, tasks) * tiles[columns]}
 
 
@@ -121,8 +125,10 @@ def _one_product(
 ) -> tuple[list[Symbol], Tiles]:
     """One to three vectors of columns, by as many rows as leave registers for the operands."""
     width, height = shape.size[product.columns], shape.size[rows]
-    count = 3 if round_up(width, 3 * lanes) < 0.9 * round_up(width, 2 * lanes) else 2
-    tallest = cpu.vector_registers * 3 // 4 // count
+    accumulators = cpu.vector_registers * 3 // 4
+    usual, other = (2, 3) if accumulators // 2 <= CACHE_WAYS else (3, 2)
+    count = other if round_up(width, other * lanes) < 0.9 * round_up(width, usual * lanes) else usual
+    tallest = accumulators // count
     count = min(count, ceil_div(width, lanes)) if shape.is_fixed(product.columns) else count
     evenly = ceil_div(height, ceil_div(height, tallest)) if shape.is_fixed(rows) else min(tallest, height)
     return [product.columns], {product.columns: count * lanes, rows: evenly}
