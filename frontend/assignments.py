@@ -18,6 +18,7 @@ from stepwell.frontend.corrections import is_in_order
 from stepwell.frontend.overlaps import rewrite_overlaps
 from stepwell.internals.operators import assert_on_device, overloads_of
 from stepwell.internals.symbols import surely_holds
+from stepwell.internals.tensors import example_of
 
 
 def assign_where(x: Tensor, mask: Tensor, row: Tensor, trailing: int) -> None:
@@ -34,10 +35,6 @@ def assign_in_turn(x: Tensor, mask: Tensor, rows: Tensor) -> None:
     x.copy_(torch.where(mask[(..., *[None] * (rows.dim() - 1))], rows[turns], x))
 
 
-def _example(part: Any) -> Any:
-    return part.meta.get("example_value") if isinstance(part, fx.Node) else part
-
-
 def _as_choice(node: fx.Node) -> tuple[Callable[..., None], tuple[Any, ...]] | None:
     """What to call in place of an assignment through one mask, and with what."""
     target, subscript, source = node.args
@@ -46,7 +43,7 @@ def _as_choice(node: fx.Node) -> tuple[Callable[..., None], tuple[Any, ...]] | N
     if len(masks) != 1 or parts.count(...) > 1:
         return None
     before, picked, after = parts[: masks[0]], parts[masks[0]], parts[masks[0] + 1 :]
-    match _example(target), _example(picked), _example(source):
+    match example_of(target), example_of(picked), example_of(source):
         case (Tensor() as x, Tensor(dtype=torch.bool) as mask, Tensor(requires_grad=True) as rows) if (
             x.dtype is rows.dtype and mask.dim()
         ):
@@ -70,7 +67,7 @@ def _through_a_copy(method: str) -> Callable[..., Tensor]:
 
 
 def _may_lose_strides(node: fx.Node) -> bool:
-    name, x = str(node.target), _example(node.args[0])
+    name, x = str(node.target), example_of(node.args[0])
     if not (name.endswith("_") and hasattr(Tensor, name[:-1]) and isinstance(x, Tensor)):
         return False
     tags = {tag for overload in overloads_of(getattr(torch.ops.aten, name, None)) for tag in overload.tags}

@@ -14,7 +14,7 @@ from stepwell import internals
 from stepwell.internals.dynamo import tracing_settings, unwrapped_numpy
 from stepwell.internals.operators import namespace_of
 from stepwell.internals.symbols import SymbolicNumber, expression_of, traced_value
-from stepwell.internals.tensors import is_view, storage_of
+from stepwell.internals.tensors import example_of, is_view, storage_of
 
 _LITERALS = (
     *(type(None), type(...), bool, int, float, complex, str),
@@ -80,7 +80,7 @@ def _nodes(graph: fx.GraphModule) -> Iterator[str]:
     for node in graph.graph.nodes:
         if node.op in ("get_attr", "call_module") or node.meta.get("custom"):
             raise Uncacheable(f"{node} refers to something outside it")
-        example = node.meta.get("example_value")
+        example = example_of(node)
         if node.op == "placeholder" and example is None:
             raise Uncacheable(f"its input {node} has no example")
         if node.op != "placeholder" and not isinstance(example, torch.SymFloat):

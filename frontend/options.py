@@ -10,7 +10,7 @@ from torch import fx
 from stepwell.dialects.core.errors import StepwellError
 from stepwell.dialects.gpu.machine import GPUS
 from stepwell.frontend.overrides import PRODUCTS, operators_named
-from stepwell.internals.tensors import leaves
+from stepwell.internals.tensors import example_of, leaves
 from stepwell.lowering.pinning import check_pins
 from stepwell.lowering.settings import EMULATORS, TARGETS, Settings
 
@@ -79,7 +79,7 @@ class Options:
 
     def declined(self, graph: fx.GraphModule) -> dict[str, str]:
         """The operators that ATen is to compute in one of Dynamo's graphs, each with the reason."""
-        examples = (leaf for node in graph.graph.nodes for leaf in leaves(node.meta.get("example_value")))
+        examples = (leaf for node in graph.graph.nodes for leaf in leaves(example_of(node)))
         gpus = (x.device for x in examples if isinstance(x, torch.Tensor) and x.is_cuda)
         target = next((self.settings(gpu).target for gpu in gpus), self.target)
         products = dict.fromkeys(

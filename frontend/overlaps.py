@@ -14,25 +14,21 @@ from stepwell.dialects.core.errors import StepwellError
 from stepwell.frontend.fallback import source_of
 from stepwell.internals.operators import overloads_of
 from stepwell.internals.symbols import surely_holds
-from stepwell.internals.tensors import base_of, leaves, share_storage, storage_of
+from stepwell.internals.tensors import base_of, example_of, leaves, share_storage, storage_of
 
 _AUGMENTED = "add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor", "lshift", "rshift"
 _UPDATING_OPERATORS = {operator.setitem, *(getattr(operator, f"i{name}") for name in _AUGMENTED)}
 
 
-def _example(node: fx.Node) -> Any:
-    return node.meta.get("example_value")
-
-
 def _is_expanded(node: fx.Node) -> bool:
-    return storage_of(x := _example(node)) is not None and any(
+    return storage_of(x := example_of(node)) is not None and any(
         surely_holds(stride == 0) and not surely_holds(size <= 1)
         for size, stride in zip(x.shape, x.stride(), strict=True)
     )
 
 
 def _are_aliases(first: fx.Node, second: fx.Node) -> bool:
-    return any(share_storage(a, b) for a in leaves(_example(first)) for b in leaves(_example(second)))
+    return any(share_storage(a, b) for a in leaves(example_of(first)) for b in leaves(example_of(second)))
 
 
 def _names_an_update(target: Any) -> bool:
@@ -63,7 +59,7 @@ def _viewed(node: fx.Node) -> list[fx.Node]:
 def _fills_its_memory(node: fx.Node) -> bool:
     return not _is_expanded(node) and all(
         surely_holds(x.numel() * x.itemsize == x.untyped_storage().nbytes())
-        for x in leaves(_example(node))
+        for x in leaves(example_of(node))
         if isinstance(x, Tensor)
     )
 

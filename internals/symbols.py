@@ -7,6 +7,8 @@ from torch import fx
 from torch._guards import TracingContext
 from torch.fx.experimental.symbolic_shapes import free_symbols, statically_known_true, sym_eq
 
+from stepwell.internals.tensors import example_of
+
 SymbolicNumber = torch.SymInt | torch.SymFloat | torch.SymBool
 
 
@@ -40,11 +42,11 @@ class SizeGuards:
     """What is known about a graph's symbolic sizes, as an expression that outlives the process."""
 
     def __init__(self, graph: fx.GraphModule) -> None:
-        examples = [node.meta.get("example_value") for node in graph.graph.find_nodes(op="placeholder")]
+        examples = [example_of(node) for node in graph.graph.find_nodes(op="placeholder")]
         self.sizes = [example for example in examples if isinstance(example, torch.SymInt)]
         self.symbols = {size.node.expr for size in self.sizes if size.node.expr.is_Symbol}
         self.is_closed = set(free_symbols([each for each in examples if each is not None])) <= self.symbols
-        numbers = (node.meta.get("example_value") for node in graph.graph.nodes)
+        numbers = (example_of(node) for node in graph.graph.nodes)
         self.floats = set(free_symbols([number for number in numbers if isinstance(number, torch.SymFloat)]))
         self.shapes: Any = getattr(getattr(TracingContext.try_get(), "fake_mode", None), "shape_env", None)
         self.earlier = len(self.shapes.guards) if self.shapes else 0

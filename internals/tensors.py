@@ -44,6 +44,11 @@ def base_of(view: torch.Tensor) -> torch.Tensor:
     return view if view._base is None else view._base
 
 
+def example_of(part: Any) -> Any:
+    """The fake value that Dynamo traced a node with. Anything else stands for itself."""
+    return part.meta.get("example_value") if isinstance(part, torch.fx.Node) else part
+
+
 def storage_of(example: Any) -> int | None:
     """What identifies a tensor's storage, even a fake one's."""
     is_strided = isinstance(example, torch.Tensor) and example.layout is torch.strided
