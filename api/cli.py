@@ -252,6 +252,9 @@ def bench(
     warm: Annotated[
         bool, typer.Option("--warm", help="Also time each first call with warm caches, in a new process.")
     ] = False,
+    timeout: Annotated[
+        int, typer.Option(min=0, help="Give a compiler up after this many seconds in its first call.")
+    ] = 0,
     json: Annotated[Path | None, typer.Option(dir_okay=False, help="Write the results here.")] = None,
     compare: Annotated[
         Path | None, typer.Option(dir_okay=False, help="Flag regressions from these earlier results.")
@@ -269,7 +272,9 @@ def bench(
         from stepwell.benchmark.command import Plan, run
 
         modes = [[each.value for each in given or ()] for given in (inductor, mode)]
-        plan = Plan(without or (), modes[0] or ["usual"], modes[1] or ["default"], rounds, jobs, warm)
+        plan = Plan(
+            without or (), modes[0] or ["usual"], modes[1] or ["default"], rounds, jobs, warm, timeout
+        )
         names = workloads or ["gpt2_prefill", "gpt2_decode"]
         passed = run(names, lambda: _resolve(device), plan, json, compare, threshold, chart)
     raise typer.Exit(0 if passed else 1)

@@ -20,6 +20,7 @@ class Plan:
     jobs: int
     """How many processes compile at once. With 0, all runs in this one."""
     warm: bool
+    timeout: int
 
     def compilers(self) -> list[tuple[str, str]]:
         """Each family and mode. The usual mode goes unnamed."""
@@ -37,7 +38,9 @@ def _measure(names: Sequence[str], device: str, plan: Plan, json: Path | None) -
 
     choices = [Choice.parse(name) for name in dict.fromkeys(names)]
     jobs = [
-        Job(choice, *compiler, device, plan.rounds) for choice in choices for compiler in plan.compilers()
+        Job(choice, *compiler, device, plan.rounds, plan.timeout)
+        for choice in choices
+        for compiler in plan.compilers()
     ]
     crowd = f", with first calls {min(plan.jobs, len(jobs))} at a time" if plan.jobs > 1 else ""
     results, size = (

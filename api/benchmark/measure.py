@@ -14,6 +14,7 @@ from stepwell.accuracy import Accuracy
 from stepwell.benchmark.choosing import Choice
 from stepwell.benchmark.results import EAGER, STEPWELL, Figures
 from stepwell.benchmark.steps import Step, Workload, Wrap
+from stepwell.benchmark.time_limit import time_limit
 from stepwell.counting import CountingCompiler
 
 WARM_UP_STEPS = 4
@@ -35,6 +36,8 @@ class Job:
     """Empty for the usual one."""
     device: str
     rounds: int
+    timeout: int = 0
+    """Seconds for the first call. With 0, it may take any time."""
 
     @property
     def label(self) -> str:
@@ -89,7 +92,8 @@ class Trial:
         dynamic = self.job.choice.dynamic or None
         self.wrap: Wrap = _eager if self.job.family == EAGER else partial(compiler, dynamic=dynamic)
         self.step = workload.make_step(self.wrap)
-        self.figures.first_call_s = self._seconds(1)
+        with time_limit(self.job.timeout, "the first call"):
+            self.figures.first_call_s = self._seconds(1)
 
     def warm_up(self) -> None:
         """The peak includes the recording of CUDA graphs, whose replays allocate nothing, and no tuning."""

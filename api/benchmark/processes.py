@@ -130,6 +130,8 @@ def run_wave(
         with _runners(environments, in_processes) as runners:
             announce("first calls")
             _together(runners, Trial.first_call, Trial.warm_up)
+            # The workers of a compiler that ran out of time may still be busy.
+            _finish([runner for runner in runners if runner.outcome[1].failure])
             for choice in dict.fromkeys(job.choice for job in jobs):
                 announce(f"timing {choice.text}")
                 # Rivals take turns, as a machine's speed drifts.

@@ -1,17 +1,23 @@
 """`stepwell bench`, on small models."""
 
+import contextlib
 import inspect
+import itertools
 import json
 import re
+import time
+from functools import partial
 
 import pytest
 import torch
 import transformers as hf
 
+from stepwell.benchmark import measure
 from stepwell.benchmark.choosing import Choice
 from stepwell.benchmark.measure import Job, Trial
 from stepwell.benchmark.processes import run_wave
 from stepwell.benchmark.steps import ChangingLengths, Decoding, Training, Workload
+from stepwell.benchmark.time_limit import time_limit
 from stepwell.benchmark.workloads import WORKLOADS
 from stepwell.internals.tensors import leaves
 
@@ -114,6 +120,27 @@ def build(device, batch=2):
 def forgetful(device):
     return torch.nn.ReLU()
 """
+
+
+def test_a_compiler_that_runs_out_of_time_costs_no_other_figures(command, monkeypatch, tmp_path):
+    def stubborn(graph, inputs):
+        while True:
+            with contextlib.suppress(Exception):
+                time.sleep(1)
+
+    monkeypatch.setitem(WORKLOADS, "small", inference(torch.tanh))
+    monkeypatch.setattr(measure, "_inductor", lambda *_: partial(torch.compile, backend=stubborn))
+    monkeypatch.setattr(measure, "time_limit", partial(limit_the_second_call, itertools.count()))
+    result = command("bench", "small", "--timeout", 1, "--rounds", 1, "--json", tmp_path / "a.json")
+    assert result.exit_code == 0, result.output
+    figures = json.loads((tmp_path / "a.json").read_text())["workloads"]["small"]["compilers"]
+    assert figures["inductor"]["failure"] == "the first call took more than 1 s"
+    assert figures["stepwell"]["accurate"] and figures["eager"]["step_ms"] > 0
+
+
+def limit_the_second_call(calls, seconds, doing):
+    """That is Inductor's. The others must not depend on the machine's speed."""
+    return time_limit(seconds * (next(calls) == 1), doing)
 
 
 def test_a_users_model_is_timed_saved_and_drawn(command, tmp_path):
