@@ -4,7 +4,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
-from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+
+OperatorMode = TorchDispatchMode
+"""The base of a context that sees each ATen operator, those of backward passes too."""
 
 outside_tracing = _disable_current_modes
 """A context in which operators run on real tensors, and are not recorded."""

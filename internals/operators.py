@@ -14,10 +14,14 @@ assert_on_device = torch._assert_async
 """Checks a tensor of one bool without waiting for it."""
 
 
+def named_decompositions(names: Iterable[str]) -> Decompositions:
+    aten = torch.ops.aten
+    return {**get_decompositions([getattr(aten, name) for name in names if hasattr(aten, name)])}
+
+
 def stock_decompositions(beyond_core: Iterable[str]) -> Decompositions:
     """torch's decompositions into core ATen, and those that it has for the named operators."""
-    named = [getattr(torch.ops.aten, name) for name in beyond_core if hasattr(torch.ops.aten, name)]
-    return {**_core_aten_decompositions_post_autograd(), **get_decompositions(named)}
+    return {**_core_aten_decompositions_post_autograd(), **named_decompositions(beyond_core)}
 
 
 def operator_name(target: Any) -> str | None:

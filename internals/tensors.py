@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import torch
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 Allocator: TypeAlias = Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], torch.Tensor]
 """Takes a shape, strides and a dtype. A GPU's tensor goes on the current device."""
@@ -33,6 +33,10 @@ def library_path() -> str:
 
 def leaves(tree: Any) -> list[Any]:
     return tree_leaves(tree)
+
+
+def map_tensors(function: Callable[[torch.Tensor], Any], tree: Any) -> Any:
+    return tree_map_only(torch.Tensor, function, tree)
 
 
 def is_view(tensor: torch.Tensor) -> bool:

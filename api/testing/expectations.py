@@ -4,12 +4,12 @@ from collections.abc import Iterator, Mapping
 
 import torch
 
-from stepwell.accuracy import EAGER_FACTOR, allowed_error, distance, same_special_values
+from stepwell.accuracy import allowed_error, distance, same_special_values
+from stepwell.testing.extended import extended_precision
 from stepwell.testing.programs import Program
 
 SAMPLES = 8
 """On a small tensor eager can be accurate by luck, so its error is its worst over this many inputs."""
-FLOAT64_PER_FLOAT32 = torch.finfo(torch.float64).eps / torch.finfo(torch.float32).eps
 
 
 def _described(tensor: torch.Tensor) -> str:
@@ -36,16 +36,24 @@ def _aliases(tensors: Mapping[str, torch.Tensor]) -> list[list[str]]:
 class Expectation:
     def __init__(self, program: Program, device: str) -> None:
         self.program, self.device = program, device
-        self.eager, self.exact = program.run(0, device), program.run(0, device, torch.float64)
-        self.allowed = {name: 0.0 for name, tensor in self.eager.items() if tensor.is_floating_point()}
-        for seed in range(SAMPLES):
-            eager, exact, single = (
-                program.run(seed, device, d) for d in (None, torch.float64, torch.float32)
-            )
-            for name, allowed in self.allowed.items():
-                # Nothing wider shows eager's error in float64, so it is scaled down from that in float32.
-                in_float64 = EAGER_FACTOR * FLOAT64_PER_FLOAT32 * distance(single[name], exact[name])
-                self.allowed[name] = max(allowed, allowed_error(eager[name], exact[name]), in_float64)
+        eager = [program.run(seed, device) for seed in range(SAMPLES)]
+        self.eager = eager[0]
+        exact = [self._exact(seed) for seed in range(SAMPLES)]
+        self.exact = exact[0]
+        self.allowed = {
+            name: max(allowed_error(got[name], want[name]) for got, want in zip(eager, exact, strict=True))
+            for name, tensor in self.eager.items()
+            if tensor.is_floating_point()
+        }
+
+    def _exact(self, seed: int) -> dict[str, torch.Tensor]:
+        """The results with more digits than any of them has."""
+        if all(tensor.dtype is not torch.float64 for tensor in self.eager.values()):
+            return self.program.run(seed, self.device, torch.float64)
+        arguments = self.program.arguments(seed, floats=torch.float64)
+        with extended_precision():
+            results = self.program.observe(self.program.function(torch.float64), arguments)
+        return {name: tensor.to(self.device) for name, tensor in results.items()}
 
     def differences(self, results: Mapping[str, torch.Tensor]) -> Iterator[str]:
         for name, want in self.eager.items():
