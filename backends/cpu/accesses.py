@@ -13,7 +13,8 @@ from stepwell.backends.llvm.arithmetic import Arithmetic
 from stepwell.backends.llvm.code import I1, I32, I64, POINTER, VOID, Code, Register, memory_type
 from stepwell.backends.llvm.indices import Indices
 from stepwell.backends.llvm.tiles import Point, TileEmitter
-from stepwell.dialects.core.index import Bound, Index, Mask, Symbol, needed, stride_along
+from stepwell.dialects.core.index import Index, Symbol, stride_along
+from stepwell.dialects.core.masks import Bound, Mask, needed
 from stepwell.dialects.core.types import DType
 from stepwell.dialects.tile import ops as tile
 from stepwell.dialects.tile.accesses import NARROWEST_SQUARE, SHORT_STEPS, is_contiguous

@@ -11,8 +11,9 @@ from stepwell.backends.cuda import ptx
 from stepwell.backends.llvm.code import I8, I32, Code, Register, memory_type
 from stepwell.backends.llvm.indices import Indices
 from stepwell.backends.llvm.tiles import Point, TileEmitter
-from stepwell.dialects.core.index import Index, Mask, Symbol
+from stepwell.dialects.core.index import Index, Symbol
 from stepwell.dialects.core.ir import Op, Value
+from stepwell.dialects.core.masks import Mask
 from stepwell.dialects.core.types import DType
 from stepwell.dialects.gpu.machine import GPUS
 from stepwell.dialects.gpu.ops import Wgmma

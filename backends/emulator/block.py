@@ -10,8 +10,9 @@ import numpy as np
 from stepwell.backends.emulator.ordering import Clock, Event, Matrix, MBarrier
 from stepwell.dialects.core import points
 from stepwell.dialects.core.arrays import Array
-from stepwell.dialects.core.index import Index, holds
+from stepwell.dialects.core.index import Index
 from stepwell.dialects.core.ir import Op, Value
+from stepwell.dialects.core.masks import holds
 from stepwell.dialects.gpu import ops as gpu
 from stepwell.dialects.gpu.swizzle import matrix_bytes
 from stepwell.dialects.scalar.functions import FUNCTIONS

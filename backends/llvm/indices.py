@@ -7,11 +7,9 @@ from llvmlite import ir
 
 from stepwell.backends.llvm.code import I32, I64, Code, Register, element_type, number_like, shaped_like
 from stepwell.dialects.core.index import (
-    Bound,
     Call,
     Expr,
     Index,
-    Mask,
     Symbol,
     constant_part,
     from_terms,
@@ -19,6 +17,7 @@ from stepwell.dialects.core.index import (
     is_less,
     lowest,
 )
+from stepwell.dialects.core.masks import Bound, Mask
 
 
 class Indices:

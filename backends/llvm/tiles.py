@@ -14,8 +14,9 @@ from stepwell.backends.llvm.code import I16, Code, Register, number_like, regist
 from stepwell.backends.llvm.indices import Indices
 from stepwell.backends.llvm.lines import locate
 from stepwell.dialects.core.arrays import convert
-from stepwell.dialects.core.index import Bound, Index, Mask, Symbol, stride_along, substitute
+from stepwell.dialects.core.index import Index, Symbol, stride_along, substitute
 from stepwell.dialects.core.ir import Block, Op, Value, Yield, substituted, yielded
+from stepwell.dialects.core.masks import Bound, Mask
 from stepwell.dialects.core.types import DType, Tile, Type
 from stepwell.dialects.scalar import ops as scalar
 from stepwell.dialects.scalar.functions import Combiner, Fault

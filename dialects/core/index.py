@@ -10,7 +10,6 @@ import itertools
 import math
 import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, TypeAlias, overload
 
@@ -467,40 +466,6 @@ def stride_along(index: Index, axis: Symbol) -> Index | None:
         return None
     stride = split_multiples(index, axis)[0]
     return None if axis in symbols_of(stride) else stride
-
-
-@dataclass(frozen=True, slots=True)
-class Bound:
-    """The condition `0 <= index < limit`. A mask is a tuple of bounds, all of which must hold."""
-
-    index: Index
-    limit: Index
-
-    def __repr__(self) -> str:
-        return (
-            f"{self.index} < {self.limit}" if lowest(self.index) >= 0 else f"0 <= {self.index} < {self.limit}"
-        )
-
-    @property
-    def symbols(self) -> frozenset[Symbol]:
-        return symbols_of(self.index) | symbols_of(self.limit)
-
-
-Mask: TypeAlias = tuple[Bound, ...]
-
-
-def needed(bounds: Iterable[Bound]) -> Mask:
-    """The distinct bounds that might fail."""
-    return tuple(bound for bound in dict.fromkeys(bounds) if not is_within(bound.index, bound.limit))
-
-
-def holds(mask: Mask, values: Mapping[Symbol, Any]) -> Any:
-    """Whether the mask holds, given ints or NumPy arrays for its symbols."""
-    inside: Any = True
-    for bound in mask:
-        position = evaluate(bound.index, values)
-        inside = inside & (position >= 0) & (position < evaluate(bound.limit, values))
-    return inside
 
 
 def fresh_symbol(stem: str, limit: Index | None, taken: set[str]) -> Symbol:

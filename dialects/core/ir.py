@@ -15,7 +15,8 @@ from operator import attrgetter
 from typing import Annotated, Any, ClassVar, Self, TypeAlias, TypeVar, cast, dataclass_transform
 
 from stepwell.dialects.core.errors import IRError
-from stepwell.dialects.core.index import Bound, Expr, Index, Symbol, needed, substitute
+from stepwell.dialects.core.index import Expr, Index, Symbol, substitute
+from stepwell.dialects.core.masks import Bound, needed
 from stepwell.dialects.core.origins import Origin, current
 from stepwell.dialects.core.types import DType, Shape, Tensor, Tile, Type
 

@@ -14,8 +14,9 @@ from typing import Any, TypeVar
 
 from stepwell.dialects.core.collector import collecting_rarely
 from stepwell.dialects.core.errors import MALFORMED, IRError, malformed
-from stepwell.dialects.core.index import CALLS, Bound, Expr, Index, Symbol, lowest, terms_of
+from stepwell.dialects.core.index import CALLS, Expr, Index, Symbol, lowest, terms_of
 from stepwell.dialects.core.ir import OPS, Block, Declared, Op, Value, kind_of
+from stepwell.dialects.core.masks import Bound
 from stepwell.dialects.core.text import FORMAT_VERSION, IDENTIFIER, Module, braced_fields, is_optional
 from stepwell.dialects.core.tokens import DEEPEST_NESTING, END_OF_LINE, END_OF_TEXT, TOKEN, Place, Tokens
 from stepwell.dialects.core.types import DType, Tensor, Tile, Type

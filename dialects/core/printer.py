@@ -6,8 +6,9 @@ from enum import Enum
 from functools import cache
 from typing import Any, NamedTuple
 
-from stepwell.dialects.core.index import Bound, Expr, Symbol
+from stepwell.dialects.core.index import Expr, Symbol
 from stepwell.dialects.core.ir import Block, Op, Value
+from stepwell.dialects.core.masks import Bound
 from stepwell.dialects.core.origins import Origin, sources
 from stepwell.dialects.core.text import (
     FIELD,

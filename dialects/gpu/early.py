@@ -3,8 +3,9 @@
 Only settled buffers, which no kernel of the segment writes, may be read ahead of that wait.
 """
 
-from stepwell.dialects.core.index import Bound, Index, Symbol, ceil_div, fresh_symbol, highest, needed
+from stepwell.dialects.core.index import Index, Symbol, ceil_div, fresh_symbol, highest
 from stepwell.dialects.core.ir import Block, Builder, substituted, symbols_in
+from stepwell.dialects.core.masks import Bound, needed
 from stepwell.dialects.gpu import ops as gpu
 from stepwell.dialects.gpu.machine import GPUS
 from stepwell.dialects.tile.ops import For, Kernel, Load, width

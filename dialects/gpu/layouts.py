@@ -5,7 +5,8 @@ from collections import Counter
 
 import networkx as nx
 
-from stepwell.dialects.core.index import Bound, Symbol, needed, stride_along
+from stepwell.dialects.core.index import Symbol, stride_along
+from stepwell.dialects.core.masks import Bound, needed
 from stepwell.dialects.core.types import Tile
 from stepwell.dialects.gpu import ops as gpu
 from stepwell.dialects.tile.accesses import gathered_axes, is_aligned_run, is_contiguous, longest_run

@@ -5,8 +5,9 @@ Every thread of a role runs every op, apart from those that say that one thread 
 
 from dataclasses import dataclass, field
 
-from stepwell.dialects.core.index import Index, Mask, Symbol
+from stepwell.dialects.core.index import Index, Symbol
 from stepwell.dialects.core.ir import Block, Declared, Effect, Op, OpT, Value, op
+from stepwell.dialects.core.masks import Mask
 from stepwell.dialects.core.parser import TYPE_SYNTAX, Parser
 from stepwell.dialects.core.types import DType, Tile, Type
 from stepwell.dialects.gpu.machine import MMA_SIDE, WGMMA_DEPTH_BYTES, WGMMA_ROWS

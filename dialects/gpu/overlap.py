@@ -1,7 +1,8 @@
 """Passes that keep a pipeline's warps from waiting on work that they have only just started."""
 
-from stepwell.dialects.core.index import Bound, Index, Mask, Symbol, fresh_symbol, needed
+from stepwell.dialects.core.index import Index, Symbol, fresh_symbol
 from stepwell.dialects.core.ir import Builder, Yield, yielded
+from stepwell.dialects.core.masks import Bound, Mask, needed
 from stepwell.dialects.gpu import ops as gpu
 from stepwell.dialects.tile.layout import WARP
 from stepwell.dialects.tile.ops import For, Kernel, Load, Shared

@@ -3,9 +3,7 @@
 from dataclasses import dataclass
 
 from stepwell.dialects.core.index import (
-    Bound,
     Index,
-    Mask,
     Symbol,
     calls_in,
     fresh_symbol,
@@ -23,6 +21,7 @@ from stepwell.dialects.core.index import (
     upper_bound,
 )
 from stepwell.dialects.core.ir import Builder, Value, substituted
+from stepwell.dialects.core.masks import Bound, Mask
 from stepwell.dialects.core.types import Tile
 from stepwell.dialects.gpu import ops as gpu
 from stepwell.dialects.gpu.allocation import shared_budget

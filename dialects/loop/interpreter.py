@@ -7,8 +7,9 @@ import numpy as np
 
 from stepwell.dialects.core import points
 from stepwell.dialects.core.arrays import Array, convert
-from stepwell.dialects.core.index import Symbol, evaluate, holds
+from stepwell.dialects.core.index import Symbol, evaluate
 from stepwell.dialects.core.ir import Block, Value, Yield
+from stepwell.dialects.core.masks import holds
 from stepwell.dialects.core.types import DType
 from stepwell.dialects.loop.ops import Load, Read, Stage, Store, stages_of
 from stepwell.dialects.scalar.ops import Bind, Check, Elementwise

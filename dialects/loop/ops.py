@@ -10,8 +10,9 @@ from dataclasses import field
 from functools import lru_cache
 
 from stepwell.dialects.core.function import SIGNATURE, Function
-from stepwell.dialects.core.index import Index, Mask, Symbol, linear_offset
+from stepwell.dialects.core.index import Index, Symbol, linear_offset
 from stepwell.dialects.core.ir import Block, Declared, Effect, Op, Value, op, yielded
+from stepwell.dialects.core.masks import Mask
 from stepwell.dialects.core.types import Tile
 from stepwell.dialects.host.ops import Alias, Alloc, Program, is_fresh, is_in_memory
 from stepwell.dialects.loop.schedule import Schedule

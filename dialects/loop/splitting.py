@@ -7,17 +7,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial, reduce
 
-from stepwell.dialects.core.index import (
-    Bound,
-    Index,
-    Symbol,
-    ceil_div,
-    fresh_symbol,
-    needed,
-    product,
-    stride_along,
-)
+from stepwell.dialects.core.index import Index, Symbol, ceil_div, fresh_symbol, product, stride_along
 from stepwell.dialects.core.ir import Block, Builder, Value, Yield
+from stepwell.dialects.core.masks import Bound, needed
 from stepwell.dialects.core.types import Tensor
 from stepwell.dialects.host.ops import Alloc, Program
 from stepwell.dialects.loop.analysis import (

@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 
 from stepwell.dialects.core.arrays import NUMPY, Array, convert
-from stepwell.dialects.core.index import Index, Mask, Symbol, evaluate, holds
+from stepwell.dialects.core.index import Index, Symbol, evaluate
 from stepwell.dialects.core.ir import OPS, Builder, Declared, Effect, Op, Value, op
+from stepwell.dialects.core.masks import Mask, holds
 from stepwell.dialects.core.types import DType, Tensor, Tile, Type
 from stepwell.dialects.scalar.functions import FUNCTIONS, Fault
 

@@ -5,17 +5,9 @@ The sums wait in scratch meanwhile, and are added in the same order as before.
 
 from itertools import pairwise
 
-from stepwell.dialects.core.index import (
-    Bound,
-    Index,
-    Symbol,
-    highest,
-    product,
-    symbols_of,
-    total,
-    upper_bound,
-)
+from stepwell.dialects.core.index import Index, Symbol, highest, product, symbols_of, total, upper_bound
 from stepwell.dialects.core.ir import Block, Builder, Effect, Op, Value, Yield, yielded
+from stepwell.dialects.core.masks import Bound
 from stepwell.dialects.core.rewriter import remove_dead_code
 from stepwell.dialects.core.types import Tensor, Tile
 from stepwell.dialects.scalar.ops import Bind, constant_of

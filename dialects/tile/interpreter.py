@@ -11,8 +11,9 @@ import numpy as np
 
 from stepwell.dialects.core import points
 from stepwell.dialects.core.arrays import NUMPY, Array, convert
-from stepwell.dialects.core.index import Symbol, evaluate, holds
+from stepwell.dialects.core.index import Symbol, evaluate
 from stepwell.dialects.core.ir import Block, Op, Value, Yield, yielded
+from stepwell.dialects.core.masks import holds
 from stepwell.dialects.scalar.ops import Bind, Check, Elementwise
 from stepwell.dialects.tile import ops as tile
 

@@ -6,8 +6,9 @@ An index that mentions a tile axis has one value for each position along it.
 from dataclasses import dataclass, field
 
 from stepwell.dialects.core.function import SIGNATURE, Function
-from stepwell.dialects.core.index import Index, Mask, Symbol
+from stepwell.dialects.core.index import Index, Symbol
 from stepwell.dialects.core.ir import Block, Declared, Effect, Op, Value, op, yielded
+from stepwell.dialects.core.masks import Mask
 from stepwell.dialects.core.parser import TYPE_SYNTAX, Parser
 from stepwell.dialects.core.types import Tensor, Tile, Type
 from stepwell.dialects.loop.schedule import Schedule

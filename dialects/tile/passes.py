@@ -2,8 +2,8 @@
 
 from collections.abc import Callable
 
-from stepwell.dialects.core.index import needed
 from stepwell.dialects.core.ir import Block, Effect, Op, Value
+from stepwell.dialects.core.masks import needed
 from stepwell.dialects.core.passes import on_each
 from stepwell.dialects.core.rewriter import Rules
 from stepwell.dialects.scalar.functions import Combiner

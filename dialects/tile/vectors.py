@@ -1,16 +1,8 @@
 """The passes that fit a tile kernel to a CPU's vectors and caches."""
 
-from stepwell.dialects.core.index import (
-    Bound,
-    ceil_div,
-    fresh_symbol,
-    minimum,
-    needed,
-    stride_along,
-    substitute,
-    symbols_of,
-)
+from stepwell.dialects.core.index import ceil_div, fresh_symbol, minimum, stride_along, substitute, symbols_of
 from stepwell.dialects.core.ir import Block, Builder, substituted
+from stepwell.dialects.core.masks import Bound, needed
 from stepwell.dialects.core.passes import Pass, PassManager
 from stepwell.dialects.core.text import Module
 from stepwell.dialects.core.types import Tile

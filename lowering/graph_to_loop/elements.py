@@ -5,19 +5,9 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from stepwell.dialects.core.ancestry import lowering
-from stepwell.dialects.core.index import (
-    Bound,
-    Index,
-    Mask,
-    Symbol,
-    fresh_symbol,
-    is_within,
-    maximum,
-    minimum,
-    needed,
-    symbols_of,
-)
+from stepwell.dialects.core.index import Index, Symbol, fresh_symbol, is_within, maximum, minimum, symbols_of
 from stepwell.dialects.core.ir import Block, Value, Yield
+from stepwell.dialects.core.masks import Bound, Mask, needed
 from stepwell.dialects.core.types import DType, Shape, Tile
 from stepwell.dialects.graph.movement import Concat, Gather, Indexing, Iota, Pad, View
 from stepwell.dialects.loop.ops import Load, Read, Stage, Store

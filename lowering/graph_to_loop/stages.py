@@ -10,8 +10,9 @@ from functools import partial, singledispatch
 import numpy as np
 
 from stepwell.dialects.core.arrays import NUMPY
-from stepwell.dialects.core.index import Bound, Index, Mask, Symbol, needed, product
+from stepwell.dialects.core.index import Index, Symbol, product
 from stepwell.dialects.core.ir import Op, Value
+from stepwell.dialects.core.masks import Bound, Mask, needed
 from stepwell.dialects.core.types import DType, Shape, Tile
 from stepwell.dialects.graph.algebra import (
     Attention,

@@ -3,8 +3,9 @@
 from collections.abc import Callable, Iterable
 
 from stepwell.dialects.core.ancestry import lowering
-from stepwell.dialects.core.index import Bound, Index, Mask, Symbol, fresh_symbol, needed, recombine
+from stepwell.dialects.core.index import Index, Symbol, fresh_symbol, recombine
 from stepwell.dialects.core.ir import Op, Value, substituted, symbols_in
+from stepwell.dialects.core.masks import Bound, Mask, needed
 from stepwell.dialects.core.types import Tile
 from stepwell.dialects.loop import ops as loop
 from stepwell.dialects.loop.analysis import axes_behind, cone, unused_binds

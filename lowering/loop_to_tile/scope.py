@@ -4,8 +4,9 @@ from collections import ChainMap
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 
-from stepwell.dialects.core.index import Bound, Index, Mask, Symbol, is_multiple, needed
+from stepwell.dialects.core.index import Index, Symbol, is_multiple
 from stepwell.dialects.core.ir import Block, Op, Value
+from stepwell.dialects.core.masks import Bound, Mask, needed
 from stepwell.dialects.scalar.ops import ScalarBuilder
 
 

@@ -11,20 +11,18 @@ from dataclasses import replace
 
 from stepwell.dialects.core.ancestry import lowering
 from stepwell.dialects.core.index import (
-    Bound,
     Index,
-    Mask,
     Symbol,
     ceil_div,
     fresh_symbol,
     highest,
     minimum,
-    needed,
     stride_along,
     substitute,
     symbols_of,
 )
 from stepwell.dialects.core.ir import Block, Value, Yield, substituted
+from stepwell.dialects.core.masks import Bound, Mask, needed
 from stepwell.dialects.core.types import Tile
 from stepwell.dialects.loop import ops as loop
 from stepwell.dialects.loop.analysis import (

@@ -8,8 +8,9 @@ from collections import defaultdict
 from enum import Enum
 
 import stepwell.reading  # noqa: F401
-from stepwell.dialects.core.index import Bound, Expr, Symbol
+from stepwell.dialects.core.index import Expr, Symbol
 from stepwell.dialects.core.ir import OPS, Block, Declared, Effect, Value, kind_of
+from stepwell.dialects.core.masks import Bound
 from stepwell.dialects.core.printer import print_attribute
 from stepwell.dialects.core.text import FIELD, braced_fields, is_optional
 from stepwell.dialects.core.types import DType, Type
