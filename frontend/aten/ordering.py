@@ -2,7 +2,7 @@
 
 import math
 
-from stepwell.dialects.core.index import Index, highest
+from stepwell.dialects.core.index import Index, ceil_div, highest
 from stepwell.dialects.core.ir import Value
 from stepwell.dialects.core.types import DType
 from stepwell.dialects.graph.algebra import Scan
@@ -19,6 +19,8 @@ _FEW = 64
 """Up to this many of the best are picked one by one, at a pass over the row each."""
 _PAIRS_IN_A_PICK = 8
 """For each element, such a pass costs as much as comparing it with this many others."""
+_WORTH_GROUPING, _SMALLEST_GROUP = range(3, _SHORT_ROW + 1), 4
+"""For so many of the best of a long row, its groups of neighbours are sifted first."""
 
 
 def sort_keys(b: OpBuilder, x: Value, descending: bool) -> Value:
@@ -70,9 +72,29 @@ def _ascending_order(b: OpBuilder, keys: Value) -> Value:
     return order
 
 
+def _first_by_groups(b: OpBuilder, keys: Value, count: int, group: int) -> Value:
+    """The first `count` elements lie in the `count` groups of neighbours whose own first come first."""
+    *rows, length = keys.shape
+    last, groups = len(rows), ceil_div(length, group)
+    padded = b.pad(keys, last, 0, groups * group, fill=Combiner.MIN.identity(keys.dtype))
+    grouped = b.reshape(padded, (*rows, groups, group))
+    least = b.reshape(b.reduce(Combiner.MIN, grouped, [last + 1]), (*rows, groups))
+    chosen = first_in_order(b, least, count)
+    # Back in the row's order, so that equal elements keep theirs, and the padding loses every tie.
+    chosen = by_element(b, chosen, last, _ascending_order(b, chosen)).read(chosen)
+    places = b.add(b.mul(b.unsqueeze(chosen, last + 1), group), b.iota(group))
+    places = b.reshape(places, (*rows, count * group))
+    best = first_in_order(b, by_element(b, padded, last, places).read(padded), count)
+    return by_element(b, places, last, best).read(places)
+
+
 def first_in_order(b: OpBuilder, keys: Value, count: Index) -> Value:
     """The start of `_ascending_order`."""
     last, length = keys.rank - 1, keys.shape[-1]
+    if isinstance(length, int) and isinstance(count, int) and count in _WORTH_GROUPING:
+        group = math.isqrt(length // count)  # It makes the two shorter searches equally long.
+        if length > _SHORT_ROW and group >= _SMALLEST_GROUP:
+            return _first_by_groups(b, keys, count, group)
     most = min(_FEW, highest(length) // _PAIRS_IN_A_PICK)
     if not isinstance(count, int) or count > most or keys.dtype is DType.I64:
         return b.slice(_ascending_order(b, keys), last, 0, count)

@@ -65,6 +65,17 @@ def test_top_few_of_a_long_row(on):
     same(compiled(lambda x: x.topk(5), fullgraph=True)(x), x.topk(5), **EXACT)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.int32], ids=str)
+@pytest.mark.parametrize(("length", "count"), [(1031, 3), (30_011, 50), (5003, 150)])
+def test_the_top_of_a_very_long_row_is_the_start_of_a_stable_sort(on, length, count, dtype):
+    x = on.whole(3, length, low=-100, high=100, dtype=dtype)
+    x[1] = float("nan") if dtype.is_floating_point else torch.iinfo(dtype).max  # It ties with the padding.
+    x[2, -1] = x[1, -1] = -101
+    values, places = x.sort(stable=True)
+    got = compiled(lambda x: tuple(x.topk(count, largest=False)), fullgraph=True)(x)
+    same(got, (values[:, :count].contiguous(), places[:, :count].contiguous()), **EXACT)
+
+
 def test_a_bias_is_rounded_with_its_product(on):
     """The product 2049 is no float16, so rounding it on its own would lose the 1."""
     left, right = on.tensor([[2048, 1]], torch.float16), on.tensor([[1], [1]], torch.float16)
