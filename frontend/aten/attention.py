@@ -174,8 +174,6 @@ def attention_backward(
     log_mass: Value,
     peak: Value | None,
 ) -> Sequence[Value]:
-    if 0 in grad.shape:  # The forward kernel then has no blocks, and has not written `log_mass`.
-        return [b.full(0, type.dtype) for type in b.types if isinstance(type, Tensor)]
     shared = _scored(b, query, key, value, bias, last_visible, scale, p, seed)
     rows, wide, gain = query.shape[:-1], query.dtype.widened, survivors_gain(p)
     # Dropout's gain is taken out of `output` here, and put into every gradient at the end.

@@ -10,7 +10,8 @@ from stepwell.dialects.core.types import Shape, Tensor
 from stepwell.dialects.graph.movement import Concat, Reshape, Scatter, View
 from stepwell.dialects.graph.ops import Func, Materialize, Pack, Unpack, Update
 from stepwell.dialects.host.ops import Alias, Alloc, Call, Program, is_fresh
-from stepwell.dialects.loop.ops import Nest, Store
+from stepwell.dialects.loop.ops import Nest, Store, stages_of
+from stepwell.dialects.loop.simplify import remove_dead_stages
 from stepwell.dialects.scalar.ops import Check
 from stepwell.lowering.graph_to_loop.elements import Body, NestBuilder
 from stepwell.lowering.graph_to_loop.stages import build_stages
@@ -81,14 +82,20 @@ class _Lowering:
                 for result, (index, computed) in list(results):
                     self.buffers[result] = self.allocate(result)
                     nest.store(self.buffers[result], index, computed)
-                self.finish(nest, op.results[-1].shape)
+                self.finish(nest)
 
     def nest(self) -> NestBuilder:
         return NestBuilder(self.buffers, self.size_names, self.func.hint)
 
-    def finish(self, nest: NestBuilder, domain: Shape) -> None:
+    def finish(self, nest: NestBuilder) -> None:
+        """What stores no element is dropped. Its empty axis would leave the kernel without blocks."""
         built = self.host.insert(Nest(nest.body))
-        if 0 in domain:
+        empty = [s for s in stages_of(nest.body) if any(axis.size == 0 for axis in s.parallel) and s.effects]
+        for stage in empty:
+            stage.erase()
+        if empty:
+            remove_dead_stages(nest.body)
+        if nest.body.first is None:
             built.erase()
 
     def allocate(self, value: Value) -> Value:
@@ -103,7 +110,7 @@ class _Lowering:
         nest = self.nest()
         index = nest.axes(value.shape)
         nest.store(buffer, index, nest.map(index, lambda b: b.element(value, index)))
-        self.finish(nest, value.shape)
+        self.finish(nest)
         return buffer
 
     def pack(self, op: Pack) -> None:
@@ -125,7 +132,7 @@ class _Lowering:
             b.insert(Check(b.element(op.condition, index), op.fault))
 
         nest.stage(index, test)
-        self.finish(nest, op.condition.shape)
+        self.finish(nest)
 
     def scatter(self, op: Scatter) -> None:
         target = self.buffers[op.x] if scatters_in_place(op) else self.copy(op.x, self.allocate(op.result))
@@ -136,7 +143,7 @@ class _Lowering:
             b.insert(Store(target, b.picked(op, index), b.element(op.updates, index), op.combiner))
 
         nest.stage(index, write)
-        self.finish(nest, op.domain)
+        self.finish(nest)
         self.buffers[op.result] = target
 
     def concatenate(self, op: Concat) -> None:
@@ -155,7 +162,7 @@ class _Lowering:
                     place = (*index[:dim], start + index[dim], *index[dim + 1 :])
                     element = nest.map(index, partial(Body.element, value=part, index=index))
                     nest.store(buffer, place, element)
-                self.finish(nest, shape)
+                self.finish(nest)
         self.buffers[op.result] = buffer
 
     def make_strided(self, operand: Value) -> None:

@@ -12,7 +12,7 @@ from support.backends import Interpreted, compiled, on_each_device
 from support.eager import LOOSE, check, check_gradients, same
 
 import stepwell
-from stepwell.dialects.graph.algebra import Attention, AttentionGradient, Matmul, Softmax
+from stepwell.dialects.graph.algebra import Attention, Matmul, Softmax
 
 aten = torch.ops.aten
 
@@ -67,14 +67,6 @@ def test_empty_heads_are_scored_by_the_bias_alone():
     inputs = torch.randn(2, 5, 0), torch.randn(2, 7, 0), torch.randn(2, 7, 3), torch.randn(5, 7)
     run = compiled(lambda *inputs: F.scaled_dot_product_attention(*inputs), fullgraph=True)
     same(with_gradients(run, *inputs), with_gradients(F.scaled_dot_product_attention, *inputs), **LOOSE)
-
-
-def test_an_empty_result_gives_zero_gradients_without_reading_what_was_saved():
-    inputs = torch.randn(2, 5, 4), torch.randn(2, 7, 4), torch.randn(2, 7, 0), torch.randn(5, 7)
-    compile = Interpreted()
-    _, *gradients = with_gradients(compile(lambda *inputs: F.scaled_dot_product_attention(*inputs)), *inputs)
-    same(gradients, [torch.zeros_like(x) for x in inputs])
-    assert not compile.ops(AttentionGradient)
 
 
 def test_gradient_reaches_a_bias():

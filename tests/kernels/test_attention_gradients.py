@@ -45,6 +45,14 @@ def test_gradients_match_eager(attend, dtype, target):
         assert "70, 90]" not in record.text["loop"]
 
 
+@pytest.mark.parametrize("target", TARGETS)
+def test_an_empty_result_has_zero_gradients(target):
+    """Such large scores overflow, unless the forward kernel has still stored each row's peak."""
+    inputs = [100 * x for x in operands(target, torch.float32, rows=5, keys=7, width=4, value_width=0)]
+    _, *got = gradients(compile_recording(biased, target)[0], *inputs)
+    torch.testing.assert_close(got, [torch.zeros_like(x) for x in inputs], rtol=0, atol=0)
+
+
 def test_a_row_hidden_by_the_lowest_float_has_even_weights():
     inputs = operands("cpu", torch.float32)
     inputs[3][:, :, 5] = torch.finfo(torch.float32).min
