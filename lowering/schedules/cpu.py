@@ -26,6 +26,8 @@ PARTIAL_SUM_STEPS = 64
 """Rounding errors grow with the steps that one accumulator takes."""
 FEEDING_SUM_STEPS = 32
 """For a product that feeds another, mostly through an exponential, which magnifies its error."""
+COLUMN_SUM_STEPS = 16
+"""As eager's sum down columns takes. Where elements are alike, their errors add up and do not cancel."""
 WIDEST_WHOLE_AXIS = 128
 MOST_VECTORS = 64
 """Each vector of a tile has its own instructions, and LLVM's time grows faster than their number."""
@@ -69,6 +71,8 @@ def schedule_for_cpu(shape: KernelShape, cpu: Cpu) -> Schedule:
     feeding = {product.depth for product in found[1][:-1]} if found and is_chain(found[1]) else ()
     for axis in shape.reduced:
         steps = FEEDING_SUM_STEPS if axis in feeding else PARTIAL_SUM_STEPS
+        if axis not in vectors and not reusing_contractions(shape.stages):
+            steps = min(steps, max(COLUMN_SUM_STEPS, math.isqrt(shape.size[axis])))
         if shape.tile_count([axis], tiles) > steps or not shape.is_fixed(axis):
             blocks[axis] = steps * tiles.get(axis, 1)
     if walks_down:
@@ -147,8 +151,9 @@ def _streaming(shape: KernelShape, lanes: int, looped: list[Symbol]) -> tuple[li
     vectors = vector_axes(shape, lanes)
     tiles: Tiles = {}
     for axis in vectors:
-        # Several accumulators hide the latency of an addition.
-        unroll = 4 if axis in shape.reduced else 8 if shape.reduced else 1
+        # Several accumulators hide the latency of an addition. And a task that walks down all the rows
+        # should use whole cache lines of each.
+        unroll = 4 if axis in shape.reduced else 8 if shape.reduced or shape.colliding else 1
         tiles[axis] = min(lanes * unroll, max(power_of_two_at_least(shape.size[axis]), lanes))
         if along := square_axis(shape, axis):
             tiles[along] = min(shape.size[along], lanes)

@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from support.lowered import assert_as_accurate_as_eager, compile_recording
+from support.lowered import assert_as_accurate_as_eager, compile_recording, run_and_check
 
 PRODUCTS = {
     "rows by columns": (torch.mm, lambda n: [(n, 600), (600, 75)]),
@@ -23,6 +23,11 @@ def test_blocked_product(name):
         inputs = [torch.randn(shape) for shape in shapes(n)]
         assert_as_accurate_as_eager(compiled(*inputs), function, inputs)
     assert "tile.scratch" in record.text["cpu"]
+
+
+def test_a_sum_down_columns_of_equal_elements_drifts_no_more_than_eager_s():
+    torch.manual_seed(0)
+    run_and_check(lambda x: x.sum(0), [torch.randn(300).repeat(72, 1)], "cpu")
 
 
 def test_short_axes_that_are_long_together_get_partial_sums():
