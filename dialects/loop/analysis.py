@@ -1,13 +1,17 @@
 """What a value depends on, and which stages are contractions."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from stepwell.dialects.core.index import Index, Symbol, stride_along, symbols_of
 from stepwell.dialects.core.ir import Op, Value, symbols_in
-from stepwell.dialects.loop.ops import Access, Read, Stage
+from stepwell.dialects.host.ops import Program
+from stepwell.dialects.loop.ops import Access, Load, Nest, Read, Stage, stages_of
 from stepwell.dialects.scalar.functions import Combiner
 from stepwell.dialects.scalar.ops import Apply, Bind, Cast, Constant, applied, before_widening
+
+SHORTEST_RUN = 16
+"""So many neighbouring elements of a factor are worth moving together."""
 
 
 def symbols_used(op: Op) -> set[Symbol]:
@@ -128,3 +132,20 @@ def as_contraction(stage: Stage) -> Contraction | None:
 
 def reusing_contractions(stages: Iterable[Stage]) -> list[Contraction]:
     return [found for stage in stages if (found := as_contraction(stage)) and found.has_reuse]
+
+
+def factor_loads(nest: Nest, program: Program) -> Iterator[tuple[Load, list[Symbol]]]:
+    """The loads of a product's factors, each with the axes along which it can use runs."""
+    for contraction in reusing_contractions(stages_of(nest.body)):
+        for side, factor in enumerate(contraction.factors):
+            own = contraction.own_axes(side)
+            # Several own axes are about to become one, along which nothing has a stride.
+            # The tensor cores take TF32 only in runs along the depth.
+            usable = [
+                contraction.depth(program.hint),
+                *(own if len(own) == 1 and not contraction.stage.tf32 else ()),
+            ]
+            if contraction.is_product:
+                yield from (
+                    (op, usable) for op in cone(contraction.stage, [factor.value.op]) if isinstance(op, Load)
+                )

@@ -1,4 +1,4 @@
-"""Making one axis of two that always run together. A tile can then span both."""
+"""Rearranging a nest's axes: two that always run together become one, and those of a sum are ordered."""
 
 from itertools import permutations
 
@@ -9,12 +9,13 @@ from stepwell.dialects.core.index import (
     fresh_symbol,
     product,
     recombine,
+    stride_along,
     substitute,
     symbols_of,
 )
 from stepwell.dialects.core.ir import Value, symbols_in
 from stepwell.dialects.host.ops import Program
-from stepwell.dialects.loop.analysis import reusing_contractions, symbols_used
+from stepwell.dialects.loop.analysis import SHORTEST_RUN, factor_loads, reusing_contractions, symbols_used
 from stepwell.dialects.loop.ops import Access, Nest, Read, Stage, stages_of
 
 FILLS_TILES = 256
@@ -104,3 +105,18 @@ def _replace(nest: Nest, outer: Symbol, inner: Symbol, merged: Symbol, parts: di
         nest.body.insert(stage.clone(values, parts))
     for stage in stages:
         stage.erase()
+
+
+def order_sums(program: Program) -> None:
+    """Give a product's innermost loop to the reduce axis along which its factors have the longest runs."""
+    for nest in program.body.find(Nest):
+        loads = [load for load, _ in factor_loads(nest, program)]
+        combining = [stage for stage in stages_of(nest.body) if stage.combiner]
+        if loads and len(combining) == 1:
+            (stage,) = combining
+            runs = {
+                axis: min(program.hint(axis.size), SHORTEST_RUN)
+                * (1 + sum(stride_along(load.offset, axis) == 1 for load in loads))
+                for axis in stage.reduce
+            }
+            stage.update(reduce=tuple(sorted(stage.reduce, key=runs.__getitem__)))

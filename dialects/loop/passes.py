@@ -6,7 +6,7 @@ from functools import partial
 from stepwell.dialects.core.passes import Pass, PassManager, on_each
 from stepwell.dialects.core.text import Module
 from stepwell.dialects.host.ops import Program
-from stepwell.dialects.loop.axes import merge_axes, merge_short_axes
+from stepwell.dialects.loop.axes import merge_axes, merge_short_axes, order_sums
 from stepwell.dialects.loop.freezing import hoist_frozen
 from stepwell.dialects.loop.fusion import fuse_producers, fuse_products, fuse_prologues, fuse_siblings
 from stepwell.dialects.loop.gates import fuse_gates
@@ -16,7 +16,7 @@ from stepwell.dialects.loop.outline import outline_kernels
 from stepwell.dialects.loop.pieces import multiply_in_pieces
 from stepwell.dialects.loop.simplify import remove_dead_stores
 from stepwell.dialects.loop.splitting import split_products, split_reductions
-from stepwell.dialects.loop.strides import choose_strides, order_sums, repack_factors, stagger_rows
+from stepwell.dialects.loop.strides import choose_strides, repack_factors, stagger_rows
 from stepwell.dialects.scalar.passes import clean_up
 from stepwell.dialects.scalar.relaxing import relax
 

@@ -4,8 +4,6 @@ A contraction wants each factor in aligned runs, which for sliding windows means
 kernels only want their buffers to agree. So choices flow backwards, from each buffer's readers to its writer.
 """
 
-from collections.abc import Iterator
-
 from stepwell.dialects.core.index import (
     Symbol,
     highest,
@@ -18,10 +16,10 @@ from stepwell.dialects.core.index import (
 from stepwell.dialects.core.ir import Block, Builder, Value, symbols_in
 from stepwell.dialects.core.types import Tensor, index_over, row_major_strides
 from stepwell.dialects.host.ops import Alloc, Program
-from stepwell.dialects.loop.analysis import cone, reusing_contractions
-from stepwell.dialects.loop.ops import Access, Load, Nest, Stage, Store, is_private, stages_of
+from stepwell.dialects.loop.analysis import SHORTEST_RUN, axes_behind, factor_loads
+from stepwell.dialects.loop.ops import Access, Load, Nest, Stage, Store, is_private
+from stepwell.dialects.scalar.ops import Bind
 
-SHORTEST_RUN = 16
 FACTOR_WEIGHT = 8
 """How much more a contraction's wish counts than another kernel's."""
 WORTH_REPACKING = 1 << 27
@@ -29,23 +27,6 @@ WORTH_REPACKING = 1 << 27
 REUSE_WORTH_A_COPY = 96
 CACHE_LINE_BYTES, ALIASING_BYTES = 64, 2048
 """Rows that are a multiple of the second apart fall into one or two sets of a CPU's L1 cache."""
-
-
-def _factor_loads(nest: Nest, program: Program) -> Iterator[tuple[Load, list[Symbol]]]:
-    """The loads of a product's factors, each with the axes along which it can use runs."""
-    for contraction in reusing_contractions(stages_of(nest.body)):
-        for side, factor in enumerate(contraction.factors):
-            own = contraction.own_axes(side)
-            # Several own axes are about to become one, along which nothing has a stride.
-            # The tensor cores take TF32 only in runs along the depth.
-            usable = [
-                contraction.depth(program.hint),
-                *(own if len(own) == 1 and not contraction.stage.tf32 else ()),
-            ]
-            if contraction.is_product:
-                yield from (
-                    (op, usable) for op in cone(contraction.stage, [factor.value.op]) if isinstance(op, Load)
-                )
 
 
 def _arrangements(type: Tensor, pad: bool) -> list[Tensor]:
@@ -75,12 +56,16 @@ def _moves_in_runs(load: Load, usable: list[Symbol], type: Tensor, program: Prog
 def _leading_axis(load: Load, program: Program) -> Symbol | None:
     """The axis along which the load's kernel would like it to be contiguous, if it has a say."""
     stage, nest, *_ = load.ancestors()
-    assert isinstance(nest, Nest)
+    assert isinstance(stage, Stage) and isinstance(nest, Nest)
     moving = [axis for axis in stage.declared if axis in symbols_of(load.offset)]
     stores = [store for store in nest.body.find(Store) if _size(store, program) * 8 >= _size(load, program)]
     if not stores or not moving:
         return None
-    return next((a for a in moving for store in stores if stride_along(store.offset, a) == 1), moving[-1])
+    followed = {axis: frozenset([axis]) for axis in moving}
+    # A gathered position moves with its index's axes, and neighbours mostly gather from nearby.
+    followed |= {b.symbol: axes_behind(stage, b) for b in stage.body.find(Bind) if b.symbol in load.symbols}
+    written = {axis for axis in stage.declared for store in stores if stride_along(store.offset, axis) == 1}
+    return next((symbol for symbol, axes in followed.items() if axes & written), moving[-1])
 
 
 def _size(access: Access, program: Program) -> int:
@@ -88,7 +73,7 @@ def _size(access: Access, program: Program) -> int:
 
 
 def choose_strides(program: Program) -> None:
-    factors = dict(pair for nest in program.body.find(Nest) for pair in _factor_loads(nest, program))
+    factors = dict(pair for nest in program.body.find(Nest) for pair in factor_loads(nest, program))
 
     def merit(type: Tensor, wishes: dict[Load, Symbol | None]) -> int:
         return sum(
@@ -114,7 +99,7 @@ def choose_strides(program: Program) -> None:
 
 def stagger_rows(program: Program) -> None:
     """Pad a factor's rows by a cache line, where a tile of them would otherwise evict itself."""
-    loads = (load for nest in program.body.find(Nest) for load, _ in _factor_loads(nest, program))
+    loads = (load for nest in program.body.find(Nest) for load, _ in factor_loads(nest, program))
     for buffer in dict.fromkeys(load.buffer for load in loads):
         alloc = buffer.defined_by(Alloc)
         if alloc and is_private(buffer) and (padded := _staggered(alloc.type)):
@@ -133,27 +118,12 @@ def _staggered(type: Tensor) -> Tensor | None:
     return type.with_strides([n // pitch * wider if is_multiple(n, pitch) else n for n in strides])
 
 
-def order_sums(program: Program) -> None:
-    """Give a product's innermost loop to the reduce axis along which its factors have the longest runs."""
-    for nest in program.body.find(Nest):
-        loads = [load for load, _ in _factor_loads(nest, program)]
-        combining = [stage for stage in stages_of(nest.body) if stage.combiner]
-        if loads and len(combining) == 1:
-            (stage,) = combining
-            runs = {
-                axis: min(program.hint(axis.size), SHORTEST_RUN)
-                * (1 + sum(stride_along(load.offset, axis) == 1 for load in loads))
-                for axis in stage.reduce
-            }
-            stage.update(reduce=tuple(sorted(stage.reduce, key=runs.__getitem__)))
-
-
 def repack_factors(program: Program) -> None:
     """Copy a factor whose strides are not ours to choose, if they suit a large contraction badly."""
     written = {store.buffer for store in program.body.find(Store)}
     copies: dict[Value, Value] = {}
     for nest in program.body.find(Nest):
-        for load, usable in list(_factor_loads(nest, program)):
+        for load, usable in list(factor_loads(nest, program)):
             buffer, type = load.buffer, load.buffer.tensor
             work = program.hint(product(axis.size for axis in next(load.ancestors()).declared))
             if is_private(buffer) or work < max(WORTH_REPACKING, REUSE_WORTH_A_COPY * _size(load, program)):

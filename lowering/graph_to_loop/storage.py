@@ -87,7 +87,7 @@ def values_to_store(func: Func) -> set[Value]:
             if isinstance(op, Scored) and operand is op.kept:
                 reads[operand] = 1  # drawing it again in each kernel is cheaper than a byte for each score
                 continue
-            spreads = isinstance(op, Elementwise | Gather) and size(op.result) > size(operand)
+            spreads = isinstance(op, Elementwise | Gather) and size(op.result) >= 2 * size(operand)
             reads[operand] = reads.get(operand, 0) + 1 + spreads
 
     stored: set[Value] = set()

@@ -79,6 +79,22 @@ def test_the_gradient_of_cross_entropy_needs_no_scatter(target):
     assert "bind" not in record.text["loop"]
 
 
+def test_padding_by_reflection_needs_no_buffer_between_its_dimensions():
+    record = moved(lambda x: F.pad(x, (3, 2, 1, 3), mode="reflect"), torch.randn(128, 128, 128))
+    assert not re.search(r"host.alloc in .*: f32", record.text["loop"])
+
+
+def test_a_buffer_that_is_gathered_along_its_rows_keeps_them_contiguous():
+    arguments = [torch.randn(30, 40), torch.randint(40, (100,))]
+    record = run_and_check(lambda x, index: x.cumsum(0)[:, index], arguments, "cpu")
+    assert re.search(r"host.alloc .*: f32\[30, 40\]\{40, 1\}", record.text["loop"])
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_the_best_of_a_long_row_are_found_among_its_groups(target):
+    moved(lambda x: tuple(x.topk(6)), torch.randperm(2 * 1201).view(2, -1).float(), target=target)
+
+
 def test_the_shifted_values_of_a_long_row_get_no_buffer():
     record = run_and_check(lambda x: x.log_softmax(1), [torch.randn(3, 20_000)], "cpu")
     assert record.text["loop"].split("host.program")[1].count("host.alloc : f32[3, 20000]") == 1
