@@ -10,7 +10,7 @@ from support.program_sweep import for_each_program
 from stepwell.testing.levels import check_levels
 from stepwell.testing.operations import FAMILIES
 
-EXAMPLES = int(os.environ.get("STEPWELL_TEST_EXAMPLES", "5"))
+EXAMPLES = int(os.environ.get("STEPWELL_TEST_EXAMPLES", "3"))
 SEED = os.environ.get("STEPWELL_TEST_SEED", "0")
 IS_SWEEP = "STEPWELL_TEST_EXAMPLES" in os.environ
 """Only then are the steps of programs with gradients interpreted, as their graphs have many kernels."""

@@ -1,8 +1,9 @@
 import pytest
 import torch
 import transformers as hf
+from support import tiny_models
 from support.backends import Interpreted, compiled, on_each_device
-from support.models import assert_as_accurate_as_eager
+from support.models import assert_as_accurate_as_eager, assert_one_graph_serves
 from support.resources import graph_launches, tensor_bytes
 from support.tiny_models import INFERENCE, placed
 
@@ -30,6 +31,19 @@ def test_changing_sizes(name, device):
     run = compiled(model, fullgraph=True)
     for sizes in calls:
         assert_as_accurate_as_eager(run, model, build(*sizes)[1], calls=3)
+
+
+@on_each_device
+@pytest.mark.parametrize(
+    ("build", "dtype", "calls"),
+    [
+        (tiny_models.wav2vec2_bert, torch.float32, [(2, 20), (3, 37)]),
+        (tiny_models.t5, torch.float16, [(2, 10), (3, 17)]),
+        (tiny_models.unet, torch.float32, [(2, 10), (3, 14)]),
+    ],
+)
+def test_one_dynamic_graph_serves_changing_sizes(build, dtype, calls, device):
+    assert_one_graph_serves(build, dtype, calls, device)
 
 
 @on_each_model
