@@ -22,6 +22,8 @@ CACHE_VARIABLES = ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "STEPWELL_CACH
 WORKER_VARIABLES = ("TORCHINDUCTOR_COMPILE_THREADS", "LOKY_MAX_CPU_COUNT")
 MOST_CHECKED = 3
 """At once, as each needs its model in float64."""
+FEWEST_WORKERS = 4
+"""The slowest compiler has the cores to itself in the end, and should still use several."""
 _DIED = "its process died"
 
 Outcome = tuple[str, Figures]
@@ -117,7 +119,8 @@ def _check(runners: Sequence[_Runner]) -> None:
 def _environment(folder: Path, sharers: int) -> dict[str, str]:
     """Empty caches, so that a first call compiles everything, and a share of the cores for its workers."""
     caches = {name: str(folder / name.lower()) for name in CACHE_VARIABLES}
-    workers = str(max(2 * joblib.cpu_count() // max(sharers, 1), 1))
+    cores = joblib.cpu_count()
+    workers = str(max(2 * cores // max(sharers, 1), min(cores, FEWEST_WORKERS)))
     return caches | dict.fromkeys(WORKER_VARIABLES if sharers > 2 else (), workers)
 
 
