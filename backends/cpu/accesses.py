@@ -14,6 +14,7 @@ from stepwell.backends.llvm.code import I1, I32, I64, POINTER, VOID, Code, Regis
 from stepwell.backends.llvm.indices import Indices
 from stepwell.backends.llvm.tiles import Point, TileEmitter
 from stepwell.dialects.core.index import Index, Symbol, stride_along
+from stepwell.dialects.core.ir import symbols_in
 from stepwell.dialects.core.masks import Bound, Mask, needed
 from stepwell.dialects.core.types import DType
 from stepwell.dialects.tile import ops as tile
@@ -22,12 +23,21 @@ from stepwell.dialects.tile.layout import lane_count
 
 MOST_SINGLY = 128
 """Up to so many scattered elements are moved one by one, which beats the gather instructions."""
+ZERO_BYTES = 1024
 
 _AT_MANY = {"load": "gather", "store": "scatter"}
 
 
 def _lane_number(lanes: int) -> Symbol:
     return Symbol("lane number", lanes)
+
+
+def _zeros(module: ir.Module) -> Register:
+    """Not on the stack, where LLVM would turn each choice of an address into a branch."""
+    zeros = ir.GlobalVariable(module, ir.ArrayType(I64, ZERO_BYTES // 8), "zeros")
+    zeros.linkage, zeros.global_constant, zeros.initializer = "private", True, zeros.value_type(None)
+    zeros.type = POINTER
+    return zeros
 
 
 @dataclass(frozen=True)
@@ -42,9 +52,8 @@ class _Place:
 class VectorAccesses(TileEmitter, ABC):
     def __init__(self, kernel: tile.Kernel, code: Code, arithmetic: Arithmetic) -> None:
         super().__init__(kernel, code, Indices(code), arithmetic)
-        self.zero, self.waste = code.stack(I64), code.stack(I64)
-        """Where a single element is read from, and written to, if its mask leaves it out."""
-        code.store(I64(0), self.zero)
+        self.zeros, self.waste = _zeros(code.module), code.stack(I64)
+        """Where single elements are read from, and written to, if their mask leaves them out."""
         for lanes in sorted({lane_count(layout) for layout in self.layouts.values()} - {1}):
             self.indices.bind(_lane_number(lanes), ir.VectorType(I64, lanes)(list(range(lanes))))
 
@@ -53,7 +62,7 @@ class VectorAccesses(TileEmitter, ABC):
         return _lane_number(lanes) if lanes > 1 else 0
 
     def load(self, op: tile.Load) -> Sequence[Register]:
-        dtype = op.buffer.dtype
+        dtype, row = op.buffer.dtype, self._masked_row(op)
 
         def load_all(careful: bool) -> list[Register]:
             loaded: dict[tuple[int, ...], Register] = {}
@@ -61,12 +70,14 @@ class VectorAccesses(TileEmitter, ABC):
                 columns = self.code.transposed([self._read(op, row, len(rows)) for row in rows])
                 loaded |= {tuple(point.values()): x for point, x in zip(points, columns, strict=False)}
             found = [
-                loaded.get(tuple(point.values())) or self._load_one(op, point, careful)
+                loaded.get(tuple(point.values()))
+                or (self._load_from_row(op, point, row) if row else self._load_one(op, point, careful))
                 for point in self.points(op.axes)
             ]
             return [self.arithmetic.cast(x, DType.U8, dtype) for x in found] if dtype is DType.BOOL else found
 
-        return self.unless_inside(op.bounds, lambda: load_all(False), lambda: load_all(bool(op.bounds)))
+        bounds = () if row else op.bounds
+        return self.unless_inside(bounds, lambda: load_all(False), lambda: load_all(bool(bounds)))
 
     def store(self, op: tile.Store) -> None:
         code, dtype = self.code, op.buffer.dtype
@@ -140,6 +151,23 @@ class VectorAccesses(TileEmitter, ABC):
                 )
             yield [corner | {along: corner[along] + step} for step in range(count)], rows
 
+    def _masked_row(self, op: tile.Load) -> Symbol | None:
+        """An axis of single elements, neighbours in memory, that the mask keeps or drops as one."""
+        if not op.bounds or self.lanes(op.axes) > 1 or op.symbols & self.gathered.keys():
+            return None
+        rows = (a for a in op.axes if a not in symbols_in(op.bounds) and stride_along(op.offset, a) == 1)
+        return next((a for a in rows if tile.width(a) * op.buffer.dtype.bytes <= ZERO_BYTES), None)
+
+    def _load_from_row(self, op: tile.Load, point: Point, row: Symbol) -> Register:
+        """One choice of an address serves the row. With no branch, each load can sink to its use."""
+        first = point | {row: 0}
+        chosen = self.code.once(
+            (op, *first.values()),
+            lambda: self._or_else(self._place(op, first, {}, self.at(op.bounds, first)), self.zeros),
+        )
+        pointer = self.code.element_at(chosen, point[row], memory_type(op.buffer.dtype))
+        return self._read(op, _Place(pointer, None), 1)
+
     def _load_one(self, op: tile.Load, point: Point, careful: bool) -> Register:
         across, lanes = self._across(op), self.lanes(op.axes)
         step = across and not self._is_data(op, across) and stride_along(op.offset, across)
@@ -162,7 +190,7 @@ class VectorAccesses(TileEmitter, ABC):
         code, element = self.code, memory_type(op.buffer.dtype)
         type = ir.VectorType(element, lanes) if lanes > 1 else element
         if place.taken is None or lanes == 1:
-            return code.load(self._or_else(place, self.zero), typ=type, align=op.buffer.dtype.bytes)
+            return code.load(self._or_else(place, self.zeros), typ=type, align=op.buffer.dtype.bytes)
         return self._masked("load", op, place, type(None))
 
     def _write(self, op: tile.Access, place: _Place, x: Register) -> None:

@@ -1,13 +1,24 @@
 """Prefetching: while one packed panel is multiplied, the next one's lines are on their way from memory.
 
-Packing would otherwise wait for each of them, with the multipliers idle.
+Packing would otherwise wait for each of them, with the multipliers idle. So would a burst of prefetches, as a
+core has only a dozen or so lines under way.
 """
 
 import math
+from itertools import pairwise
 
-from stepwell.dialects.core.index import Index, Symbol, ceil_div, fresh_symbol, stride_along, substitute
+from stepwell.dialects.core.index import (
+    Index,
+    Symbol,
+    ceil_div,
+    fresh_symbol,
+    product,
+    stride_along,
+    substitute,
+    total,
+)
 from stepwell.dialects.core.ir import Block, Builder
-from stepwell.dialects.core.types import unflatten
+from stepwell.dialects.core.types import row_major_strides, unflatten
 from stepwell.dialects.loop.strides import CACHE_LINE_BYTES
 from stepwell.dialects.tile.accesses import gathered_axes
 from stepwell.dialects.tile.blocking import most_steps
@@ -23,16 +34,21 @@ def prefetch_panels(kernel: Kernel) -> None:
 
 
 def _prefetch(kernel: Kernel, load: Load, packing: For, using: For) -> None:
-    """Each turn of the loop that uses the panel asks for its share of the next."""
+    """Each turn of the innermost loop that uses the panel asks for its share of the next."""
     steps, following = most_steps(packing.counter), _following(packing)
-    if not isinstance(steps, int) or not following:
+    loops = [using, *using.body.find(For)]
+    if not isinstance(steps, int) or not following or any(a.body is not b.parent for a, b in pairwise(loops)):
         return
     lines = _lines(load, {packing.counter: steps} | {axis: width(axis) for axis in load.axes})
     counts = [count for count, _ in lines.values()]
-    share = fresh_symbol("line", ceil_div(math.prod(counts), using.counter.size), kernel.names)
-    places = unflatten((using.counter * share.size + share) % math.prod(counts), counts)
+    counters = [loop.counter for loop in loops]
+    turns = product(counter.size for counter in counters)
+    share = fresh_symbol("line", ceil_div(math.prod(counts), turns), kernel.names)
+    strides = row_major_strides([counter.size for counter in (*counters, share)])
+    number = total(counter * stride for counter, stride in zip((*counters, share), strides, strict=True))
+    places = unflatten(number % math.prod(counts), counts)
     within = {symbol: place * lines[symbol][1] for symbol, place in zip(lines, places, strict=True)}
-    loop = Builder(using.body, using.body.first).insert(For(share, Block()))
+    loop = Builder(loops[-1].body, loops[-1].body.first).insert(For(share, Block()))
     loop.body.insert(Prefetch(load.buffer, substitute(load.offset, within | following)))
 
 

@@ -12,6 +12,7 @@ from stepwell.dialects.tile.layout import lanes, layout_of, registers
 from stepwell.dialects.tile.ops import Axis, Dot, For, Kernel, Load, Scratch, Store, width
 from stepwell.dialects.tile.passes import hoist_invariants, on_kernels, simplify, split_spread_dots
 from stepwell.dialects.tile.prefetching import prefetch_panels
+from stepwell.dialects.tile.unrolling import unroll_products
 
 
 def assign_lanes(kernel: Kernel) -> None:
@@ -101,6 +102,7 @@ PASSES = PassManager[Module](
         Pass("clamp-edges", on_kernels(clamp_edges, on_cpu=True), after=("simplify-tiles",)),
         Pass("block-depth", on_kernels(block_depth, on_cpu=True), after=("hoist-invariants", "clamp-edges")),
         Pass("pack-operands", on_kernels(pack_operands, on_cpu=True), after=("block-depth",)),
-        Pass("prefetch-panels", on_kernels(prefetch_panels, on_cpu=True), after=("pack-operands",)),
+        Pass("unroll-products", on_kernels(unroll_products, on_cpu=True), after=("pack-operands",)),
+        Pass("prefetch-panels", on_kernels(prefetch_panels, on_cpu=True), after=("unroll-products",)),
     ],
 )
