@@ -68,7 +68,7 @@ def stop() -> None:
 
 def start(prepare: Callable[[], object]) -> None:
     """Lets the workers get ready on spare cores, ahead of their first jobs."""
-    if _count() > 2 and not _pool.cache_info().currsize:
+    if _count() > 1 and not _pool.cache_info().currsize:
         for _ in range(_count()):
             _pool(os.getpid()).submit(prepare)
 
