@@ -66,7 +66,8 @@ class Expectation:
                 if wrong := int((got != want).sum()):
                     yield f"{name} differs from eager's in {wrong} of {want.numel()} elements"
             elif not same_special_values(got, want):
-                yield f"{name} has NaN or inf in other places than eager's"
+                blame = ", but where the exact result has them" * same_special_values(got, self.exact[name])
+                yield f"{name} has NaN or inf in other places than eager's{blame}"
             elif (error := distance(got, self.exact[name])) > self.allowed[name]:
                 yield f"{name} has an error of {error:.3g}, and {self.allowed[name]:.3g} is allowed"
         if _aliases(results) != _aliases(self.eager):

@@ -83,6 +83,13 @@ def test_each_kind_of_difference_is_seen(name, spoil, message):
     assert message in difference
 
 
+def test_a_nan_that_only_eager_has_is_told_from_ours():
+    expectation, results = Expectation(PROGRAM, "cpu"), PROGRAM.run()
+    expectation.eager["v0"].fill_(math.nan)
+    (difference,) = expectation.differences(results)
+    assert difference.endswith("but where the exact result has them")
+
+
 def test_the_accuracy_rule_allows_twice_eagers_error_and_no_more():
     exact = torch.ones(3, dtype=torch.float64)
     eager = (exact + 1e-3).float()
