@@ -10,7 +10,7 @@ from torch import fx
 from stepwell.dialects.core.index import maximum
 from stepwell.dialects.core.ir import Value
 from stepwell.dialects.core.types import DType, Shape, Tensor
-from stepwell.dialects.graph.algebra import Attention, AttentionGradient
+from stepwell.dialects.graph.algebra import Attention, AttentionGradient, Softmax
 from stepwell.dialects.graph.builder import with_rank
 from stepwell.frontend.aten.builder import Number, OpBuilder
 from stepwell.frontend.aten.random import survivors, survivors_gain
@@ -184,11 +184,30 @@ def attention_backward(
         "log_mass": b.cast(b.reshape(b.slice(log_mass, len(rows) - 1, 0, rows[-1]), rows), wide),
         "expected": b.reshape(expected, rows),
     }
+
+    def gradient(operand: str) -> Value:
+        if operand == "value" and rows[-1] == 1:
+            # A lone row's forward kernel sums its scores in another order. Beside that kernel's peak, a
+            # weight of 1 would be off by the last place of its score.
+            return b.mul(b.swap(_weights(b, shared)), b.widen(grad))
+        return b.emit(AttentionGradient(**shared, of=operand))
+
     return [
-        _summed_to(b, b.scaled(b.emit(AttentionGradient(**shared, of=operand)), gain), type)
+        _summed_to(b, b.scaled(gradient(operand), gain), type)
         for operand, type in zip(("query", "key", "value", "bias"), b.types, strict=False)
         if isinstance(type, Tensor)
     ]
+
+
+def _weights(b: OpBuilder, scored: dict[str, Any]) -> Value:
+    """Written out, and so with a softmax of their own."""
+    query, key, bias, kept = (scored[name] for name in ("query", "key", "bias", "kept"))
+    scores = b.mul(b.matmul(query, b.swap(key)), scored["scale"])
+    scores = b.add(scores, bias) if bias else scores
+    for visible in filter(None, (scored["mask"], scored["causal"] and _visible(b, query, key, 0))):
+        scores = b.where(visible, scores, -math.inf)
+    weights = b.emit(Softmax(scores, scores.rank - 1, empty_rows_are_zero=True))
+    return b.where(kept, weights, 0) if kept else weights
 
 
 def _summed_to(b: OpBuilder, grad: Value, type: Tensor) -> Value:

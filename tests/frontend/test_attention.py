@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from support.backends import Interpreted, compiled, on_each_device
 from support.eager import LOOSE, check, check_gradients, same
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import stepwell
 from stepwell.dialects.graph.algebra import Attention, Matmul, Softmax
@@ -107,6 +108,22 @@ def test_sdpa_and_its_gradients(on, options):
         return F.scaled_dot_product_attention(q, k, v, **options)
 
     check_gradients(compiled, attend, lambda: operands(heads=heads, device=on.device), **LOOSE)
+
+
+@pytest.mark.parametrize("kind", ["plain", "causal", "mask", "bias"])
+def test_a_lone_query_with_high_scores_gives_its_whole_gradient_to_one_value(on, kind):
+    query, key, tangent = on.randn(2, 1, 72) * 30_000, on.randn(2, 33, 72), on.randn(2, 1, 8)
+    value, noise = on.randn(2, 33, 8).requires_grad_(), on.randn(2, 1, 33)
+    terms = {"mask": noise > 0, "bias": noise * 30_000}
+    terms["mask"][1] = False  # a row that sees no key
+
+    def attend(query, key, value):
+        return F.scaled_dot_product_attention(query, key, value, terms.get(kind), is_causal=kind == "causal")
+
+    got = torch.autograd.grad(compiled(attend)(query, key, value), value, tangent)
+    with sdpa_kernel(SDPBackend.MATH):
+        want = torch.autograd.grad(attend(query, key, value), value, tangent)
+    same(got, want, rtol=1e-6, atol=1e-6)
 
 
 def test_grouped_queries(on):

@@ -60,6 +60,14 @@ def test_attention_drops_its_weights(on, function):
         same(*(torch.autograd.grad(each, operands, tangent) for each in (output, want)), **LOOSE)
 
 
+def test_a_lone_querys_gradients_skip_the_dropped_weights(on):
+    query, key = (on.randn(6, length, 32).requires_grad_() for length in (1, 32))
+    operands = query, key, torch.eye(32, device=on.device).repeat(6, 1, 1).requires_grad_()
+    output, tangent = compiled(attend, fullgraph=True)(*operands), on.randn(6, 1, 32)
+    want = ((query @ key.mT / 32**0.5).softmax(-1) * (output != 0) / (1 - RATE)) @ operands[2]
+    same(*(torch.autograd.grad(each, operands, tangent) for each in (output, want)), **LOOSE)
+
+
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_a_checkpoint_around_compiled_code_repeats_its_masks(on, reentrant):
     """The reentrant kind first runs without gradients, and so through another graph."""
