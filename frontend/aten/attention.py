@@ -176,11 +176,12 @@ def attention_backward(
 ) -> Sequence[Value]:
     shared = _scored(b, query, key, value, bias, last_visible, scale, p, seed)
     rows, wide, gain = query.shape[:-1], query.dtype.widened, survivors_gain(p)
+    grad, output = (b.broadcast(x, (*rows, shared["value"].shape[-1])) for x in (grad, output))
     # Dropout's gain is taken out of `output` here, and put into every gradient at the end.
     expected = b.scaled(b.sum(b.mul(b.widen(grad), b.widen(output)), [len(rows)]), 1 - p)
     shared |= {
         "grad": grad,
-        "peak": peak or b.full(0, wide, rows),
+        "peak": b.broadcast(peak, rows) if peak else b.full(0, wide, rows),
         "log_mass": b.cast(b.reshape(b.slice(log_mass, len(rows) - 1, 0, rows[-1]), rows), wide),
         "expected": b.reshape(expected, rows),
     }

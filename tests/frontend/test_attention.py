@@ -70,6 +70,19 @@ def test_empty_heads_are_scored_by_the_bias_alone():
     same(with_gradients(run, *inputs), with_gradients(F.scaled_dot_product_attention, *inputs), **LOOSE)
 
 
+@pytest.mark.parametrize(
+    "attend", [F.scaled_dot_product_attention, lambda *qkv: flash(*qkv, None, False)], ids=["sdpa", "flash"]
+)
+def test_a_gradient_may_spell_the_results_sizes_in_another_way(attend):
+    def halves(attend):
+        return lambda *qkv: attend(*qkv).reshape(-1, 2)[:, :-1]
+
+    run, inputs = compiled(halves(attend), fullgraph=True, dynamic=True), operands()
+    same(
+        with_gradients(run, *inputs), with_gradients(halves(F.scaled_dot_product_attention), *inputs), **LOOSE
+    )
+
+
 def test_gradient_reaches_a_bias():
     inputs = *operands(), torch.randn(1, 2, 5, 7)
     run = compiled(lambda q, k, v, bias: efficient(q, k, v, bias.expand(2, 2, 5, 7), False), fullgraph=True)
