@@ -54,6 +54,9 @@ class VectorAccesses(TileEmitter, ABC):
         super().__init__(kernel, code, Indices(code), arithmetic)
         self.zeros, self.waste = _zeros(code.module), code.stack(I64)
         """Where single elements are read from, and written to, if their mask leaves them out."""
+        zero = code.asm(ir.FunctionType(I32, [I32]), "", "=r,0", [I32(0)], side_effect=False)
+        self.never = code.icmp_unsigned("!=", zero, I32(0))
+        """False, in a way that LLVM cannot see."""
         for lanes in sorted({lane_count(layout) for layout in self.layouts.values()} - {1}):
             self.indices.bind(_lane_number(lanes), ir.VectorType(I64, lanes)(list(range(lanes))))
 
@@ -207,7 +210,16 @@ class VectorAccesses(TileEmitter, ABC):
         many, lanes = isinstance(place.pointer.type, ir.VectorType), x.type.count
         name = f"llvm.masked.{_AT_MANY[verb] if many else verb}.v{lanes}{x.type.element.intrinsic_name}"
         name += f".v{lanes}p0" if many else ".p0"
-        where = place.pointer, I32(op.buffer.dtype.bytes), self.code.splat(place.taken, lanes)
+        where = place.pointer, I32(op.buffer.dtype.bytes), self._veiled(self.code.splat(place.taken, lanes))
         if verb == "load":
             return self.code.external(name, x.type, *where, x)
         return self.code.external(name, VOID, x, *where)
+
+    def _veiled(self, mask: Register) -> Register:
+        """LLVM 22 on x86 loads a whole register whose mask first proves false in instruction selection.
+
+        So a mask is either a constant by then, or has no lane that is known to be false.
+        """
+        code, lanes = self.code, mask.type.count
+        is_constant = code.external(f"llvm.is.constant.v{lanes}i1", I1, mask)
+        return code.select(is_constant, mask, code.or_(mask, code.splat(self.never, lanes)))

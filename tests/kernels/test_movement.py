@@ -117,3 +117,14 @@ def test_a_long_scan_is_shared_out(target):
     x, y = torch.randint(-8, 9, (2, 4500)) / 4, torch.randn(150, 3)
     x[1, 3000], y[70, 0] = torch.inf, torch.nan
     assert moved(scans, x, y, target=target, dynamic=True).text["graph"].count("graph.scan") == 4
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_a_register_that_lies_wholly_in_the_padding_reads_zeros(dtype):
+    def windows(x, weight):
+        padded = (F.pad(x, (0, 5, 1, 1))[..., ::step] * 2 for step in (1, 2, 3, 4))
+        return F.conv2d(x, weight, stride=3, padding=2, dilation=2), *padded
+
+    weight = torch.ones(3, 5, 5, 1, dtype=dtype)
+    for width in (3, 16):
+        moved(windows, torch.randint(1, 9, (3, 5, 16, width)).to(dtype), weight)
