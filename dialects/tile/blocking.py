@@ -11,7 +11,7 @@ from stepwell.dialects.core.masks import Bound
 from stepwell.dialects.core.rewriter import remove_dead_code
 from stepwell.dialects.core.types import Tensor, Tile
 from stepwell.dialects.scalar.ops import Bind, constant_of
-from stepwell.dialects.tile.ops import Dot, For, Kernel, Load, Scratch, Store, width
+from stepwell.dialects.tile.ops import Dot, For, Kernel, Let, Load, Scratch, Store, width
 
 FEWEST_STEPS_IN_A_PART = 8
 """With fewer, moving the sums to scratch and back costs more than adding to them."""
@@ -48,6 +48,8 @@ def block_depth(kernel: Kernel) -> None:
     is_ragged = any(symbols_of(loop.counter.size) & set(counters) for loop in parts)
     if others or constant_of(start) != 0 or ingredients is None or is_ragged:
         return
+    if any(isinstance(op, Let) for loop in places for op in loop.body):
+        return  # The parts would move out of its scope.
     if not (found := new_scratch(kernel, start, counters)):
         return
     (scratch, offset), b, values = found, Builder.ahead_of(places[0]), dict[Value, Value]()

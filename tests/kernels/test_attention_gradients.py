@@ -94,3 +94,12 @@ def test_plain_dropout_saves_only_its_seed(target):
     assert torch.equal(x.grad, y)
     assert set(y.unique().tolist()) == {0, 2, 4, 6}
     assert [t.numel() for t in saved] == [2]
+
+
+def test_causal_heads_of_one_element_with_symbolic_sizes():
+    def attend(query, key, value):
+        return F.scaled_dot_product_attention(query, key, value, is_causal=True)
+
+    inputs = [torch.randn(8, length, 1) for length in (33, 7, 7)]
+    compiled, _ = compile_recording(attend, "cpu", dynamic=True)
+    torch.testing.assert_close(gradients(compiled, *inputs), gradients(attend, *inputs), rtol=1e-4, atol=1e-4)
