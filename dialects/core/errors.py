@@ -13,6 +13,10 @@ class IRError(StepwellError):
         self.culprit = culprit
         """The op that is wrong, if one is."""
 
+    def __reduce__(self) -> tuple[object, ...]:
+        """A worker sends its error back, and an op cannot travel."""
+        return type(self), self.args, vars(self) | {"culprit": None}
+
 
 MALFORMED = (
     ArithmeticError,

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import time
 from functools import partial
+from pathlib import Path
 
 import psutil
 import pytest
@@ -15,6 +16,9 @@ from support.backends import compiled
 from stepwell import StepwellError
 from stepwell.backends import workers
 from stepwell.backends.cache import Section
+from stepwell.dialects.core.errors import IRError
+from stepwell.dialects.core.parser import parse_module
+from stepwell.dialects.tile.ops import For
 
 
 @pytest.fixture(autouse=True)
@@ -53,6 +57,16 @@ def test_a_worker_that_dies_is_replaced(tmp_path):
         return "second try"
 
     assert results_of(partial(abs, -1), die_once) == [1, "second try"]
+
+
+def test_a_fault_in_the_ir_comes_back_from_a_worker_as_itself():
+    text = (Path(__file__).parents[1] / "passes/cpu_prefetching.sw").read_text()
+
+    def fail():
+        parse_module(text).find(For)[0].require(False, "is broken")
+
+    with pytest.raises(IRError, match="is broken"):
+        results_of(fail, partial(abs, -1))
 
 
 def test_a_job_that_always_kills_its_worker_is_an_error():
