@@ -65,22 +65,23 @@ class VectorAccesses(TileEmitter, ABC):
         return _lane_number(lanes) if lanes > 1 else 0
 
     def load(self, op: tile.Load) -> Sequence[Register]:
-        dtype, row = op.buffer.dtype, self._masked_row(op)
+        dtype = op.buffer.dtype
 
         def load_all(careful: bool) -> list[Register]:
             loaded: dict[tuple[int, ...], Register] = {}
             for points, rows in self._squares(op, careful):
                 columns = self.code.transposed([self._read(op, row, len(rows)) for row in rows])
                 loaded |= {tuple(point.values()): x for point, x in zip(points, columns, strict=False)}
-            found = [
-                loaded.get(tuple(point.values()))
-                or (self._load_from_row(op, point, row) if row else self._load_one(op, point, careful))
+            return [
+                loaded.get(tuple(point.values())) or self._load_one(op, point, careful)
                 for point in self.points(op.axes)
             ]
-            return [self.arithmetic.cast(x, DType.U8, dtype) for x in found] if dtype is DType.BOOL else found
 
-        bounds = () if row else op.bounds
-        return self.unless_inside(bounds, lambda: load_all(False), lambda: load_all(bool(bounds)))
+        if row := self._masked_row(op):
+            found = [self._load_from_row(op, point, row) for point in self.points(op.axes)]
+        else:
+            found = self.unless_inside(op.bounds, lambda: load_all(False), lambda: load_all(bool(op.bounds)))
+        return [self.arithmetic.cast(x, DType.U8, dtype) for x in found] if dtype is DType.BOOL else found
 
     def store(self, op: tile.Store) -> None:
         code, dtype = self.code, op.buffer.dtype

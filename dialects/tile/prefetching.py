@@ -12,10 +12,10 @@ from stepwell.dialects.core.index import (
     Symbol,
     ceil_div,
     fresh_symbol,
+    linear_offset,
     product,
     stride_along,
     substitute,
-    total,
 )
 from stepwell.dialects.core.ir import Block, Builder
 from stepwell.dialects.core.types import row_major_strides, unflatten
@@ -44,8 +44,8 @@ def _prefetch(kernel: Kernel, load: Load, packing: For, using: For) -> None:
     counters = [loop.counter for loop in loops]
     turns = product(counter.size for counter in counters)
     share = fresh_symbol("line", ceil_div(math.prod(counts), turns), kernel.names)
-    strides = row_major_strides([counter.size for counter in (*counters, share)])
-    number = total(counter * stride for counter, stride in zip((*counters, share), strides, strict=True))
+    counters.append(share)
+    number = linear_offset(counters, row_major_strides([counter.size for counter in counters]))
     places = unflatten(number % math.prod(counts), counts)
     within = {symbol: place * lines[symbol][1] for symbol, place in zip(lines, places, strict=True)}
     loop = Builder(loops[-1].body, loops[-1].body.first).insert(For(share, Block()))

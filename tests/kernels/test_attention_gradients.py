@@ -97,9 +97,6 @@ def test_plain_dropout_saves_only_its_seed(target):
 
 
 def test_causal_heads_of_one_element_with_symbolic_sizes():
-    def attend(query, key, value):
-        return F.scaled_dot_product_attention(query, key, value, is_causal=True)
-
-    inputs = [torch.randn(8, length, 1) for length in (33, 7, 7)]
-    compiled, _ = compile_recording(attend, "cpu", dynamic=True)
-    torch.testing.assert_close(gradients(compiled, *inputs), gradients(attend, *inputs), rtol=1e-4, atol=1e-4)
+    inputs = [torch.randn(8, length, 1) for length in (33, 7, 7, 33)]
+    compiled, _ = compile_recording(causal, "cpu", dynamic=True)
+    torch.testing.assert_close(gradients(compiled, *inputs), gradients(causal, *inputs), rtol=1e-4, atol=1e-4)
