@@ -24,6 +24,8 @@ _MISPREDICTED_STRIDES = {
 }
 """Each with a value that is valid in all of its operands."""
 
+_ATTENTION_ON_CPU = aten._scaled_dot_product_flash_attention_for_cpu.default
+
 _correcting = ContextVar("correcting", default=False)
 
 
@@ -54,6 +56,14 @@ def _miniature(x: Any, value: int) -> Any:
     return torch.full([sum(small) + 1], value, dtype=x.dtype, device=x.device).as_strided(shape, small)
 
 
+def _uncorrected(operator: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    token = _correcting.set(True)
+    try:
+        return operator(*args, **kwargs)
+    finally:
+        _correcting.reset(token)
+
+
 def _with_eagers_strides(operator: Any, stock: Callable[..., Any] | None, *args: Any, **kwargs: Any) -> Any:
     """Eager runs the operator on miniatures, and so shows how it lays out the result."""
     operands = [x for x in leaves(args) if isinstance(x, Tensor)]
@@ -61,11 +71,7 @@ def _with_eagers_strides(operator: Any, stock: Callable[..., Any] | None, *args:
     has_mask = operator is aten.index.Tensor and any(x.element_size() == 1 for x in operands[1:])
     if is_plain or has_mask or _correcting.get():
         return stock(*args, **kwargs) if stock else NotImplemented
-    token = _correcting.set(True)
-    try:
-        traced = (stock or operator)(*args, **kwargs)
-    finally:
-        _correcting.reset(token)
+    traced = _uncorrected(stock or operator, *args, **kwargs)
     result, *others = leaves(traced)
     if 0 in map(usual, result.shape):
         return traced
@@ -87,6 +93,18 @@ def _unique_consecutive(*args: Any, **kwargs: Any) -> Any:
     return aten.unique_consecutive.default(x, *flags, dim + x.dim())
 
 
+def _attention_on_cpu(query: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """Eager's result has all of a dense query's strides. Those that span nothing order later results."""
+    if _correcting.get() or 1 not in map(usual, query.shape):
+        return NotImplemented
+    output, *others = _uncorrected(_ATTENTION_ON_CPU, query, *args, **kwargs)
+    strides = zip(query.shape, query.stride(), output.stride(), strict=True)
+    if {usual(size) for size, given, traced in strides if usual(given) != usual(traced)} == {1}:
+        output = aten.copy(output.new_empty_strided(output.shape, query.stride()), output)
+    return output, *others
+
+
 def corrected(table: Decompositions) -> Decompositions:
     restrided = {op: partial(_with_eagers_strides, op, table.get(op)) for op in _MISPREDICTED_STRIDES}
-    return table | restrided | {aten.unique_consecutive.default: _unique_consecutive}
+    others = {aten.unique_consecutive.default: _unique_consecutive, _ATTENTION_ON_CPU: _attention_on_cpu}
+    return table | restrided | others

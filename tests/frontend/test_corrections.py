@@ -23,6 +23,17 @@ def test_a_transposed_index_gives_a_transposed_result(on, dynamic):
     check_gradients(compiled, pick, make, dynamic)
 
 
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_stride_that_spans_nothing_still_orders_what_follows_attention(dynamic):
+    def pick(q, k, i):
+        return F.scaled_dot_product_attention(q, k, k)[i]
+
+    def make():
+        return torch.randn(2, 3, 8, 1).mT, torch.randn(2, 3, 5, 8), torch.randint(2, (4, 6)).t()
+
+    check(compiled, pick, make, dynamic)
+
+
 def test_channels_last_survives_unpooling_and_shuffling(on):
     def rearrange(x):
         return F.max_unpool2d(*F.max_pool2d(x, 2, return_indices=True), 2), F.channel_shuffle(x, 3)
