@@ -7,6 +7,7 @@ A quarter of the programs have gradients. The exit status is 1 if any program is
 
 import argparse
 import itertools
+import os
 import sys
 import time
 import warnings
@@ -76,6 +77,8 @@ def _parser():
 
 def main():
     given = _parser().parse_args()
+    if given.jobs > 1:
+        os.environ.setdefault("LOKY_MAX_CPU_COUNT", "1")  # The jobs already fill the cores.
     workers, numbers, families, faults = Workers(given.jobs), itertools.count(), list(FAMILIES), {}
 
     def report(prefix=""):
