@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from stepwell.dialects.core.arrays import Array, convert
+from stepwell.dialects.core.arrays import NUMPY, Array, convert
 from stepwell.dialects.core.index import Index
 from stepwell.dialects.core.ir import Value, op
 from stepwell.dialects.core.types import DType, Tensor
@@ -256,7 +256,7 @@ class AttentionGradient(Scored):
     """The gradient `of` attention's "query", "key", "value" or "bias", given the `grad` of its result.
 
     The weights are computed again, as `exp(score - peak - log_mass)`. `expected` is each row of `grad`
-    times the same row of the result.
+    times the same row of the result. The gradient of a "shift" is that of the bias, summed along each row.
     """
 
     grad: Value = field(kw_only=True)
@@ -267,11 +267,13 @@ class AttentionGradient(Scored):
 
     def infer(self) -> Tensor:
         scores = self.scores_type()
-        self.require(self.of in ("query", "key", "value", "bias"), "is of the query, key, value or bias")
+        shapes = {name: getattr(self, name).shape for name in ("query", "key", "value")}
+        shapes |= {"bias": scores.shape, "shift": scores.shape[:-1]}
+        self.require(self.of in shapes, "is of the query, key, value, bias or shift")
         self.require_type(self.grad, self.query.dtype, (*scores.shape[:-1], self.value.shape[-1]))
         for statistic in (self.peak, self.log_mass, self.expected):
             self.require_type(statistic, scores.dtype, scores.shape[:-1])
-        return scores if self.of == "bias" else scores.with_shape(getattr(self, self.of).shape)
+        return scores.with_shape(shapes[self.of])
 
     def evaluate(self, sizes: Sizes, *operands: Array) -> Any:
         held = self.exact(operands)
@@ -280,9 +282,12 @@ class AttentionGradient(Scored):
         if self.of == "value":
             return self.thinned(weights, held).swapaxes(-1, -2) @ held[self.grad]
         of_weights = self.thinned(held[self.grad] @ held[self.value].swapaxes(-1, -2), held)
-        of_scores = weights * (of_weights - expected)
+        # Rounded as `expected` is, or the two would not cancel where a row sees one key.
+        of_scores = weights * (of_weights.astype(NUMPY[self.expected.dtype]) - expected)
         if self.of == "bias":
             return of_scores
+        if self.of == "shift":
+            return of_scores.sum(-1)
         if self.of == "query":
             return of_scores @ held[self.key] * held[self.scale]
         return of_scores.swapaxes(-1, -2) @ held[self.query] * held[self.scale]

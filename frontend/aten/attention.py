@@ -15,6 +15,11 @@ from stepwell.dialects.graph.builder import with_rank
 from stepwell.frontend.aten.builder import Number, OpBuilder
 from stepwell.frontend.aten.random import survivors, survivors_gain
 from stepwell.frontend.aten.table import lowers
+from stepwell.frontend.corrections import usual
+from stepwell.frontend.memory import example_of
+
+FEW_KEYS = 32
+"""With more, attention in half precision saves a pass over the scores, as torch's fused kernels do."""
 
 
 def _per_query_head(b: OpBuilder, x: Value, query: Value) -> Value:
@@ -185,6 +190,9 @@ def attention_backward(
         "log_mass": b.cast(b.reshape(b.slice(log_mass, len(rows) - 1, 0, rows[-1]), rows), wide),
         "expected": b.reshape(expected, rows),
     }
+    if not query.dtype.is_half or usual(example_of(b.node.args[1]).size(-2)) <= FEW_KEYS:
+        # Shifting a row's scores changes nothing, so the gradient of a shift is what `expected` is off by.
+        shared["expected"] = b.add(shared["expected"], b.emit(AttentionGradient(**shared, of="shift")))
 
     def gradient(operand: str) -> Value:
         if operand == "value" and rows[-1] == 1:

@@ -274,6 +274,8 @@ def _attention_gradient(op: AttentionGradient, nest: NestBuilder) -> Results:
     else:
         of_weights = _similarities(nest, pair, op.grad, op.value)
         terms = nest.map(pair, of_score)
+    if op.of == "shift":
+        return [(row, nest.reduce(Combiner.ADD, row, [j], lambda b: b.read(terms), mask=visible))]
     if op.of == "bias":
         zero_elsewhere = partial(Masked, type=Tile(terms.dtype), mask=visible)
         return [

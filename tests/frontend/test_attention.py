@@ -139,6 +139,18 @@ def test_a_lone_query_with_high_scores_gives_its_whole_gradient_to_one_value(on,
     same(got, want, rtol=1e-6, atol=1e-6)
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
+def test_the_gradients_of_a_few_scores_add_up_to_zero(on, dtype):
+    """The values are far from zero, so the rounding of the result is large beside their differences."""
+    query, key, tangent = (on.randn(2, rows, 16).to(dtype) for rows in (40, 3, 40))
+    value, bias = (on.randn(2, 3, 16) + 100).to(dtype), on.randn(2, 40, 3).to(dtype).requires_grad_()
+    result = compiled(F.scaled_dot_product_attention)(query, key, value, bias)
+    (got,) = torch.autograd.grad(result, bias, tangent)
+    rounding = torch.finfo(dtype).eps * got.abs().sum(-1).float()
+    of_the_sum = torch.finfo(torch.float32).eps * (tangent.float() @ value.float().mT).abs().amax(-1)
+    assert (got.double().sum(-1).abs() <= 2 * (rounding + of_the_sum)).all()
+
+
 def test_grouped_queries(on):
     def attend(q, k, v):
         return F.scaled_dot_product_attention(q, k, v, enable_gqa=True)
