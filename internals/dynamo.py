@@ -95,6 +95,12 @@ def traced_frames() -> list[Any]:
     return dynamo_utils.get_compilation_metrics()
 
 
+def tracing_seconds() -> float:
+    """What Dynamo has spent on compiling in this process, outside its backends."""
+    spent = dynamo_utils.cumulative_time_spent_ns
+    return (spent["entire_frame_compile"] - spent["backend_compile"]) / 1e9
+
+
 @contextmanager
 def keeping_traced_frames() -> Iterator[None]:
     limit = dynamo_utils._compilation_metrics.maxlen or dynamo_utils.DEFAULT_COMPILATION_METRICS_LIMIT

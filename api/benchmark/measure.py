@@ -16,6 +16,7 @@ from stepwell.benchmark.results import EAGER, STEPWELL, Figures
 from stepwell.benchmark.steps import Step, Workload, Wrap
 from stepwell.benchmark.time_limit import time_limit
 from stepwell.counting import CountingCompiler
+from stepwell.internals.dynamo import tracing_seconds
 
 WARM_UP_STEPS = 4
 """Enough for both compilers to record their CUDA graphs and replay them."""
@@ -92,8 +93,10 @@ class Trial:
         dynamic = self.job.choice.dynamic or None
         self.wrap: Wrap = _eager if self.job.family == EAGER else partial(compiler, dynamic=dynamic)
         self.step = workload.make_step(self.wrap)
+        traced_before = tracing_seconds()
         with time_limit(self.job.timeout, "the first call"):
             self.figures.first_call_s = self._seconds(1)
+        self.figures.tracing_s = None if self.job.family == EAGER else tracing_seconds() - traced_before
 
     def warm_up(self) -> None:
         """The peak includes the recording of CUDA graphs, whose replays allocate nothing, and no tuning."""

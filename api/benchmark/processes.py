@@ -152,4 +152,5 @@ def run_wave(
         for runner in runners:
             figures, later = outcomes[runner.job][1], runner.outcome[1]
             figures.warm_first_call_s, figures.failure = later.first_call_s, later.failure
+            figures.warm_tracing_s = later.tracing_s
     return outcomes

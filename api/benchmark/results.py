@@ -21,6 +21,9 @@ class Figures:
     tokens_per_second: float | None = None
     first_call_s: float | None = None
     warm_first_call_s: float | None = None
+    tracing_s: float | None = None
+    """The part of the first call that Dynamo took, without the compiler."""
+    warm_tracing_s: float | None = None
     kernels: int | None = None
     peak_bytes: int | None = None
     grown_bytes: int | None = None

@@ -52,6 +52,7 @@ def _rows(name: str, measurement: Measurement) -> Iterator[dict[str, str]]:
             "tokens\na second": _number(figures.tokens_per_second, "{:.0f}"),
             "first\ncall, s": _number(figures.first_call_s, "{:.1f}"),
             "warm,\ns": _number(figures.warm_first_call_s, "{:.1f}"),
+            "Dynamo's part\nof warm, s": _number(figures.warm_tracing_s, "{:.1f}"),
             "Stepwell's\nspeed-up": _number(figures.step_ms, "{:.2f}x", ours)
             if ours and figures.step_ms != ours
             else "",

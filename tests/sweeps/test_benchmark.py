@@ -33,6 +33,7 @@ def test_processes_compile_together_and_one_that_dies_costs_only_its_own_figures
     assert ran.returncode == 1 and "its process died" in ran.stdout, ran.stderr
     figures = json.loads((tmp_path / "run.json").read_text())["workloads"]["models.py:layer"]["compilers"]
     assert figures["stepwell"]["accurate"] and figures["stepwell"]["warm_first_call_s"] > 0
+    assert 0 < figures["stepwell"]["warm_tracing_s"] < figures["stepwell"]["warm_first_call_s"]
     assert figures["eager"]["step_ms"] > 0 and figures["eager"]["warm_first_call_s"] is None
 
 
