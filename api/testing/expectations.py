@@ -55,6 +55,14 @@ class Expectation:
             results = self.program.observe(self.program.function(torch.float64), arguments)
         return {name: tensor.to(self.device) for name, tensor in results.items()}
 
+    def _is_as_on_the_cpu(self, name: str, got: torch.Tensor) -> bool:
+        """cuDNN may spread a NaN further than eager on the CPU does, and than the exact result has it."""
+        return (
+            self.device != "cpu"
+            and same_special_values(got, self.exact[name])
+            and same_special_values(got.cpu(), self.program.run()[name])
+        )
+
     def differences(self, results: Mapping[str, torch.Tensor]) -> Iterator[str]:
         for name, want in self.eager.items():
             got = results[name]
@@ -65,7 +73,7 @@ class Expectation:
             elif not want.is_floating_point():
                 if wrong := int((got != want).sum()):
                     yield f"{name} differs from eager's in {wrong} of {want.numel()} elements"
-            elif not same_special_values(got, want):
+            elif not same_special_values(got, want) and not self._is_as_on_the_cpu(name, got):
                 blame = ", but where the exact result has them" * same_special_values(got, self.exact[name])
                 yield f"{name} has NaN or inf in other places than eager's{blame}"
             elif (error := distance(got, self.exact[name])) > self.allowed[name]:

@@ -90,6 +90,14 @@ def test_a_nan_that_only_eager_has_is_told_from_ours():
     assert difference.endswith("but where the exact result has them")
 
 
+def test_on_a_gpu_a_nan_that_only_cudnn_gives_is_not_asked_of_us():
+    expectation, results = Expectation(PROGRAM, "cpu"), PROGRAM.run()
+    expectation.device, expectation.eager["v0"][0] = "cuda", math.nan
+    assert not list(expectation.differences(results))
+    results["v0"][1] = math.nan
+    assert "NaN or inf in other places" in next(expectation.differences(results))
+
+
 def test_the_accuracy_rule_allows_twice_eagers_error_and_no_more():
     exact = torch.ones(3, dtype=torch.float64)
     eager = (exact + 1e-3).float()
