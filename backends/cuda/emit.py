@@ -37,6 +37,10 @@ def emit_kernel(kernel: tile.Kernel) -> ir.Module:
     return module
 
 
+PRODUCER_NAP_NS = 200
+"""Before Hopper a wait spins. A producer mostly waits, and spinning would use power that products need."""
+
+
 class _KernelEmitter(ProductEmitter):
     def emit(self, maps: list[gpu.TensorMap]) -> None:
         code, kernel, parameters = self.code, self.kernel, iter(self.code.function.args)
@@ -185,6 +189,9 @@ class _KernelEmitter(ProductEmitter):
             case gpu.Wait(_, _, parity):
                 test = "try_wait" if self.is_hopper else "test_wait"
                 attempt = f"mbarrier.{test}.parity.shared::cta.b64 done, [$0], $1;"
+                roles = (role for role in op.ancestors() if isinstance(role, gpu.Role))
+                if not self.is_hopper and any(role.first_warp for role in roles):
+                    attempt += f" @!done nanosleep.u32 {PRODUCER_NAP_NS};"
                 text = f"{{ .reg .pred done; AGAIN: {attempt} @!done bra AGAIN; }}"
                 ptx.instruction(code, text, address, self.integer(parity))
             case gpu.Arrive(_, _, mask):

@@ -58,24 +58,34 @@ def _free_slots_a_step_later(loop: For, in_flight: int, names: set[str]) -> None
 
 def copy_asynchronously(kernel: Kernel) -> None:
     """Runs that a producer only moves need not stop in its registers, so it can run several slots ahead."""
-    for arrive in kernel.body.find(gpu.Arrive):
-        fence, barriers = arrive.previous, arrive.barriers.defined_by(gpu.MBarriers)
-        if not isinstance(fence, gpu.Fence) or barriers is None:
-            continue
-        writes: list[gpu.Write] = []
-        while isinstance(write := (writes[-1] if writes else fence).previous, gpu.Write):
-            writes.append(write)
-        if not (converted := sum(map(_make_asynchronous, writes))):
-            continue
-        Builder.ahead_of(fence).insert(gpu.ArriveAfterCopies(arrive.barriers, arrive.index))
-        barriers.arrivals += WARP * gpu.warps_running(arrive)
-        if converted == len(writes):
-            barriers.arrivals -= gpu.warps_running(arrive)
-            fence.erase()
-            arrive.erase()
-        for wait in barriers.result.users:
-            if isinstance(wait, gpu.Wait):
-                Builder.after(wait).insert(gpu.Fence())
+    for barriers in kernel.body.find(gpu.MBarriers):
+        users = list(barriers.result.users)
+        # A ring may be filled in several places, each of which has the same writes.
+        added = {_arrive_after_copies(arrive) for arrive in users if isinstance(arrive, gpu.Arrive)}
+        if any(added):
+            (more,) = added
+            barriers.arrivals += more
+            for wait in users:
+                if isinstance(wait, gpu.Wait):
+                    Builder.after(wait).insert(gpu.Fence())
+
+
+def _arrive_after_copies(arrive: gpu.Arrive) -> int:
+    """Converts the writes ahead of `arrive`, and says how many more arrivals there now are."""
+    fence, warps = arrive.previous, gpu.warps_running(arrive)
+    if not isinstance(fence, gpu.Fence):
+        return 0
+    writes: list[gpu.Write] = []
+    while isinstance(write := (writes[-1] if writes else fence).previous, gpu.Write):
+        writes.append(write)
+    if not (converted := sum(map(_make_asynchronous, writes))):
+        return 0
+    Builder.ahead_of(fence).insert(gpu.ArriveAfterCopies(arrive.barriers, arrive.index))
+    if converted < len(writes):
+        return WARP * warps
+    fence.erase()
+    arrive.erase()
+    return (WARP - 1) * warps
 
 
 def _make_asynchronous(write: gpu.Write) -> bool:

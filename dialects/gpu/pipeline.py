@@ -1,14 +1,15 @@
 """Turning copies into shared memory into asynchronous ones.
 
 In a pipeline, producer warps run ahead through the same loops and fill rings of slots, while the consumer
-warps compute. Each slot has a `full` and a `free` barrier. What is left over is copied on the spot.
+warps compute. Each slot has a `full` and a `free` barrier. Consumers that need all the registers fill their
+ring themselves, a few steps ahead. What is left over is copied on the spot.
 """
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from stepwell.dialects.core.index import Index, fresh_symbol, highest
+from stepwell.dialects.core.index import Index, Symbol, fresh_symbol, highest, maximum, minimum, substitute
 from stepwell.dialects.core.ir import Block, Builder, Effect, Op, Value
 from stepwell.dialects.gpu import ops as gpu
 from stepwell.dialects.gpu.allocation import shared_budget
@@ -44,10 +45,10 @@ class _Ring:
         free = gpu.declare(kernel, gpu.MBarriers(slots, readers)).result if readers else None
         return cls(transfers, slots, matrices, full, free, writers)
 
-    def next_turn(self, b: Builder, counters: Builder, names: set[str]) -> tuple[Index, Index, list[Value]]:
+    def next_turn(self, b: Builder, counter: Value, names: set[str]) -> tuple[Index, Index, list[Value]]:
         """The slot that is next, the parity of its phase, and its matrices."""
         turn = fresh_symbol("turn", 2 * self.slots, names)
-        b.insert(gpu.Count(counters.emit(gpu.Counter()), turn))
+        b.insert(gpu.Count(counter, turn))
         slot, parity = turn % self.slots, turn // self.slots
         return slot, parity, [b.emit(gpu.Slot(ring, slot)) if self.free else ring for ring in self.matrices]
 
@@ -62,11 +63,22 @@ class _Ring:
                 b.insert(gpu.TmaLoad(transfer.map, transfer.start, matrix, self.full, slot))
         copies = [(transfer, matrix) for transfer, matrix in pairs if isinstance(transfer, Copy)]
         for copy, matrix in copies:
-            b.insert(gpu.Write(matrix, copy.rows, copy.columns, values[copy.x]))
+            b.insert(gpu.Write(matrix, copy.rows, copy.columns, values.get(copy.x, copy.x)))
         if copies:
             b.insert(gpu.Fence())
         if self.writers:
             b.insert(gpu.Arrive(self.full, slot))
+
+    def fill_next(self, b: Builder, counter: Value, names: set[str], values: dict[Value, Value]) -> None:
+        assert self.free is not None
+        slot, parity, matrices = self.next_turn(b, counter, names)
+        b.insert(gpu.Wait(self.free, slot, 1 - parity))  # every slot starts out free
+        self.fill(b, slot, matrices, values)
+
+
+def _new_counter(kernel: Kernel, role: Block | None = None) -> Value:
+    b = Builder(role, role.first) if role is not None else Builder(kernel.body, gpu.first_op_of_work(kernel))
+    return b.emit(gpu.Counter())
 
 
 def _ingredients(transfer: Transfer, kernel: Kernel) -> set[Op] | None:
@@ -127,6 +139,12 @@ def build_pipeline(kernel: Kernel) -> None:
         min(kernel.schedule.stages, room // sum(slot_bytes(transfer.type) for transfer in cycling)), 1
     )
     consumers = kernel.schedule.warps
+    loop = next(cycling[0].ancestors())
+    is_one_loop = all(isinstance(each, Copy) and each.parent is loop.region for each in ingredients)
+    if kernel.schedule.self_fed and stages > 1 and is_one_loop and isinstance(loop, For):
+        ring = _Ring.declare(kernel, cycling, stages, consumers, consumers)
+        _feed_ahead(kernel, loop, ring, set().union(*ingredients.values()))
+        return
     producers = WARPGROUP if any(isinstance(transfer, Copy) for transfer in ingredients) else 1
     rings = [
         _Ring.declare(kernel, group, max(min(stages, _repeats(group[0])), 1), producers, consumers)
@@ -139,7 +157,7 @@ def build_pipeline(kernel: Kernel) -> None:
         consumer.insert(work)
     producer = _producer(consumer, rings, set().union(*ingredients.values()), names)
     for ring in rings:
-        _consume(ring, Builder(consumer, consumer.first), names)
+        _consume(ring, _new_counter(kernel, consumer), names)
     kernel.body.insert(gpu.Role(producer, consumers, producers))
     kernel.body.insert(gpu.Role(consumer, 0, consumers))
     simplify(kernel)
@@ -159,19 +177,41 @@ def _producer(work: Block, rings: list[_Ring], ingredients: set[Op], names: set[
             elif isinstance(op, Let) or op in ingredients:
                 b.insert(op.clone(values))
             elif isinstance(op, Transfer) and (ring := filled_at.get(op)):
-                assert ring.free is not None
-                slot, parity, matrices = ring.next_turn(b, Builder(top, top.first), names)
-                b.insert(gpu.Wait(ring.free, slot, 1 - parity))  # every slot starts out free
-                ring.fill(b, slot, matrices, values)
+                ring.fill_next(b, Builder(top, top.first).emit(gpu.Counter()), names, values)
 
     copy_loops(work, Builder(top))
     return top
 
 
-def _consume(ring: _Ring, counters: Builder, names: set[str]) -> None:
+def _feed_ahead(kernel: Kernel, loop: For, ring: _Ring, ingredients: set[Op]) -> None:
+    """All slots but one are filled before the loop, and each step ends by filling the one before its own."""
+    names, step, lead, filled = kernel.names, loop.counter, ring.slots - 1, _new_counter(kernel)
+
+    def filling(first: Index, most: int) -> For:
+        """`most` steps from `first` on, as far as the loop has them."""
+        count = fresh_symbol("extra", minimum(maximum(step.size - first, 0), most), names)
+        b, values = Builder(Block()), dict[Value, Value]()
+        ahead = b.insert(Let(fresh_symbol(f"{step}_ahead", step.size, names), first + count)).symbol
+        symbols: dict[Symbol, Index] = {step: ahead}
+        for op in loop.body:
+            if isinstance(op, Let):
+                symbols[op.symbol] = substitute(op.index, symbols)
+            elif op in ingredients:
+                b.insert(op.clone(values, symbols))
+        ring.fill_next(b, filled, names, values)
+        return For(count, b.block)
+
+    assert loop.body.last is not None
+    Builder.ahead_of(loop).insert(filling(0, lead))
+    Builder.ahead_of(loop.body.last).insert(filling(step + lead, 1))
+    _consume(ring, _new_counter(kernel), names)
+    simplify(kernel)
+
+
+def _consume(ring: _Ring, counter: Value, names: set[str]) -> None:
     assert ring.free is not None
     b = Builder.ahead_of(_users_in_block(ring.transfers)[0])
-    slot, parity, matrices = ring.next_turn(b, counters, names)
+    slot, parity, matrices = ring.next_turn(b, counter, names)
     b.insert(gpu.Wait(ring.full, slot, parity))
     Builder.after(_end_of_use(ring.transfers)).insert(gpu.Arrive(ring.free, slot))
     for transfer, matrix in zip(ring.transfers, matrices, strict=True):
@@ -189,12 +229,9 @@ def copy_in_step(kernel: Kernel) -> None:
         else:
             ring = _Ring.declare(kernel, [transfer], slots=1, writers=0, readers=0)
             role = next((op for op in transfer.ancestors() if isinstance(op, gpu.Role)), None)
-            counters = (
-                Builder(role.body, role.body.first)
-                if role
-                else Builder(kernel.body, gpu.first_op_of_work(kernel))
+            slot, parity, (matrix,) = ring.next_turn(
+                b, _new_counter(kernel, role.body if role else None), names
             )
-            slot, parity, (matrix,) = ring.next_turn(b, counters, names)
             ring.fill(b, slot, [matrix], {})
             # Waiting only where the matrix is needed lets several copies be in flight.
             Builder.ahead_of(_users_in_block([transfer])[0]).insert(gpu.Wait(ring.full, slot, parity))

@@ -39,5 +39,8 @@ class Schedule:
     strip: int | None = None
     """GPU: blocks cover the last two axes of the grid in strips, so many tiles of the last one wide."""
 
+    self_fed: bool = False
+    """GPU: whether the warps copy their own operands ahead, and so have the registers of a producer too."""
+
     def extent(self, axis: str) -> int:
         return self.tile.get(axis, 1)

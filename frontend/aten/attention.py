@@ -190,7 +190,8 @@ def attention_backward(
         "log_mass": b.cast(b.reshape(b.slice(log_mass, len(rows) - 1, 0, rows[-1]), rows), wide),
         "expected": b.reshape(expected, rows),
     }
-    if not query.dtype.is_half or usual(example_of(b.node.args[1]).size(-2)) <= FEW_KEYS:
+    traced_key: Any = b.node.args[1]
+    if not query.dtype.is_half or usual(example_of(traced_key).size(-2)) <= FEW_KEYS:
         # Shifting a row's scores changes nothing, so the gradient of a shift is what `expected` is off by.
         shared["expected"] = b.add(shared["expected"], b.emit(AttentionGradient(**shared, of="shift")))
 

@@ -13,7 +13,7 @@ from stepwell.dialects.core.index import Symbol, is_multiple, round_up
 from stepwell.dialects.gpu.machine import GPUS, WARPGROUP, WGMMA_ROWS, Gpu
 from stepwell.dialects.loop.analysis import is_triangular
 from stepwell.dialects.loop.costs import LARGEST_HANDED_OVER, ProductSize
-from stepwell.dialects.loop.ops import Store
+from stepwell.dialects.loop.ops import Access, Load, Store
 from stepwell.dialects.loop.schedule import Schedule
 from stepwell.lowering.schedules.shape import KernelShape, Product, Tiles, by_name, is_chain, names
 from stepwell.lowering.schedules.streaming import streaming
@@ -21,6 +21,8 @@ from stepwell.lowering.schedules.streaming import streaming
 CACHED_BYTES = 32 << 20
 """What stays in the L2 cache, in whatever order blocks read it."""
 LONG_DEPTH, NARROWEST_STRIP = 2048, 4
+REFILL_DEPTH = 96
+"""Warps that feed themselves start each tile with empty slots, which costs about as much as this depth."""
 PRECISE_DEPTH = 128
 """The tensor cores cut sums off towards zero. Over this depth, that errs less than rounding a long sum."""
 
@@ -48,9 +50,9 @@ def _fit_together(shape: KernelShape, rows: Symbol, products: list[Product]) -> 
     )
 
 
-def _suits_tma(store: Store) -> bool:
-    strides = store.buffer.tensor.strides or ()
-    return store.x.dtype.is_half and all(stride == 1 or is_multiple(stride, 8) for stride in strides)
+def _has_aligned_rows(access: Access) -> bool:
+    strides = access.buffer.tensor.strides or ()
+    return access.buffer.dtype.is_half and all(stride == 1 or is_multiple(stride, 8) for stride in strides)
 
 
 def _wide_rows(size: int) -> int:
@@ -72,6 +74,13 @@ class _Products:
         stages, shape = [product.contraction.stage for product in self.products], self.shape
         is_large = shape.volume(stages[0].declared) >= 1 << 24 and shape.size[self.products[0].depth] >= 32
         return is_large and not is_chain(self.products) and all(stage.tf32 for stage in stages)
+
+    @property
+    def only_copies(self) -> bool:
+        """Whether one loop brings in all factors as they are stored, so that no warp need wait for them."""
+        depths = {axis for product in self.products for axis in product.contraction.stage.reduce}
+        loads = [f.value.defined_by(Load) for product in self.products for f in product.contraction.factors]
+        return len(depths) == 1 and all(load and _has_aligned_rows(load) for load in loads)
 
     def schedule(self, tiles: Tiles, **more: Any) -> Schedule:
         """Neighbouring blocks walk along the shorter side, so the longer operand is read from memory once."""
@@ -154,7 +163,7 @@ class _Products:
             count,
             first.contraction.stage.precise,
             epilogue=sum(len(list(stage.body)) for stage in shape.stages if not stage.reduce),
-            stored_bytes=sum(store.x.dtype.bytes for store in stores if not _suits_tma(store)),
+            stored_bytes=sum(store.x.dtype.bytes for store in stores if not _has_aligned_rows(store)),
         )
         can_hand_over = not size.precise and all(store.x.dtype.is_half for store in stores)
         options = itertools.product(
@@ -206,11 +215,18 @@ class _Products:
         ]
         sides += [(64, 48), (64, 32), (32, 64), (32, 32), (64, 16)]
 
+        depth = shape.volume(first.contraction.stage.reduce)
+
+        def is_self_fed(height: int, width: int) -> bool:
+            return height * width * count == 256 * 128 and self.only_copies
+
         def cycles(side: tuple[int, int]) -> float:
             height, width = side
             blocks = shape.tile_count(shape.free, {self.rows: height, first.columns: width})
-            # A larger accumulator leaves too few registers to load operands ahead.
+            # Beside producers, a larger accumulator leaves too few registers to load operands ahead.
             crowding = 1.3 if height * width * count > 128 * 128 else 1
+            if is_self_fed(height, width):
+                crowding = 1 + REFILL_DEPTH / depth
             each = crowding * (height * width + 48 * (height + width) + 1024)
             return math.ceil(blocks / self.gpu.multiprocessors) * each
 
@@ -226,13 +242,14 @@ class _Products:
             is_large = height * width * count >= 128 * 96 and height >= 128
             teams = (8, 4)[: 1 + (height * width * count <= 128 * 160)] if is_large else (4,)
             # Fewer warps read less of shared memory, and more are quicker over the epilogue.
-            for warps in sorted(teams, reverse=shape.volume(first.contraction.stage.reduce) < LONG_DEPTH):
+            for warps in sorted(teams, reverse=depth < LONG_DEPTH):
                 yield self.schedule(
                     depths | {self.rows: height, first.columns: width},
                     warps=warps,
                     tf32=self.uses_tf32,
                     stages=6,
                     resident_blocks=self.gpu.multiprocessors,
+                    self_fed=is_self_fed(height, width),
                 )
 
     def on_cuda_cores(self) -> Iterator[Schedule]:

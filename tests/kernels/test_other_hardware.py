@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from support.hopper import halves
-from support.lowered import Record, run_and_check
+from support.lowered import Record, assert_as_accurate_as_eager, compile_recording, device_of, run_and_check
 
 import stepwell
 from stepwell.backends.compiler import lower_module
@@ -78,6 +78,40 @@ def test_every_kind_of_kernel_assembles_and_fits(capability, general_graph, prod
         code += record.code["ptx"]
     assert all(toolchain.assemble(ptx, capability).startswith(b"\x7fELF") for ptx in code)
     assert sum(all(word in ptx for word in ("cp.async", "ldmatrix", "mma.sync")) for ptx in code) >= 5
+
+
+def gated(x, w, v):
+    return F.silu(F.linear(x, w)) * F.linear(x, v)
+
+
+@pytest.mark.parametrize("capability", SHARED_MEMORY, ids=str)
+def test_a_large_deep_product_has_no_producers_and_fits(capability):
+    gpu = replace(GPUS["sm_80"], shared_bytes=SHARED_MEMORY[capability] * 1024, multiprocessors=128)
+    text = graphs_of(F.linear, *(torch.empty(4096, 4096, dtype=torch.half) for _ in range(2)))
+    (kernel,), record = lowered(text, Settings("sm_80", gpu=gpu))
+    assert kernel.schedule.self_fed and shared_bytes(kernel) <= gpu.shared_bytes
+    assert "gpu.role" not in record.text["gpu"] and "gpu.copy_async" in record.text["gpu"]
+    assert toolchain.assemble(*record.code["ptx"], capability).startswith(b"\x7fELF")
+
+
+@pytest.mark.parametrize("target", ["emulator_sm_80", *["sm_80"] * torch.cuda.is_available()])
+@pytest.mark.parametrize(("function", "weights"), [(F.linear, 1), (gated, 2)], ids=["linear", "gated"])
+def test_warps_that_feed_themselves_are_right_at_any_depth(target, function, weights, monkeypatch):
+    """Two blocks take several tiles each, and the shallowest product has fewer steps than slots."""
+    candidates = choose.gpu_candidates
+
+    def self_fed(*arguments):
+        usual = next(each for each in candidates(*arguments) if each.warps == 8)
+        return iter([replace(usual, self_fed=True, resident_blocks=2)])
+
+    def operands(depth):
+        return [x.to(device_of(target)) for x in halves((600, depth), *[(264, depth)] * weights)]
+
+    monkeypatch.setattr(choose, "gpu_candidates", self_fed)
+    compiled, record = compile_recording(function, target, dynamic=True)
+    for depth in (328, 40, 8, 1000):
+        assert_as_accurate_as_eager(compiled(*operands(depth)), function, operands(depth))
+    assert "_ahead" in record.text["gpu"] and "gpu.role" not in record.text["gpu"]
 
 
 @pytest.mark.parametrize(
