@@ -21,6 +21,8 @@ from stepwell.internals.dynamo import tracing_seconds
 WARM_UP_STEPS = 4
 """Enough for both compilers to record their CUDA graphs and replay them."""
 
+FIRST_CALL = "the first call"
+
 _INDUCTOR_OPTIONS: dict[str, dict[str, Any]] = {
     "coordinate-descent": {"triton.cudagraphs": True, "coordinate_descent_tuning": True},
     "early-launch": {"triton.cudagraphs": True, "triton.enable_pdl": True},
@@ -94,7 +96,7 @@ class Trial:
         self.wrap: Wrap = _eager if self.job.family == EAGER else partial(compiler, dynamic=dynamic)
         self.step = workload.make_step(self.wrap)
         traced_before = tracing_seconds()
-        with time_limit(self.job.timeout, "the first call"):
+        with time_limit(self.job.timeout, FIRST_CALL, ends_process=self.has_own_process):
             self.figures.first_call_s = self._seconds(1)
         self.figures.tracing_s = None if self.job.family == EAGER else tracing_seconds() - traced_before
 

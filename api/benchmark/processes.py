@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import tempfile
+import time
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ProcessPoolExecutor, ThreadPoolExecutor
@@ -14,8 +15,9 @@ from unittest.mock import patch
 
 import joblib
 
-from stepwell.benchmark.measure import Job, Trial
+from stepwell.benchmark.measure import FIRST_CALL, Job, Trial
 from stepwell.benchmark.results import EAGER, Figures
+from stepwell.benchmark.time_limit import overdue
 from stepwell.dialects.core.errors import StepwellError
 
 CACHE_VARIABLES = ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "STEPWELL_CACHE_DIR")
@@ -54,6 +56,7 @@ class _Runner:
         self.job, self.environment, self.process = job, environment, process
         self.outcome: Outcome = "", Figures()
         self.pending: Future[Outcome] | None = None
+        self.started = time.monotonic()
 
     def start(self, *stages: Callable[[Trial], None]) -> None:
         with patch.dict(os.environ, self.environment):  # A process starts with its first stage.
@@ -68,7 +71,12 @@ class _Runner:
         try:
             self.outcome = self.pending.result() if self.pending else self.outcome
         except BrokenProcessPool:
-            self.outcome = self.outcome[0], replace(self.outcome[1], failure=_DIED)
+            limit, (description, figures) = self.job.timeout, self.outcome
+            is_overdue = figures.first_call_s is None and 0 < limit <= time.monotonic() - self.started
+            self.outcome = (
+                description,
+                replace(figures, failure=overdue(limit, FIRST_CALL) if is_overdue else _DIED),
+            )
         self.pending = None
 
     def finish(self) -> None:
@@ -94,13 +102,16 @@ def _runners(environments: dict[Job, dict[str, str]], in_processes: bool) -> Ite
 def _together(runners: Sequence[_Runner], *stages: Callable[[Trial], None]) -> None:
     for runner in runners:
         runner.start(*stages)
-    for runner in runners:
-        runner.wait()
+    _in_threads(_Runner.wait, runners)
+
+
+def _in_threads(action: Callable[[_Runner], None], runners: Sequence[_Runner]) -> None:
+    with ThreadPoolExecutor(len(runners) + 1) as threads:
+        list(threads.map(action, runners))
 
 
 def _finish(runners: Sequence[_Runner]) -> None:
-    with ThreadPoolExecutor(len(runners) + 1) as threads:  # Each takes seconds to exit.
-        threads.map(_Runner.finish, runners)
+    _in_threads(_Runner.finish, runners)  # Each takes seconds to exit.
 
 
 def _check(runners: Sequence[_Runner]) -> None:
@@ -133,7 +144,7 @@ def run_wave(
         with _runners(environments, in_processes) as runners:
             announce("first calls")
             _together(runners, Trial.first_call, Trial.warm_up)
-            # The workers of a compiler that ran out of time may still be busy.
+            # The workers of a compiler that failed may still be busy.
             _finish([runner for runner in runners if runner.outcome[1].failure])
             for choice in dict.fromkeys(job.choice for job in jobs):
                 announce(f"timing {choice.text}")

@@ -16,17 +16,22 @@ def _expire(*_: object) -> NoReturn:
     raise _Expired
 
 
+def overdue(seconds: int, doing: str) -> str:
+    return f"{doing} took more than {seconds} s"
+
+
 @contextmanager
-def time_limit(seconds: int, doing: str) -> Iterator[None]:
+def time_limit(seconds: int, doing: str, ends_process: bool = False) -> Iterator[None]:
+    """An exception cannot interrupt a backward pass or a wait for threads, but the end of the process can."""
     if not seconds:
         yield
         return
-    earlier = signal.signal(signal.SIGALRM, _expire)
+    earlier = signal.signal(signal.SIGALRM, signal.SIG_DFL if ends_process else _expire)
     signal.alarm(seconds)
     try:
         yield
     except _Expired:
-        raise StepwellError(f"{doing} took more than {seconds} s") from None
+        raise StepwellError(overdue(seconds, doing)) from None
     finally:
         signal.alarm(0)
         signal.signal(signal.SIGALRM, earlier)

@@ -138,9 +138,9 @@ def test_a_compiler_that_runs_out_of_time_costs_no_other_figures(command, monkey
     assert figures["stepwell"]["accurate"] and figures["eager"]["step_ms"] > 0
 
 
-def limit_the_second_call(calls, seconds, doing):
+def limit_the_second_call(calls, seconds, doing, ends_process):
     """That is Inductor's. The others must not depend on the machine's speed."""
-    return time_limit(seconds * (next(calls) == 1), doing)
+    return time_limit(seconds * (next(calls) == 1), doing, ends_process)
 
 
 def test_a_users_model_is_timed_saved_and_drawn(command, tmp_path):

@@ -13,13 +13,23 @@ from stepwell.benchmark.measure import Job
 from stepwell.benchmark.processes import run_wave
 
 MODELS = """
-import os, torch
+import contextlib, os, time, torch
 
 def layer(device):
     return torch.nn.Linear(8, 8).to(device), torch.randn(4, 8, device=device)
 
 def fatal(device):
     os._exit(9)
+
+class Deaf(torch.nn.Module):
+    @torch.compiler.disable
+    def forward(self, x):
+        while True:
+            with contextlib.suppress(BaseException):
+                time.sleep(1)
+
+def deaf(device):
+    return Deaf(), torch.randn(4, device=device)
 """
 
 
@@ -35,6 +45,14 @@ def test_processes_compile_together_and_one_that_dies_costs_only_its_own_figures
     assert figures["stepwell"]["accurate"] and figures["stepwell"]["warm_first_call_s"] > 0
     assert 0 < figures["stepwell"]["warm_tracing_s"] < figures["stepwell"]["warm_first_call_s"]
     assert figures["eager"]["step_ms"] > 0 and figures["eager"]["warm_first_call_s"] is None
+
+
+def test_a_first_call_that_no_exception_stops_ends_at_the_time_limit(tmp_path):
+    (tmp_path / "models.py").write_text(MODELS)
+    arguments = "models.py:deaf --jobs 1 --timeout 2 --without eager --without inductor"
+    command = [sys.executable, "-m", "stepwell", "bench", *arguments.split()]
+    ran = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=200)
+    assert ran.returncode == 1 and "the first call took more than 2 s" in ran.stdout, ran.stderr
 
 
 @on_each_device
