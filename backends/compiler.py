@@ -14,7 +14,7 @@ from stepwell.backends.cpu import runtime as cpu
 from stepwell.backends.cuda.runtime import CudaSegment
 from stepwell.backends.cuda.toolchain import require_numba_cuda
 from stepwell.backends.dump import with_dump
-from stepwell.backends.kernels import Capability, compile_kernels, emit
+from stepwell.backends.kernels import Capability, compile_kernels, emit, fill_cache_ahead
 from stepwell.backends.llvm.lines import line_tables
 from stepwell.backends.program import load_program
 from stepwell.backends.segment import Run, Segment
@@ -46,7 +46,7 @@ def _entry(module: Module) -> Entry:
     return entries[0]
 
 
-def _pipeline(module: Module, settings: Settings, observer: Observer | None) -> Pipeline:
+def _for_the_device(settings: Settings) -> Settings:
     if settings.gpu is None and settings.target in GPUS and torch.device(settings.device).type == "cuda":
         device: Any = torch.cuda.get_device_properties(settings.device)
         figures = {
@@ -54,7 +54,11 @@ def _pipeline(module: Module, settings: Settings, observer: Observer | None) -> 
             "shared_bytes": device.shared_memory_per_block_optin,
         }
         settings = replace(settings, gpu=replace(GPUS[settings.target], **figures))
-    return Pipeline(settings, with_dump(observer, getattr(module.last, "label", "empty")))
+    return settings
+
+
+def _pipeline(module: Module, settings: Settings, observer: Observer | None) -> Pipeline:
+    return Pipeline(_for_the_device(settings), with_dump(observer, getattr(module.last, "label", "empty")))
 
 
 def interpret_module(module: Module) -> Executable:
@@ -106,6 +110,11 @@ def compile_module(
     if pipeline.observer:
         _lower_kernels(module, pipeline)
     return load_module(module, binaries, device, intercept)
+
+
+def compile_ahead(module: Module, settings: Settings) -> None:
+    """So that a later `compile_module` finds its kernels in the cache."""
+    fill_cache_ahead(module, _for_the_device(settings), capability_of(torch.device(settings.device)))
 
 
 def capability_of(device: torch.device) -> Capability:

@@ -116,6 +116,24 @@ def cached_kernels(keys: Mapping[str, str]) -> dict[str, Binary]:
     return {label: Binary.deserialised(entry) for label, key in keys.items() if (entry := KERNELS.read(key))}
 
 
+def _compile_graph(text: str, settings: Settings, capability: Capability) -> list[tuple[str, Binary]]:
+    module = parse_module(text)
+    Pipeline(settings).to_loops(module)
+    return [(each, _compile(each, settings, capability)) for each in _sources(module, settings).values()]
+
+
+def fill_cache_ahead(module: Module, settings: Settings, capability: Capability) -> None:
+    """Has a worker lower a graph and compile its kernels, and does not wait for it."""
+    rest, text = circumstances(settings, capability), print_ops(module, with_sources=True)
+    folder = KERNELS.folder
+
+    def keep(compiled: list[tuple[str, Binary]]) -> None:
+        for source, binary in compiled if KERNELS.folder == folder else ():
+            KERNELS.write(KERNELS.key_of(source, rest), binary.serialised())
+
+    workers.run_ahead(partial(_compile_graph, text, settings, capability), keep)
+
+
 def compile_kernels(module: Module, settings: Settings, capability: Capability) -> dict[str, Binary]:
     """The binaries of a module's scheduled kernels, by label."""
     sources = _sources(module, settings)
