@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass, field
 
 from stepwell.backends.compiler import Executable, interpret_module
 from stepwell.dialects.core.parser import parse_module
@@ -42,12 +43,27 @@ def interpret_step(module: Module, has_barriers: bool | None = None) -> Executab
     return interpret_module(copy)
 
 
-class StepChecker(Observer):
-    """Hands `check` the name of each step that leaves a text not seen before, and that text's interpreter."""
+@dataclass(frozen=True)
+class Step:
+    """What a step of the compiler left. Steps that leave the same text are equal."""
 
-    def __init__(self, check: Callable[[str, Executable], None]) -> None:
-        self.check = check
-        self.seen: set[str] = set()
+    name: str = field(compare=False)
+    text: str
+    has_barriers: bool = field(compare=False)
+
+    def interpreted(self) -> Executable:
+        with blaming(lambda: self.name):
+            parsed = parse_module(self.text)
+            if str(parsed) != self.text:
+                raise WrongStep(self.name, "its text parses to another program")
+            return interpret_step(parsed, self.has_barriers)
+
+
+class StepWatcher(Observer):
+    """Hands each step to `notice`."""
+
+    def __init__(self, notice: Callable[[Step], None]) -> None:
+        self.notice = notice
         self.running, self.last_step = "graph/import", "import"
         self.has_barriers = False
 
@@ -56,13 +72,6 @@ class StepChecker(Observer):
         return super().around(level, step, module)
 
     def changed(self, level: str, step: str, module: Module) -> None:
-        self.last_step, text = f"{level}/{step}", str(module)
+        self.last_step = f"{level}/{step}"
         self.has_barriers = step == BARRIERS.name or (self.has_barriers and level == "gpu")
-        if text in self.seen:
-            return
-        self.seen.add(text)
-        with blaming(lambda: self.last_step):
-            parsed = parse_module(text)
-            if str(parsed) != text:
-                raise WrongStep(self.last_step, "its text parses to another program")
-            self.check(self.last_step, interpret_step(parsed, self.has_barriers or level != "gpu"))
+        self.notice(Step(self.last_step, str(module), self.has_barriers or level != "gpu"))

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from typing import Any, NamedTuple
 
 from torch import fx
@@ -10,7 +10,7 @@ from torch import fx
 from stepwell.backends.compiler import Executable, compile_module, interpret_module, lower_module
 from stepwell.debugging.cases import Case, Eager, duplicate
 from stepwell.debugging.reference import Reference
-from stepwell.debugging.steps import NATIVE, StepChecker, WrongStep
+from stepwell.debugging.steps import NATIVE, Step, StepWatcher, WrongStep, blaming
 from stepwell.dialects.core.errors import explained
 from stepwell.dialects.core.index import product
 from stepwell.dialects.core.text import Module
@@ -61,7 +61,7 @@ def compiled(
     )
 
 
-class _Checker(StepChecker):
+class _Watcher(StepWatcher):
     """Leaves out the levels at which the program is too large to interpret."""
 
     most_points, is_large = 0, False
@@ -93,13 +93,13 @@ class Trial:
 
     def first_wrong_step(self) -> str:
         """For a case that has a fault."""
-        checker, on_cpu = _Checker(lambda step, executable: None), self._is_for_cpu
-        checker.most_points = MOST_POINTS["cpu" if on_cpu else "gpu"]
+        watcher = _Watcher(lambda step: None)
+        watcher.most_points = MOST_POINTS["cpu" if self._is_for_cpu else "gpu"]
 
         def walk(imported: Imported, settings: Settings) -> Executable:
-            checker.check = partial(self._check, imported)
-            lower_module(imported.module, settings, checker)
-            checker.running = NATIVE
+            watcher.notice = cache(partial(self._check, imported))
+            lower_module(imported.module, settings, watcher)
+            watcher.running = NATIVE
             raise _AllRight
 
         try:
@@ -107,9 +107,9 @@ class Trial:
         except WrongStep as wrong:
             return wrong.step
         except _AllRight:
-            return self._step_that_must_be_skipped() if checker.is_large else NATIVE
+            return self._step_that_must_be_skipped() if watcher.is_large else NATIVE
         except Exception:
-            return checker.running
+            return watcher.running
         raise AssertionError("a case is always built")
 
     @property
@@ -118,11 +118,12 @@ class Trial:
             self.options.target in ("auto", "cpu") and main_device(self.case.graph.graph.nodes).type == "cpu"
         )
 
-    def _check(self, imported: Imported, step: str, executable: Executable) -> None:
-        arguments = [duplicate(x, "cpu") for x in self.case.arguments()]
-        results = self.case.observe(imported.convention.wrap(executable), arguments)
-        if difference := self.reference.first_difference(results):
-            raise WrongStep(step, difference[1])
+    def _check(self, imported: Imported, step: Step) -> None:
+        with blaming(lambda: step.name):
+            arguments = [duplicate(x, "cpu") for x in self.case.arguments()]
+            results = self.case.observe(imported.convention.wrap(step.interpreted()), arguments)
+            if difference := self.reference.first_difference(results):
+                raise WrongStep(step.name, difference[1])
 
     def _step_that_must_be_skipped(self) -> str:
         """The last pass without which all is well. Skipping an earlier one may only take away its chance."""

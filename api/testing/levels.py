@@ -1,13 +1,14 @@
 """Checking a test program against eager after every step of the compiler."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cache
+from itertools import zip_longest
 
 import torch
 
 from stepwell.backends.compiler import Executable, compile_module, interpret_module, lower_module
-from stepwell.debugging.steps import NATIVE, StepChecker, WrongStep, blaming
+from stepwell.debugging.steps import NATIVE, Step, StepWatcher, WrongStep, blaming
 from stepwell.dialects.core.parser import parse_module
 from stepwell.frontend.backend import make_backend
 from stepwell.frontend.options import Options
@@ -42,11 +43,6 @@ class _Subject:
                 Expectation(each, device) for each in (program, *filter(self._serves, variants))
             ]
 
-    def check_instead_of(self, place: int, step: str, executable: Executable) -> None:
-        usual, self.executables[place] = self.executables[place], executable
-        self.check(step)
-        self.executables[place] = usual
-
     def check(self, step: str) -> None:
         for expectation in self.expectations:
             with blaming(lambda: step):
@@ -76,11 +72,29 @@ class _Subject:
         return lambda sizes, inputs: self.executables[place](sizes, inputs)
 
 
-def _check_steps(subject: _Subject, place: int, targets: Sequence[str]) -> None:
-    (text, settings), checker = subject.graphs[place], StepChecker(partial(subject.check_instead_of, place))
+def _steps(text: str, settings: Settings) -> Iterator[Step]:
+    """A crash is raised after the steps before it, since one of those may be its cause."""
+    steps: list[Step] = []
+    watcher = StepWatcher(steps.append)
+    try:
+        with blaming(lambda: f"the step after {watcher.last_step}"):
+            lower_module(parse_module(text), settings, watcher)
+    finally:
+        yield from steps
+
+
+def _check_steps(subject: _Subject, targets: Sequence[str]) -> None:
+    """The graphs take each step together: a backward graph repeats the forward one's roundings."""
+    interpreted, seen = cache(Step.interpreted), set[tuple[Step, ...]]()
     for target in targets:
-        with blaming(lambda: f"the step after {checker.last_step}"):
-            lower_module(parse_module(text), replace(settings, target=target), checker)
+        reached: dict[int, Step] = {}
+        walks = [_steps(text, replace(settings, target=target)) for text, settings in subject.graphs]
+        for steps in zip_longest(*walks):  # A graph without kernels takes fewer.
+            reached |= {place: step for place, step in enumerate(steps) if step}
+            if (together := tuple(reached.values())) not in seen:
+                seen.add(together)
+                subject.executables = list(map(interpreted, together))
+                subject.check(next(filter(None, steps)).name)
 
 
 def check_levels(program: Program, targets: Sequence[str] = ("cpu", "emulator"), device: str = "cpu") -> None:
@@ -89,9 +103,7 @@ def check_levels(program: Program, targets: Sequence[str] = ("cpu", "emulator"),
     The interpreters take CPU tensors, so on a GPU `targets` must be empty.
     """
     subject = _Subject(program, device)
-    for place in range(len(subject.graphs)):
-        _check_steps(subject, place, targets)
-    # Together, as users run them. A backward graph may rely on repeating the forward one's roundings.
+    _check_steps(subject, targets)
     with blaming(lambda: NATIVE):
         subject.executables = [compile_module(parse_module(text), each) for text, each in subject.graphs]
     for _ in range(NATIVE_CALLS):

@@ -247,7 +247,9 @@ class Attention(Scored):
     def evaluate(self, sizes: Sizes, *operands: Array) -> Any:
         held = self.exact(operands)
         weights, log_mass, peak = _softmax(self.scores(held), -1, self.empty_rows_are_zero)
-        statistics = (log_mass, peak) if self.gives_peak else (log_mass + peak,)
+        rounded = peak.astype(NUMPY[self.scale.dtype])
+        lost = np.where(np.isfinite(rounded), peak - rounded, 0)  # A kernel's peak is one of its own scores.
+        statistics = (log_mass + lost, rounded) if self.gives_peak else (log_mass + peak,)
         return self.thinned(weights, held) @ held[self.value], *(x[..., 0] for x in statistics)
 
 

@@ -59,6 +59,14 @@ def test_a_pass_that_spoils_only_a_gradient_is_named(monkeypatch):
     assert raised.value.step == step
 
 
+@pytest.mark.parametrize(("rows", "keys", "width", "scale"), [(5, 7, 16, 300), (9, 3, 40, 1000)])
+def test_large_scores_have_right_gradients_at_every_step(rows, keys, width, scale):
+    """Their weights are computed twice, so both graphs must round them alike."""
+    inputs = tuple(Input((1, 2, n, width), torch.float32, values="fine") for n in (rows, keys, keys))
+    statements = (f"v0 = x0 * {scale}", "v1 = F.scaled_dot_product_attention(v0, x1, x2)")
+    check_levels(Program(inputs, statements, ("v1",), by=(2,)))
+
+
 def test_a_crash_is_placed(monkeypatch):
     break_pass(monkeypatch, CPU_PASSES, lambda module: 1 / 0)
     with pytest.raises(WrongStep, match=r"the step after cpu/[\w-]+: ZeroDivisionError"):
