@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from llvmlite import ir
 
+from stepwell.backends.cpu.arenas import shared_arenas
 from stepwell.backends.cpu.arithmetic import SLEEF_PREFIX
 from stepwell.backends.cpu.emit import FAULTS, OUT_OF_MEMORY
 from stepwell.backends.llvm import machine
@@ -17,7 +18,7 @@ from stepwell.backends.llvm.code import I32, POINTER, Code
 from stepwell.backends.segment import SEGMENT_SYMBOL, FrameReader, Run, Segment
 from stepwell.dialects.core.errors import StepwellError
 from stepwell.dialects.core.origins import describe
-from stepwell.internals.tensors import ALLOCATORS, library_path
+from stepwell.internals.tensors import library_path
 
 _STATUSES = OUT_OF_MEMORY + 1
 """A segment's status also tells which of its launches failed."""
@@ -62,11 +63,13 @@ def load_segment(segment: Segment, kernels: Iterable[bytes]) -> Run:
     library = machine.Library(objects, _imports(objects), [SEGMENT_SYMBOL])
     native = library.function(SEGMENT_SYMBOL, ctypes.c_char_p, ctypes.c_int32)
     pack, has_threads = struct.Struct(f"{segment.frame_words}q").pack, bool(_parallel_region())
+    arenas = shared_arenas()
 
     def run(sizes: tuple[int, ...], tensors: Sequence[Any], keep_alive: object = library) -> None:
-        arena = ALLOCATORS["cpu"](segment.arena_size(sizes), (1,), torch.uint8)
+        arena = arenas.take(segment.arena_size(sizes))
         frame = pack(*sizes, *map(torch.Tensor.data_ptr, tensors), arena.data_ptr())
         number, status = divmod(native(frame, torch.get_num_threads() if has_threads else 1), _STATUSES)
+        arenas.give_back(arena)
         if status == OUT_OF_MEMORY:
             raise MemoryError("a compiled kernel could not allocate its scratch memory")
         if status:

@@ -10,6 +10,7 @@ from support.backends import compiled, on_each_device
 from support.resources import heap_bytes, tensor_bytes
 from torch import nn
 
+from stepwell.backends.cpu import arenas
 from stepwell.backends.llvm import machine
 
 MEGABYTE = 1 << 20
@@ -40,6 +41,25 @@ def test_ten_thousand_calls_over_five_hundred_shapes(device):
     assert later_tensors <= tensors
     assert later_heap - heap < 8 * MEGABYTE
     assert later_objects - objects < 4500  # One for every second call.
+
+
+def test_a_large_arena_serves_every_later_call_and_goes_with_the_last_graph(monkeypatch):
+    def twice(x):
+        return (x @ x.mT) @ x
+
+    monkeypatch.setattr(arenas, "_in_use", weakref.WeakValueDictionary())  # Other tests' graphs may live on.
+    torch.compiler.reset()
+    run, addresses = compiled(twice, dynamic=True), []
+    for rows in (1100, 1300, 1200, 1300):
+        x = torch.randint(3, (rows, 8)).float()
+        assert torch.equal(run(x), twice(x))
+        addresses += [arena.data_ptr() for arena in arenas.shared_arenas().spare]
+    assert len(addresses) == 4 and len(set(addresses[1:])) == 1
+    shared = weakref.ref(arenas.shared_arenas())
+    del run
+    torch.compiler.reset()
+    gc.collect()
+    assert shared() is None
 
 
 @on_each_device
