@@ -6,6 +6,7 @@ from dataclasses import fields, replace
 from typing import Any
 
 from stepwell.dialects.core.errors import IRError, StepwellError
+from stepwell.dialects.core.index import round_up
 from stepwell.dialects.core.parser import Parser
 from stepwell.dialects.core.printer import print_attribute
 from stepwell.dialects.core.text import Module
@@ -37,6 +38,11 @@ def _changed(schedule: Schedule, changes: Mapping[str, Any]) -> Schedule:
     return schedule
 
 
+def _with_whole_tiles(schedule: Schedule) -> Schedule:
+    blocks = {axis: round_up(n, max(schedule.extent(axis), 1)) for axis, n in schedule.block.items()}
+    return replace(schedule, block=blocks)
+
+
 def check_pins(pins: object) -> None:
     if not isinstance(pins, Mapping) or not all(
         type(name) is str and isinstance(pins[name], Mapping) for name in pins
@@ -54,7 +60,10 @@ def pin_schedules(settings: Settings, schedule: Callable[[Module], object], modu
         if isinstance(kernel, Kernel) and kernel.label in settings.schedules:
             schedule(Module(copy := kernel.clone({})))
             assert copy.schedule is not None
-            kernel.schedule = _changed(copy.schedule, settings.schedules[kernel.label])
+            changes = settings.schedules[kernel.label]
+            kernel.schedule = _changed(copy.schedule, changes)
+            if "block" not in changes:
+                kernel.schedule = _with_whole_tiles(kernel.schedule)
             try:
                 same_target = kernel.schedule.target == copy.schedule.target
                 kernel.require(same_target, f"it is compiled for {copy.schedule.target}")

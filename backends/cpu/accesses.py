@@ -13,7 +13,7 @@ from stepwell.backends.llvm.arithmetic import Arithmetic
 from stepwell.backends.llvm.code import I1, I32, I64, POINTER, VOID, Code, Register, memory_type
 from stepwell.backends.llvm.indices import Indices
 from stepwell.backends.llvm.tiles import Point, TileEmitter
-from stepwell.dialects.core.index import Index, Symbol, stride_along
+from stepwell.dialects.core.index import Index, Symbol, constant_part, highest, stride_along, symbols_of
 from stepwell.dialects.core.ir import symbols_in
 from stepwell.dialects.core.masks import Bound, Mask, needed
 from stepwell.dialects.core.types import DType
@@ -23,7 +23,9 @@ from stepwell.dialects.tile.layout import lane_count
 
 MOST_SINGLY = 128
 """Up to so many scattered elements are moved one by one, which beats the gather instructions."""
-ZERO_BYTES = 1024
+ZERO_BYTES = 2048
+NEIGHBOURS = 16
+"""Masked loads whose offsets differ only within so many elements share their choice of an address."""
 
 _AT_MANY = {"load": "gather", "store": "scatter"}
 
@@ -77,7 +79,7 @@ class VectorAccesses(TileEmitter, ABC):
                 for point in self.points(op.axes)
             ]
 
-        if row := self._masked_row(op):
+        if row := self._along_row(op):
             found = [self._load_from_row(op, point, row) for point in self.points(op.axes)]
         else:
             found = self.unless_inside(op.bounds, lambda: load_all(False), lambda: load_all(bool(op.bounds)))
@@ -155,22 +157,30 @@ class VectorAccesses(TileEmitter, ABC):
                 )
             yield [corner | {along: corner[along] + step} for step in range(count)], rows
 
-    def _masked_row(self, op: tile.Load) -> Symbol | None:
-        """An axis of single elements, neighbours in memory, that the mask keeps or drops as one."""
+    def _along_row(self, op: tile.Load) -> Index:
+        """For single elements: the terms of the offset that walk along a short row, masked as a whole."""
         if not op.bounds or self.lanes(op.axes) > 1 or op.symbols & self.gathered.keys():
-            return None
-        rows = (a for a in op.axes if a not in symbols_in(op.bounds) and stride_along(op.offset, a) == 1)
-        return next((a for a in rows if tile.width(a) * op.buffer.dtype.bytes <= ZERO_BYTES), None)
+            return 0
+        steps = {a: stride_along(op.offset, a) for a in symbols_of(op.offset) - {*symbols_in(op.bounds)}}
+        row: Index = constant_part(op.offset) % NEIGHBOURS
+        for step, _, symbol in sorted(
+            (n, a.name, a) for a, n in steps.items() if isinstance(n, int) and n > 0
+        ):
+            if highest(row + step * symbol) < ZERO_BYTES // op.buffer.dtype.bytes:
+                row += step * symbol
+        return row if symbols_of(row) else 0
 
-    def _load_from_row(self, op: tile.Load, point: Point, row: Symbol) -> Register:
-        """One choice of an address serves the row. With no branch, each load can sink to its use."""
-        first = point | {row: 0}
-        chosen = self.code.once(
-            (op, *first.values()),
-            lambda: self._or_else(self._place(op, first, {}, self.at(op.bounds, first)), self.zeros),
-        )
-        pointer = self.code.element_at(chosen, point[row], memory_type(op.buffer.dtype))
-        return self._read(op, _Place(pointer, None), 1)
+    def _load_from_row(self, op: tile.Load, point: Point, row: Index) -> Register:
+        """One choice of an address serves the row, even across turns of a loop, and needs no branch."""
+        code, element = self.code, memory_type(op.buffer.dtype)
+        start, mask = self.at((op.offset - row, op.bounds), point)
+
+        def choose() -> Register:
+            pointer = self.indices.address(self.handles[op.buffer], start, element)
+            return self._or_else(_Place(pointer, self.indices.holds(mask)), self.zeros)
+
+        chosen = code.once((op.buffer, start, mask), choose)
+        return self._read(op, _Place(self.indices.address(chosen, self.at(row, point), element), None), 1)
 
     def _load_one(self, op: tile.Load, point: Point, careful: bool) -> Register:
         across, lanes = self._across(op), self.lanes(op.axes)

@@ -13,6 +13,7 @@ from stepwell.backends.llvm.indices import Indices
 from stepwell.dialects.core.index import Symbol, product
 from stepwell.dialects.core.ir import Op
 from stepwell.dialects.core.types import unflatten
+from stepwell.dialects.loop.strides import CACHE_LINE_BYTES
 from stepwell.dialects.scalar.functions import Fault
 from stepwell.dialects.tile import ops as tile
 
@@ -60,6 +61,7 @@ class _Worker(VectorAccesses):
         super().__init__(kernel, code, CpuArithmetic(code))
         code.function.linkage = "internal"
         code.function.attributes.add("noinline")
+        code.function.attributes.alignstack = CACHE_LINE_BYTES  # or spilled vectors straddle two lines
         (self.shared,) = code.function.args
         self.end = code.append_basic_block()
 

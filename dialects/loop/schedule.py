@@ -42,5 +42,8 @@ class Schedule:
     self_fed: bool = False
     """GPU: whether the warps copy their own operands ahead, and so have the registers of a producer too."""
 
+    rolled: dict[str, int] = field(default_factory=dict)
+    """CPU: the axes whose tiles are too wide for the registers, and how much of each is in them at once."""
+
     def extent(self, axis: str) -> int:
         return self.tile.get(axis, 1)

@@ -21,13 +21,13 @@ def most_steps(counter: Symbol) -> Index | None:
     return highest(counter.size) if highest(counter.size) <= 1 << 16 else upper_bound(counter.size)
 
 
-def new_scratch(kernel: Kernel, like: Value, counters: list[Symbol]) -> tuple[Value, Index] | None:
-    """Room for a widened tile at each step of some loops, and the offset of the current one's elements."""
+def new_scratch(kernel: Kernel, like: Tile, counters: list[Symbol]) -> tuple[Value, Index] | None:
+    """Room for a tile at each step of some loops, and the offset of the current one's elements."""
     limits = [limit for counter in counters if (limit := most_steps(counter)) is not None]
     if len(limits) < len(counters):
         return None
     axes = sorted(like.axes, key=lambda axis: axis.name in kernel.schedule.lanes)
-    panel = Tensor(like.dtype.widened, (*limits, *map(width, axes))).contiguous()
+    panel = Tensor(like.dtype, (*limits, *map(width, axes))).contiguous()
     scratch = Scratch(Tensor(panel.dtype, (product(panel.shape),), (1,)))
     return kernel.body.insert(scratch, kernel.body.first).result, panel.offset((*counters, *axes))
 
@@ -50,7 +50,7 @@ def block_depth(kernel: Kernel) -> None:
         return
     if any(isinstance(op, Let) for loop in places for op in loop.body):
         return  # The parts would move out of its scope.
-    if not (found := new_scratch(kernel, start, counters)):
+    if not (found := new_scratch(kernel, Tile(start.dtype, start.axes), counters)):
         return
     (scratch, offset), b, values = found, Builder.ahead_of(places[0]), dict[Value, Value]()
     for loop in (*parts, *places):

@@ -1,7 +1,9 @@
 """The passes that fit a tile kernel to a CPU's vectors and caches."""
 
+from itertools import takewhile
+
 from stepwell.dialects.core.index import ceil_div, fresh_symbol, minimum, stride_along, substitute, symbols_of
-from stepwell.dialects.core.ir import Block, Builder, substituted
+from stepwell.dialects.core.ir import Block, Builder, Op, substituted
 from stepwell.dialects.core.masks import Bound, needed
 from stepwell.dialects.core.passes import Pass, PassManager
 from stepwell.dialects.core.text import Module
@@ -12,6 +14,7 @@ from stepwell.dialects.tile.layout import lanes, layout_of, registers
 from stepwell.dialects.tile.ops import Axis, Dot, For, Kernel, Load, Scratch, Store, width
 from stepwell.dialects.tile.passes import hoist_invariants, on_kernels, simplify, split_spread_dots
 from stepwell.dialects.tile.prefetching import prefetch_panels
+from stepwell.dialects.tile.rolling import roll_tiles
 from stepwell.dialects.tile.unrolling import unroll_products
 
 
@@ -52,12 +55,17 @@ def pack_operands(kernel: Kernel) -> None:
                     break
 
 
-def _pack(kernel: Kernel, load: Load, loops: list[For], repeating: For) -> bool:
+def _pack(kernel: Kernel, load: Load, loops: list[For], repeating: Op) -> bool:
     counters = [loop.counter for loop in loops]
     needs = load.symbols.union(*(symbols_of(counter.size) for counter in counters)) - set(counters)
-    if needs & {symbol for op in (repeating, *repeating.body.walk()) for symbol in op.declared}:
+
+    def is_repeating(loop: Op) -> bool:
+        return isinstance(loop, For) and not any(needs & {*op.declared} for op in (loop, *loop.body.walk()))
+
+    if not is_repeating(repeating):
         return False
-    if not (found := new_scratch(kernel, load.result, counters)):
+    *_, repeating = takewhile(is_repeating, (repeating, *repeating.ancestors()))
+    if not (found := new_scratch(kernel, Tile(load.type.dtype.widened, load.axes), counters)):
         return False
     scratch, offset = found
     b = ScalarBuilder.ahead_of(repeating)
@@ -100,7 +108,12 @@ PASSES = PassManager[Module](
             required=True,
         ),
         Pass("clamp-edges", on_kernels(clamp_edges, on_cpu=True), after=("simplify-tiles",)),
-        Pass("block-depth", on_kernels(block_depth, on_cpu=True), after=("hoist-invariants", "clamp-edges")),
+        Pass(
+            "roll-tiles",
+            on_kernels(roll_tiles, on_cpu=True),
+            after=("hoist-invariants", "split-spread-dots", "clamp-edges"),
+        ),
+        Pass("block-depth", on_kernels(block_depth, on_cpu=True), after=("roll-tiles",)),
         Pass("pack-operands", on_kernels(pack_operands, on_cpu=True), after=("block-depth",)),
         Pass("unroll-products", on_kernels(unroll_products, on_cpu=True), after=("pack-operands",)),
         Pass("prefetch-panels", on_kernels(prefetch_panels, on_cpu=True), after=("unroll-products",)),

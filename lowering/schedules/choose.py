@@ -30,6 +30,7 @@ def _check(kernel: Kernel, schedule: Schedule, shape: KernelShape) -> None:
         *schedule.block,
         *schedule.deferred,
         *schedule.lanes,
+        *schedule.rolled,
         *schedule.grid,
         schedule.rows,
     }
@@ -42,6 +43,7 @@ def _check(kernel: Kernel, schedule: Schedule, shape: KernelShape) -> None:
         min(
             *schedule.tile.values(),
             *schedule.lanes.values(),
+            *schedule.rolled.values(),
             schedule.stages,
             schedule.occupancy,
             *(n for n in (schedule.resident_blocks, schedule.strip) if n is not None),

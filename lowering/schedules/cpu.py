@@ -8,9 +8,9 @@ from stepwell.dialects.loop.analysis import reusing_contractions
 from stepwell.dialects.loop.axes import FEWEST_ROWS
 from stepwell.dialects.loop.ops import Access
 from stepwell.dialects.loop.schedule import Schedule
+from stepwell.lowering.schedules.cpu_products import WIDEST_WHOLE_AXIS, chained_products, one_product
 from stepwell.lowering.schedules.shape import (
     KernelShape,
-    Product,
     Tiles,
     by_name,
     is_chain,
@@ -24,22 +24,15 @@ TASK_POINTS = 1 << 15
 """Enough work to be worth handing to another thread."""
 PARTIAL_SUM_STEPS = 64
 """Rounding errors grow with the steps that one accumulator takes."""
+LARGE_SUM_STEPS, LARGE_SIDE = 128, 64
+"""For a product with no side shorter than the second, where a BLAS sums in longer runs still."""
 FEEDING_SUM_STEPS = 32
 """For a product that feeds another, mostly through an exponential, which magnifies its error."""
 COLUMN_SUM_STEPS = 16
 """As eager's sum down columns takes. Where elements are alike, their errors add up and do not cancel."""
-WIDEST_WHOLE_AXIS = 128
 MOST_VECTORS = 64
 """Each vector of a tile has its own instructions, and LLVM's time grows faster than their number."""
 FEWEST_ACCUMULATORS = 8
-MOST_ROWS = 264
-"""How many rows of a product share one packed panel."""
-MOST_PANELS = 8
-"""How many panels share the rows, while those are in the L2 cache."""
-TASKS_PER_CORE = 4
-"""For a product. With fewer, one slow core holds the others up for a whole task."""
-CACHE_WAYS = 8
-"""A tile's rows may all fall into one set of the L1 cache, so more of them than this evict each other."""
 ROWS_STREAMED, MOST_STREAMED_TILES = 8, 32
 """A matrix that a vector multiplies is read along this many rows at once, which prefetchers follow."""
 
@@ -48,11 +41,12 @@ def schedule_for_cpu(shape: KernelShape, cpu: Cpu) -> Schedule:
     lanes = cpu.vector_bytes // shape.element_bytes
     found = shape.products()
     reusing_rows, walks_down, looped = None, False, []
+    rolled: Tiles = {}
     if found and is_chain(found[1]):
-        vectors, tiles = _chained_products(shape, *found, lanes)
+        vectors, (tiles, rolled) = [found[0]], chained_products(shape, *found, lanes, cpu)
     elif found and min(shape.size[found[0]], shape.size[found[1][0].columns]) >= FEWEST_ROWS:
-        reusing_rows = found[0]
-        vectors, tiles = _one_product(shape, reusing_rows, found[1][0], lanes, cpu)
+        reusing_rows, vectors = found[0], [found[1][0].columns]
+        tiles, blocks = one_product(shape, reusing_rows, vectors[0], lanes, cpu)
     else:
         looped = [a for a in shape.free if a not in shape.rows and not _is_combined_along(shape, a)]
         vectors, tiles = _streaming(shape, lanes, looped)
@@ -60,19 +54,20 @@ def schedule_for_cpu(shape: KernelShape, cpu: Cpu) -> Schedule:
     shared_out = [axis for axis in independent if axis in shape.rows or tiles.get(axis, 1) < shape.size[axis]]
     grid = sorted(shared_out, key=lambda axis: (axis is reusing_rows or axis in looped, axis in vectors))
     if reusing_rows:
-        # Rows go innermost and in bulk, so that one packed panel of columns serves many of them.
-        count = shape.tile_count([reusing_rows], {reusing_rows: MOST_ROWS})
-        blocks = {reusing_rows: round_up(ceil_div(shape.size[reusing_rows], count), tiles[reusing_rows])}
-        blocks |= _panels(shape, grid, tiles | blocks, vectors[0], MOST_PANELS, cpu.cores * TASKS_PER_CORE)
+        blocks = {axis: block for axis, block in blocks.items() if axis in grid or axis is reusing_rows}
     elif walks_down := _walks_down_columns(shape, vectors):
-        blocks = _panels(shape, grid, tiles, vectors[0], MOST_STREAMED_TILES, cpu.cores)
+        blocks = _bands(shape, grid, tiles, vectors[0], cpu.cores)
     else:
         blocks = _tasks(shape, grid, tiles)
     feeding = {product.depth for product in found[1][:-1]} if found and is_chain(found[1]) else ()
     for axis in shape.reduced:
         steps = FEEDING_SUM_STEPS if axis in feeding else PARTIAL_SUM_STEPS
+        if reusing_rows and min(shape.size[reusing_rows], shape.size[vectors[0]]) >= LARGE_SIDE:
+            steps = LARGE_SUM_STEPS if shape.size[axis] > 2 * LARGE_SUM_STEPS else steps
         if axis not in vectors and not reusing_contractions(shape.stages):
             steps = min(steps, max(COLUMN_SUM_STEPS, math.isqrt(shape.size[axis])))
+        if axis in rolled:
+            steps = ceil_div(steps * rolled[axis], tiles[axis])
         if shape.tile_count([axis], tiles) > steps or not shape.is_fixed(axis):
             blocks[axis] = steps * tiles.get(axis, 1)
     if walks_down:
@@ -85,9 +80,10 @@ def schedule_for_cpu(shape: KernelShape, cpu: Cpu) -> Schedule:
         "cpu",
         names(grid),
         by_name(tiles),
-        _sums_of_short_axes(shape, tiles, blocks) | by_name(blocks),
+        by_name(blocks) | _sums_of_short_axes(shape, tiles, blocks),
         names(deferred),
         by_name(dict.fromkeys(vectors, lanes)),
+        rolled=by_name(rolled),
     )
 
 
@@ -95,7 +91,7 @@ def _sums_of_short_axes(shape: KernelShape, tiles: Tiles, blocks: Tiles) -> dict
     """Several reduce axes may be long only together. Then an outer one starts the partial sums."""
     inner = 1
     for axis in reversed(shape.combining[0].reduce if len(shape.combining) == 1 else ()):
-        if axis in blocks:
+        if axis in blocks and inner == 1:
             break
         if inner * (steps := shape.tile_count([axis], tiles)) > 2 * PARTIAL_SUM_STEPS:
             return {axis.name: max(PARTIAL_SUM_STEPS // inner, 1) * tiles.get(axis, 1)}
@@ -107,14 +103,12 @@ def _is_combined_along(shape: KernelShape, axis: Symbol) -> bool:
     return any(axis in stage.parallel for stage in shape.combining)
 
 
-def _panels(
-    shape: KernelShape, grid: list[Symbol], tiles: Tiles, columns: Symbol, most: int, sharers: int
-) -> Tiles:
-    """Several tiles of columns to a task, but in all a multiple of `sharers` tasks."""
+def _bands(shape: KernelShape, grid: list[Symbol], tiles: Tiles, columns: Symbol, cores: int) -> Tiles:
+    """Many tiles of columns to a task, but as many tasks to each core."""
     if columns not in grid:
         return {}
     count, others = shape.tile_count([columns], tiles), shape.tile_count(set(grid) - {columns}, tiles)
-    tasks = round_up(ceil_div(count, most), sharers // math.gcd(others, sharers))
+    tasks = round_up(ceil_div(count, MOST_STREAMED_TILES), cores // math.gcd(others, cores))
     return {columns: ceil_div(count, tasks) * tiles[columns]}
 
 
@@ -122,29 +116,6 @@ def _walks_down_columns(shape: KernelShape, vectors: list[Symbol]) -> bool:
     has_matrix = len(shape.combining) == len(reusing_contractions(shape.stages)) == len(shape.reduced) == 1
     is_large = has_matrix and shape.volume(shape.axes) >= 8 * TASK_POINTS
     return is_large and len(vectors) == 1 and vectors[0] in shape.free
-
-
-def _one_product(
-    shape: KernelShape, rows: Symbol, product: Product, lanes: int, cpu: Cpu
-) -> tuple[list[Symbol], Tiles]:
-    """One to three vectors of columns, by as many rows as leave registers for the operands."""
-    width, height = shape.size[product.columns], shape.size[rows]
-    accumulators = cpu.vector_registers * 3 // 4
-    usual, other = (2, 3) if accumulators // 2 <= CACHE_WAYS else (3, 2)
-    count = other if round_up(width, other * lanes) < 0.9 * round_up(width, usual * lanes) else usual
-    tallest = accumulators // count
-    count = min(count, ceil_div(width, lanes)) if shape.is_fixed(product.columns) else count
-    evenly = ceil_div(height, ceil_div(height, tallest)) if shape.is_fixed(rows) else min(tallest, height)
-    return [product.columns], {product.columns: count * lanes, rows: evenly}
-
-
-def _chained_products(
-    shape: KernelShape, rows: Symbol, products: list[Product], lanes: int
-) -> tuple[list[Symbol], Tiles]:
-    """Vectors run along the rows, so that whatever lies between the products never has to cross lanes."""
-    tiles = {product.columns: 8 for product in products}
-    last = products[-1].columns
-    return [rows], tiles | {rows: lanes, last: min(shape.size[last], WIDEST_WHOLE_AXIS)}
 
 
 def _streaming(shape: KernelShape, lanes: int, looped: list[Symbol]) -> tuple[list[Symbol], Tiles]:

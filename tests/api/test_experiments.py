@@ -47,6 +47,15 @@ def test_a_pinned_schedule_is_used_and_gives_the_same_result():
         stepwell.inspect(rows, (x,), options={"schedules": {kernel.name: {"tile": {"j": 2}}}})
 
 
+def test_the_chosen_blocks_grow_to_fit_a_pinned_tile():
+    operands = torch.randn(100, 70), torch.randn(70, 200)
+    (kernel,) = stepwell.inspect(torch.mm, operands, target="cpu").kernels
+    options = {"schedules": {kernel.name: {"tile": {"i0": 7, "i1": 48}}}}
+    torch.compiler.reset()
+    got = torch.compile(torch.mm, backend="stepwell", options=options)(*operands)
+    torch.testing.assert_close(got, torch.mm(*operands))
+
+
 def test_a_pin_that_meets_no_kernel_is_warned_of(caplog):
     torch.compile(torch.cos, backend="stepwell", options={"schedules": {"gone_0": {}}})(torch.ones(3))
     assert "names gone_0, and no kernel" in caplog.text
