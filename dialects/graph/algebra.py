@@ -58,7 +58,7 @@ class Scan(TensorOp):
 
     def evaluate(self, sizes: Sizes, *operands: Array) -> Any:
         x = _exact(operands[0], self.x)
-        return self.combiner.ufunc.accumulate(x, self.dim, x.dtype)
+        return self.combiner.scan(x, self.dim)
 
 
 @op("graph.moments")

@@ -83,8 +83,8 @@ class GraphBuilder(ScalarBuilder):
 
     def reduce(self, combiner: Combiner, x: Value, dims: Iterable[int]) -> Value:
         """16-bit floats give float32."""
-        reduced = tuple(sorted(dim for dim in dims if x.shape[dim] != 1))
-        return self.emit(Reduce(combiner, self.widen(x), reduced)) if reduced else self.widen(x)
+        x, reduced = self.widen(x), tuple(sorted(dim for dim in dims if x.shape[dim] != 1))
+        return self.emit(Reduce(combiner, x, reduced)) if reduced else self.combined_alone(combiner, x)
 
     def sum(self, x: Value, dims: Iterable[int]) -> Value:
         return self.reduce(Combiner.ADD, x, dims)

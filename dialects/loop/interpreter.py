@@ -59,7 +59,7 @@ def _combined(stage: Stage, terms: Array, space: points.Space, symbols: Mapping[
     dtype, ufunc = stage.result.dtype, stage.combiner.ufunc
     terms = convert(terms, DType.F64) if dtype.is_float else terms
     if stage.scan:
-        return convert(ufunc.accumulate(terms, space.dims[stage.scan], terms.dtype), dtype)
+        return convert(stage.combiner.scan(terms, space.dims[stage.scan]), dtype)
     initial = stage.combiner.identity(dtype) if stage.initial is None else stage.initial
     dims = tuple(space.dims[axis] for axis in stage.reduce)
     included = holds(stage.mask, symbols)

@@ -126,6 +126,11 @@ class Combiner(Enum):
     def ufunc(self) -> Any:
         return FUNCTIONS[self.value].reference
 
+    def scan(self, x: Array, dim: int) -> Array:
+        """The reference. NumPy's running sum starts from the first term, and so would keep a -0.0."""
+        running: Array = self.ufunc.accumulate(x, dim, x.dtype)
+        return running + x.dtype.type(0) if self is Combiner.ADD else running
+
     def identity(self, dtype: DType) -> int | float:
         if self in (Combiner.ADD, Combiner.MUL):
             return int(self is Combiner.MUL)

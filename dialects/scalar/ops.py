@@ -11,7 +11,7 @@ from stepwell.dialects.core.index import Index, Symbol, evaluate
 from stepwell.dialects.core.ir import OPS, Builder, Declared, Effect, Op, Value, op
 from stepwell.dialects.core.masks import Mask, holds
 from stepwell.dialects.core.types import DType, Tensor, Tile, Type
-from stepwell.dialects.scalar.functions import FUNCTIONS, Fault
+from stepwell.dialects.scalar.functions import FUNCTIONS, Combiner, Fault
 
 
 class Elementwise(Op):
@@ -218,3 +218,7 @@ class ScalarBuilder(Builder):
 
     def widen(self, x: Value) -> Value:
         return self.cast(x, x.dtype.widened)
+
+    def combined_alone(self, combiner: Combiner, x: Value) -> Value:
+        """A reduction of one term. A sum starts from 0.0, which turns -0.0 into 0.0."""
+        return self.apply("add", x, 0.0) if combiner is Combiner.ADD and x.dtype.is_float else x

@@ -79,7 +79,7 @@ class NestBuilder:
         **attributes: Any,
     ) -> Value:
         if not (axes := axes_in(over)):
-            return self.map(parallel, compute)
+            return self.map(parallel, lambda b: b.combined_alone(combiner, compute(b)))
         return self.stage(parallel, compute, reduce=axes, combiner=combiner, **attributes).result
 
     def store(self, buffer: Value, index: Sequence[Index], result: Value) -> None:

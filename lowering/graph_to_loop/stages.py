@@ -60,8 +60,11 @@ def _scan(op: Scan, nest: NestBuilder) -> Results:
     index = nest.axes(op.x.shape)
     row, (along,) = _rows(index, [op.dim])
     wide = DType.F64 if op.x.dtype.is_float else op.x.dtype  # a running float32 sum drifts
-    scan = {"scan": along, "combiner": op.combiner} if isinstance(along, Symbol) else {}
-    running = nest.stage(row, lambda b: b.cast(b.element(op.x, index), wide), **scan).result
+    if not isinstance(along, Symbol):
+        return [(index, nest.reduce(op.combiner, index, [], lambda b: b.element(op.x, index)))]
+    running = nest.stage(
+        row, lambda b: b.cast(b.element(op.x, index), wide), scan=along, combiner=op.combiner
+    ).result
     return [(index, nest.map(index, lambda b: b.cast(b.read(running), op.x.dtype)))]
 
 
