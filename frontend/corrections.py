@@ -43,7 +43,13 @@ def memory_order(x: Tensor) -> list[int]:
 
 
 def is_in_order(x: Tensor) -> bool:
-    return memory_order(x) == list(range(x.dim()))
+    """Convolutions read a layout even from the stride of a dimension of size 1, so that counts too."""
+    dims = [(usual(size), usual(stride)) for size, stride in zip(x.shape, x.stride(), strict=True)]
+    return memory_order(x) == list(range(x.dim())) and all(
+        step >= size * stride
+        for (count, step), (size, stride) in pairwise(dims)
+        if 1 in (count, size) and step
+    )
 
 
 def _miniature(x: Any, value: int) -> Any:
