@@ -24,6 +24,17 @@ def _is_tame(program: Program, device: str = "cpu", floats: torch.dtype | None =
     return all(v.numel() <= MOST_ELEMENTS and (v.double().abs() <= LARGEST_FLOAT).all() for v in values)
 
 
+def _is_small(program: Program) -> bool:
+    """Found from the shapes alone. Eager would take gigabytes for some resized programs."""
+    arguments = [torch.empty(recipe.shape, dtype=recipe.dtype, device="meta") for recipe in program.inputs]
+    try:
+        with torch.device("meta"):
+            values = program.function()(*arguments)
+    except (RuntimeError, IndexError):
+        return False
+    return all(value.numel() <= MOST_ELEMENTS for value in (*arguments, *values))
+
+
 def _resize(draft: Draft, program: Program) -> tuple[int, int] | None:
     """A change of one size, under which the program stays tame."""
     sizes = sorted({size for recipe in program.inputs for size in recipe.shape if size > 1})
@@ -31,6 +42,8 @@ def _resize(draft: Draft, program: Program) -> tuple[int, int] | None:
         return None
     change = draft.choose(sizes), draft.choose([size for size in SIZES if size > 1])
     every_value = replace(program, outputs=tuple(draft.variables), by=())
+    if not _is_small(every_value.resized(*change)):
+        return None
     # An index may be out of range for some of the inputs only.
     stays_tame = _is_tame(program.resized(*change)) and all(
         _is_tame(every_value.resized(*change), seed=seed) for seed in range(SAMPLES)

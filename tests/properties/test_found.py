@@ -1,0 +1,52 @@
+"""Kinds of program on which a long sweep found a fault."""
+
+import pytest
+import torch
+
+from stepwell.testing.levels import check_levels
+from stepwell.testing.programs import Input, Program
+from stepwell.testing.strategies import _is_small
+
+
+@pytest.mark.parametrize(
+    "total",
+    [
+        "zeros.sum(1)",
+        "zeros.mean(1)",
+        "zeros[0, 0, 0].sum()",
+        "zeros.cumsum(1)",
+        "zeros.cumsum(2)",
+        "F.avg_pool1d(zeros, 1)",
+        "zeros.mT @ ones",
+        "F.conv1d(zeros, ones[..., :1])",
+        "F.conv_transpose1d(zeros, ones[:1], stride=3)",
+    ],
+)
+def test_a_sum_of_one_negative_zero_is_positive(total):
+    statements = "zeros = x0.abs() * -0.0", "ones = x0.abs() + 1", f"v0 = torch.signbit({total})"
+    program = Program((Input((2, 1, 3), torch.float16),), statements, ("v0",))
+    assert not program.run()["v0"].any()
+    check_levels(program)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("update", ["index_copy_(2, x1, v0[..., :1] * 2)", "cumsum_(2)", "tril_()"])
+def test_an_update_keeps_the_stride_of_a_lone_channel(update, dynamic):
+    """It addresses nothing, but a convolution takes its result's layout from it."""
+    inputs = (
+        Input((5, 3, 1), torch.float32),
+        Input((1,), torch.int64, below=3),
+        Input((4, 1, 2), torch.float32),
+    )
+    statements = "v0 = x0.clone().mT", f"v0.{update}", "v1 = F.conv1d(v0.detach(), x2)"
+    owned = "v0 = x0.new_empty_strided((5, 1, 3), (3, 1, 1)).copy_(x0.mT)", *statements[1:]
+    for each in statements, owned:
+        check_levels(Program(inputs, each, ("v1",), dynamic), targets=())
+
+
+def test_a_resized_program_is_measured_without_running_it():
+    """The input stays small, and the result would take 1.4 TB."""
+    statements = "v0 = x0[:, None] * x0", "v1 = v0[..., None] * x0"
+    program = Program((Input((3,), torch.float32),), statements, ("v1",))
+    assert _is_small(program.resized(3, 17))
+    assert not _is_small(program.resized(3, 7000))
