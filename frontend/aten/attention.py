@@ -223,7 +223,8 @@ def _weights(b: OpBuilder, scored: dict[str, Any]) -> Value:
 def _summed_to(b: OpBuilder, grad: Value, type: Tensor) -> Value:
     """The gradient of an operand that was broadcast, or whose heads were shared."""
     shape = (1,) * (grad.rank - len(type.shape)) + type.shape
-    grad = b.sum(grad, [dim for dim, size in enumerate(shape) if size == 1])
+    if repeated := [dim for dim, size in enumerate(shape) if size == 1 and grad.shape[dim] != 1]:
+        grad = b.sum(grad, repeated)
     *batch, heads, rows, width = grad.shape
     if heads != shape[-3]:
         grad = b.sum(b.reshape(grad, (*batch, shape[-3], heads // shape[-3], rows, width)), [len(batch) + 1])
