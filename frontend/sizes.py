@@ -20,7 +20,7 @@ from stepwell.dialects.core.index import (
     product,
     total,
 )
-from stepwell.internals.symbols import expression_of, lower_bound, traced_value
+from stepwell.internals.symbols import expression_of, lower_bound, surely_holds, traced_value
 
 Reader = Callable[[Sequence[Any]], int]
 """Finds one size among the arguments of a call."""
@@ -94,6 +94,9 @@ class Sizes:
         expression = expression_of(number)
         if isinstance(expression, int | sympy.Integer):
             return int(expression)
+        # A size of 1 broadcasts. Torch may guard that an expression is 1, and still keep it in shapes.
+        if isinstance(number, torch.SymInt) and traced_value(number) == 1 and surely_holds(number == 1):
+            return 1
         if expression not in self._known:
             translated = self._translate(expression)
             self._known[expression] = self._derive(expression) if translated is None else translated

@@ -50,3 +50,27 @@ def test_a_resized_program_is_measured_without_running_it():
     program = Program((Input((3,), torch.float32),), statements, ("v1",))
     assert _is_small(program.resized(3, 17))
     assert not _is_small(program.resized(3, 7000))
+
+
+@pytest.mark.parametrize("gradients", [False, True])
+@pytest.mark.parametrize(
+    "use",
+    [
+        "torch.minimum(x0, torch.minimum(row, x1))",
+        "row + x0",
+        "x0 * row.exp()",
+        "torch.where(row > 0, x0, row)",
+        "row.expand_as(x0) + 1",
+        "x0.clone().copy_(row)",
+        "row[:, :, None] @ x0[:, None]",
+        "torch.cat([row, x0]) - row",
+        "row.squeeze(0) + x0",
+        "(row + x0).flatten() * row.flatten().sum()",
+    ],
+)
+def test_a_symbolic_size_that_is_one_broadcasts(use, gradients):
+    """Torch guards on the expression, and goes on using it in shapes."""
+    inputs = Input((3, 5), torch.float32), Input((1, 5), torch.float32)
+    statements = "row = x0.cumsum(0)[::2][:-1].mul_(2)", f"v0 = {use}"
+    program = Program(inputs, statements, ("row", "v0"), True, (3, 4), (0,) * gradients)
+    check_levels(program, targets=())
