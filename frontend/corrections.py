@@ -46,9 +46,9 @@ def is_in_order(x: Tensor) -> bool:
     """Convolutions read a layout even from the stride of a dimension of size 1, so that counts too."""
     dims = [(usual(size), usual(stride)) for size, stride in zip(x.shape, x.stride(), strict=True)]
     return memory_order(x) == list(range(x.dim())) and all(
-        step >= size * stride
-        for (count, step), (size, stride) in pairwise(dims)
-        if 1 in (count, size) and step
+        outer_stride >= inner_size * inner_stride
+        for (outer_size, outer_stride), (inner_size, inner_stride) in pairwise(dims)
+        if 1 in (outer_size, inner_size) and outer_stride
     )
 
 

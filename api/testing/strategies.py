@@ -41,12 +41,12 @@ def _resize(draft: Draft, program: Program) -> tuple[int, int] | None:
     if not sizes:
         return None
     change = draft.choose(sizes), draft.choose([size for size in SIZES if size > 1])
-    every_value = replace(program, outputs=tuple(draft.variables), by=())
-    if not _is_small(every_value.resized(*change)):
+    every_value = replace(program, outputs=tuple(draft.variables), by=()).resized(*change)
+    if not _is_small(every_value):
         return None
     # An index may be out of range for some of the inputs only.
     stays_tame = _is_tame(program.resized(*change)) and all(
-        _is_tame(every_value.resized(*change), seed=seed) for seed in range(SAMPLES)
+        _is_tame(every_value, seed=seed) for seed in range(SAMPLES)
     )
     return change if stays_tame else None
 

@@ -59,9 +59,9 @@ def _reduce(op: Reduce, nest: NestBuilder) -> Results:
 def _scan(op: Scan, nest: NestBuilder) -> Results:
     index = nest.axes(op.x.shape)
     row, (along,) = _rows(index, [op.dim])
-    wide = DType.F64 if op.x.dtype.is_float else op.x.dtype  # a running float32 sum drifts
     if not isinstance(along, Symbol):
         return [(index, nest.reduce(op.combiner, index, [], lambda b: b.element(op.x, index)))]
+    wide = DType.F64 if op.x.dtype.is_float else op.x.dtype  # a running float32 sum drifts
     running = nest.stage(
         row, lambda b: b.cast(b.element(op.x, index), wide), scan=along, combiner=op.combiner
     ).result
