@@ -1,6 +1,6 @@
 """From a module of IR to something that runs."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
@@ -9,11 +9,12 @@ from typing import Any, Protocol
 import torch
 
 from stepwell.backends import interpreted
+from stepwell.backends.binary import Binary
 from stepwell.backends.cpu import runtime as cpu
 from stepwell.backends.cuda.runtime import CudaSegment
 from stepwell.backends.cuda.toolchain import require_numba_cuda
 from stepwell.backends.dump import with_dump
-from stepwell.backends.kernels import compile_kernels, emit
+from stepwell.backends.kernels import Capability, compile_kernels, emit, fill_cache_ahead
 from stepwell.backends.llvm.lines import line_tables
 from stepwell.backends.program import load_program
 from stepwell.backends.segment import Run, Segment
@@ -45,7 +46,7 @@ def _entry(module: Module) -> Entry:
     return entries[0]
 
 
-def _pipeline(module: Module, settings: Settings, observer: Observer | None) -> Pipeline:
+def _for_the_device(settings: Settings) -> Settings:
     if settings.gpu is None and settings.target in GPUS and torch.device(settings.device).type == "cuda":
         device: Any = torch.cuda.get_device_properties(settings.device)
         figures = {
@@ -53,7 +54,11 @@ def _pipeline(module: Module, settings: Settings, observer: Observer | None) -> 
             "shared_bytes": device.shared_memory_per_block_optin,
         }
         settings = replace(settings, gpu=replace(GPUS[settings.target], **figures))
-    return Pipeline(settings, with_dump(observer, getattr(module.last, "label", "empty")))
+    return settings
+
+
+def _pipeline(module: Module, settings: Settings, observer: Observer | None) -> Pipeline:
+    return Pipeline(_for_the_device(settings), with_dump(observer, getattr(module.last, "label", "empty")))
 
 
 def interpret_module(module: Module) -> Executable:
@@ -98,27 +103,31 @@ def compile_module(
     pipeline.to_loops(module)
     if settings.autotune and device.type == "cuda":
         pipeline.step(module, "loop", "autotune", partial(tune, settings=pipeline.settings))
-    return _load(module, pipeline, intercept)
-
-
-def load_module(module: Module, settings: Settings) -> Executable:
-    """For a module that `compile_module` has been through. No loop pass runs again."""
-    if torch.device(settings.device).type == "cuda":
-        require_numba_cuda()
-    return _load(module, Pipeline(settings), None)
-
-
-def _load(
-    module: Module, pipeline: Pipeline, intercept: Callable[[LoadSegment, Segment], Run] | None
-) -> Executable:
-    settings, device = pipeline.settings, torch.device(pipeline.settings.device)
-    capability = torch.cuda.get_device_capability(device) if device.type == "cuda" else (0, 0)
     if extensions.reach_tiles():
         pipeline.to_tiles(module)  # Neither the workers nor the cache know the user's passes.
     with pipeline.observer.around("machine", "code", module) if pipeline.observer else nullcontext():
-        binaries = compile_kernels(module, settings, capability)
+        binaries = compile_kernels(module, pipeline.settings, capability_of(device))
     if pipeline.observer:
         _lower_kernels(module, pipeline)
+    return load_module(module, binaries, device, intercept)
+
+
+def compile_ahead(module: Module, settings: Settings) -> None:
+    """So that a later `compile_module` finds its kernels in the cache."""
+    fill_cache_ahead(module, _for_the_device(settings), capability_of(torch.device(settings.device)))
+
+
+def capability_of(device: torch.device) -> Capability:
+    return torch.cuda.get_device_capability(device) if device.type == "cuda" else (0, 0)
+
+
+def load_module(
+    module: Module,
+    binaries: Mapping[str, Binary],
+    device: torch.device,
+    intercept: Callable[[LoadSegment, Segment], Run] | None = None,
+) -> Executable:
+    """Only the module's host program is read."""
 
     def load_segment(segment: Segment) -> Run:
         used = {launch.kernel: binaries[launch.kernel] for launch in segment.launches}

@@ -3,6 +3,7 @@
 Worker processes import this file, so it must not import torch.
 """
 
+from collections.abc import Mapping
 from contextlib import suppress
 from functools import cache, partial
 from importlib import metadata
@@ -16,6 +17,7 @@ from stepwell.backends.cuda import launcher, toolchain
 from stepwell.backends.llvm import machine
 from stepwell.backends.llvm.lines import line_tables
 from stepwell.dialects.core.ancestry import adopt_orphans
+from stepwell.dialects.core.function import Function
 from stepwell.dialects.core.parser import parse_module
 from stepwell.dialects.core.printer import print_ops
 from stepwell.dialects.core.remarks import remark
@@ -89,16 +91,55 @@ def assembler_version() -> str:
     return ", ".join(found)
 
 
+def _sources(module: Module, settings: Settings) -> dict[str, str]:
+    kernels = (op for op in module if isinstance(op, loop.Kernel | tile.Kernel))
+    return {kernel.label: _canonical_text(kernel, settings.line_info) for kernel in kernels}
+
+
+def circumstances(settings: Settings, capability: Capability) -> str:
+    """What a kernel's code depends on, beside its text."""
+    return repr((host_cpu(), capability, assembler_version(), sorted(settings.skip_passes)))
+
+
+def _keys(sources: Mapping[str, str], settings: Settings, capability: Capability) -> dict[str, str]:
+    rest = circumstances(settings, capability)
+    return {label: KERNELS.key_of(source, rest) for label, source in sources.items()}
+
+
+def kernel_keys(module: Module, settings: Settings, capability: Capability) -> dict[str, str]:
+    """Where the cache has each kernel of the module, by label."""
+    return _keys(_sources(module, settings), settings, capability)
+
+
+def cached_kernels(keys: Mapping[str, str]) -> dict[str, Binary]:
+    """Those that the cache still has."""
+    return {label: Binary.deserialised(entry) for label, key in keys.items() if (entry := KERNELS.read(key))}
+
+
+def _compile_graph(text: str, settings: Settings, capability: Capability) -> list[tuple[str, Binary]]:
+    module = parse_module(text)
+    Pipeline(settings).to_loops(module)
+    return [(each, _compile(each, settings, capability)) for each in _sources(module, settings).values()]
+
+
+def fill_cache_ahead(module: Module, settings: Settings, capability: Capability) -> None:
+    """Has a worker lower a graph and compile its kernels, and does not wait for it."""
+    rest, text = circumstances(settings, capability), print_ops(module, with_sources=True)
+    folder = KERNELS.folder
+
+    def keep(compiled: list[tuple[str, Binary]]) -> None:
+        for source, binary in compiled if KERNELS.folder == folder else ():
+            KERNELS.write(KERNELS.key_of(source, rest), binary.serialised())
+
+    workers.run_ahead(partial(_compile_graph, text, settings, capability), keep)
+
+
 def compile_kernels(module: Module, settings: Settings, capability: Capability) -> dict[str, Binary]:
     """The binaries of a module's scheduled kernels, by label."""
-    kernels = {op.label: op for op in module if isinstance(op, loop.Kernel | tile.Kernel)}
-    sources = {label: _canonical_text(kernel, settings.line_info) for label, kernel in kernels.items()}
-    circumstances = repr((host_cpu(), capability, assembler_version(), sorted(settings.skip_passes)))
-    keys = {label: KERNELS.key_of(source, circumstances) for label, source in sources.items()}
-    binaries = {
-        label: Binary.deserialised(entry) for label, key in keys.items() if (entry := KERNELS.read(key))
-    }
-    remark("cached", *map(kernels.__getitem__, binaries))
+    sources = _sources(module, settings)
+    keys = _keys(sources, settings, capability)
+    binaries = cached_kernels(keys)
+    remark("cached", *(op for op in module if isinstance(op, Function) and op.label in binaries))
     missing = sorted(sources.keys() - binaries.keys(), key=lambda label: (-len(sources[label]), label))
 
     def keep(label: str, binary: Binary) -> None:

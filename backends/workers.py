@@ -10,8 +10,9 @@ import signal
 import threading
 import time
 from collections.abc import Callable, Mapping
-from concurrent.futures import as_completed
+from concurrent.futures import Future, as_completed
 from concurrent.futures.process import BrokenProcessPool
+from contextlib import suppress
 from functools import cache
 from typing import Any, TypeVar
 
@@ -60,23 +61,38 @@ def _pool(owner: int) -> Any:
 
 def stop() -> None:
     """Kills the workers. The next jobs start new ones."""
-    if _pool.cache_info().currsize:
+    if _are_started():
         pool = _pool(os.getpid())
         _pool.cache_clear()
         pool.shutdown(kill_workers=True)
 
 
+def _are_started() -> bool:
+    return _pool.cache_info().currsize > 0
+
+
 def start(prepare: Callable[[], object]) -> None:
     """Lets the workers get ready on spare cores, ahead of their first jobs."""
-    if _count() > 1 and not _pool.cache_info().currsize:
+    if _count() > 1 and not _are_started():
         for _ in range(_count()):
             _pool(os.getpid()).submit(prepare)
 
 
+def run_ahead(job: Callable[[], Result], finish: Callable[[Result], None]) -> None:
+    """For work that may be needed later, if there are workers. Should it fail, it will fail again then."""
+
+    def ended(future: Future[Result]) -> None:
+        if not future.cancelled() and not future.exception():
+            finish(future.result())
+
+    if _are_started():
+        with suppress(BrokenProcessPool):
+            _pool(os.getpid()).submit(job).add_done_callback(ended)
+
+
 def run_all(jobs: Mapping[Name, Callable[[], Result]], finish: Callable[[Name, Result], None]) -> None:
     """Starts the jobs in order, and hands each result to `finish` as it comes. Jobs must pickle."""
-    is_started = _pool.cache_info().currsize > 0
-    if len(jobs) < (2 if is_started else FEWEST_JOBS) or _count() == 1:
+    if len(jobs) < (2 if _are_started() else FEWEST_JOBS) or _count() == 1:
         for name, job in jobs.items():
             finish(name, job())
         return

@@ -1,7 +1,7 @@
 """The backend that `torch.compile` calls."""
 
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any
@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from stepwell.backends.compiler import Executable
+from stepwell.backends.compiler import Executable, compile_ahead
 from stepwell.backends.hurry import hurrying
 from stepwell.dialects.core.text import Module
 from stepwell.frontend import fallback
@@ -29,7 +29,7 @@ from stepwell.frontend.options import Options
 from stepwell.frontend.overrides import decline, declines_attention, overridden
 from stepwell.frontend.partition import partition, seed_dropouts
 from stepwell.frontend.program import Imported
-from stepwell.frontend.variants import Variant, specialised
+from stepwell.frontend.variants import Variant, specialised, tf32_flags
 from stepwell.frontend.watching import compile_watched
 from stepwell.internals.dynamo import first_call_is_fake
 from stepwell.internals.modes import determinism, outside_tracing, seen_as_compiling, without_autocast
@@ -39,6 +39,9 @@ from stepwell.lowering.settings import EMULATORS, Settings
 Backend = Callable[[fx.GraphModule, Sequence[Any]], Callable[..., Any]]
 CompileGraph = Callable[[Imported, Settings], Executable]
 Wrap = Callable[[Module, Executable], Executable]
+
+LARGEST_PIECE = 200
+"""Nodes. While Dynamo traces on after a graph break, one worker can compile a backward graph of this size."""
 
 
 def compile_imported(imported: Imported, settings: Settings) -> Executable:
@@ -124,14 +127,26 @@ class _Compiler:
             graphs = found.graphs.items()
             calls = {kind: _when_needed(kind, partial(self._compiled, each)) for kind, each in graphs}
             return callable_of(found.boundary, calls)
-        with hurrying(len(graph.graph.nodes), any(getattr(x, "is_cuda", False) for x in inputs)):
+        trains = torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in inputs)
+        nodes = len(graph.graph.nodes) * (3 if trains else 1)
+        with hurrying(nodes, any(getattr(x, "is_cuda", False) for x in inputs)):
             with entry.noting_restarts() if entry else nullcontext():
                 traced = _trace(graph, inputs, self.options)
             importers = {kind: _importer(aten, kind) for kind, aten in traced.graphs.items()}
             calls = {kind: self._imported_when_needed(kind, each) for kind, each in importers.items()}
             if entry and traced.boundary:
                 entry.write(traced.boundary, importers)
+            if entry and "backward" in importers and len(graph.graph.nodes) <= LARGEST_PIECE:
+                self._compile_ahead(importers["backward"])
         return _joined(traced, calls)
+
+    def _compile_ahead(self, importer: Callable[[], Portable]) -> None:
+        with suppress(Exception):  # What is wrong with a backward graph is raised if it is ever needed.
+            graph = importer()
+            variant = Variant(tf32_flags() if graph.follows_flags else (False, False), ())
+            compile_ahead(
+                variant.applied_to(graph.take()).module, self.options.settings(graph.outline.device)
+            )
 
     def _caches(self) -> bool:
         return self.compile_graph is compile_imported and self.options.target not in EMULATORS and is_usable()

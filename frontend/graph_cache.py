@@ -1,7 +1,8 @@
 """Whole graphs on disk, so that a new process skips AOTAutograd and our passes.
 
-There are two kinds of entry. What tracing gave is found by the fingerprint of Dynamo's graph. A lowered
-program is found by the text of its graph, so it also serves graphs that have to be traced every time.
+There are two kinds of entry. What tracing gave is found by the fingerprint of Dynamo's graph. A host
+program is found by the text of its graph, so it also serves graphs that have to be traced every time. It
+comes with the keys of its kernels, whose text takes longer to parse than their code takes to load.
 """
 
 import json
@@ -17,10 +18,12 @@ import torch
 from torch import fx
 
 from stepwell.backends.cache import GRAPHS
-from stepwell.backends.compiler import Executable, load_module
-from stepwell.dialects.core.parser import parse_module
+from stepwell.backends.compiler import Executable, capability_of, load_module
+from stepwell.backends.kernels import cached_kernels, circumstances, kernel_keys
+from stepwell.dialects.core.parser import parse_module, parse_unverified
 from stepwell.dialects.core.printer import print_ops
 from stepwell.dialects.core.text import Module
+from stepwell.dialects.host.ops import Program
 from stepwell.frontend.fingerprint import Uncacheable, fingerprint, machine
 from stepwell.frontend.options import Options
 from stepwell.frontend.program import Imported
@@ -32,7 +35,6 @@ from stepwell.internals.symbols import SizeGuards
 from stepwell.internals.tracing import is_plain_call
 from stepwell.lowering import extensions
 from stepwell.lowering.settings import Settings
-from stepwell.lowering.targets import host_cpu
 
 log = logging.getLogger("stepwell.cache")
 
@@ -122,12 +124,17 @@ def cached_program(
     settings: Settings,
     compile_graph: Callable[[Imported, Settings], Executable],
 ) -> tuple[Module, Executable]:
-    """The lowered module, and what runs it."""
-    key = GRAPHS.key_of("program", graph.text, repr((variant, host_cpu())), _as_text(settings), machine())
+    """A module that has the host program, and what runs it."""
+    device = torch.device(settings.device)
+    hardware = machine(), circumstances(settings, capability_of(device))
+    key = GRAPHS.key_of("program", graph.text, repr(variant), _as_text(settings), *hardware)
     if entry := GRAPHS.read(key):
-        module = parse_module(entry.decode())
-        return module, load_module(module, settings)
+        text, keys = json.loads(entry)
+        if len(binaries := cached_kernels(keys)) == len(keys):
+            module = parse_unverified(text)
+            return module, load_module(module, binaries, device)
     imported = variant.applied_to(graph.take())
-    executable = compile_graph(imported, settings)
-    GRAPHS.write(key, print_ops(imported.module, with_sources=True).encode())
-    return imported.module, executable
+    executable, module = compile_graph(imported, settings), imported.module
+    text = print_ops(module.find(Program), with_sources=True)
+    GRAPHS.write(key, json.dumps((text, kernel_keys(module, settings, capability_of(device)))).encode())
+    return module, executable

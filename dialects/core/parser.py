@@ -35,6 +35,12 @@ MOST_TERMS = 1024
 
 
 @collecting_rarely()
+def parse_unverified(text: str) -> Module:
+    """For ops that were printed from a valid module, and may refer to others of it."""
+    return Parser(text, "").module()
+
+
+@collecting_rarely()
 def parse_module(text: str, file: str = "") -> Module:
     """With the name of a `file`, errors name that, and its lines are the ops' sources."""
     parser = Parser(text, file)

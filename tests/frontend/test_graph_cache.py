@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from support.backends import compiled
 from support.eager import LOOSE, agree, check, check_gradients, same
 
-from stepwell.backends.cache import GRAPHS
+from stepwell.backends.cache import GRAPHS, KERNELS
 from stepwell.frontend import backend
 
 
@@ -41,6 +41,13 @@ def test_updates_and_numpy_from_the_cache(on, work):
     for _ in range(2):
         check(compiled, function, lambda: (on.randn(4), on.randn(4)))
         assert work() == (1, 1)
+
+
+def test_a_program_whose_kernels_were_dropped_is_lowered_again(on, work):
+    for lowered in (1, 2):
+        check(compiled, lambda x: x.cumsum(0).sin(), lambda: (on.randn(4),))
+        assert work() == (1, lowered)
+        KERNELS.clear()
 
 
 def test_a_backward_graph_that_was_never_run_is_there_later(on, work):

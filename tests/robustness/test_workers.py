@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 import time
 from functools import partial
 from pathlib import Path
@@ -93,6 +94,25 @@ def test_ctrl_c_in_a_compile_leaves_the_function_usable(folder, monkeypatch):
     assert (len(interrupted), workers_of()) == (3, [])
     torch.testing.assert_close(run(x), function(x))
     assert len(list((folder / "kernels").iterdir())) >= 3
+
+
+def test_a_small_backward_graph_is_compiled_before_it_is_needed(folder, monkeypatch):
+    def function(x, w):
+        return (x @ w).tanh().cumsum(0)
+
+    def run_now(job, finish):
+        run_ahead(job, lambda result: (finish(result), finished.set()))
+        assert finished.wait(120)
+
+    run_ahead, finished = workers.run_ahead, threading.Event()
+    monkeypatch.setattr(workers, "run_ahead", run_now)
+    workers.start(int)
+    inputs = [torch.randn(9, 9, requires_grad=True) for _ in range(2)]
+    loss = compiled(function)(*inputs).sum()
+    before = set((folder / "kernels").iterdir())
+    gradients = torch.autograd.grad(loss, inputs)
+    assert set((folder / "kernels").iterdir()) == before
+    torch.testing.assert_close(gradients, torch.autograd.grad(function(*inputs).sum(), inputs))
 
 
 def test_busy_workers_leave_when_their_parent_is_killed(tmp_path):
