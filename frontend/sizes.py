@@ -14,10 +14,12 @@ from stepwell.dialects.core.index import (
     Index,
     Symbol,
     ceil_div,
+    evaluate,
     lowest,
     maximum,
     minimum,
     product,
+    symbols_of,
     total,
 )
 from stepwell.internals.symbols import expression_of, lower_bound, surely_holds, traced_value
@@ -104,6 +106,12 @@ class Sizes:
 
     def shape(self, numbers: Iterable[Any]) -> tuple[Index, ...]:
         return tuple(map(self.index, numbers))
+
+    def differed(self, first: Index, second: Index) -> bool:
+        """Whether the two had different values when traced. One that depends on data had none."""
+        symbols = symbols_of(first - second)
+        traced = {symbol: self.hints[symbol.name] for symbol in symbols if symbol.name in self.hints}
+        return len(traced) == len(symbols) and bool(evaluate(first - second, traced))
 
     def knows(self, number: Any) -> bool:
         expression = expression_of(number)

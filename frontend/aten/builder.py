@@ -130,6 +130,13 @@ class OpBuilder(GraphBuilder):
         self.require_representable(example_of(argument))
         return self.memory.moved(value, self.on_host)
 
+    def broadcast(self, x: Value, shape: Sequence[Index]) -> Value:
+        """Renaming a size to one that it does not equal would read out of bounds."""
+        for size, wanted in zip(reversed(x.shape), reversed(shape), strict=False):
+            if size != 1 and self.memory.sizes.differed(size, wanted):
+                raise AssertionError(f"{x.type} does not broadcast to {list(shape)}")
+        return super().broadcast(x, shape)
+
     def conform(self, x: Value, type: Type) -> Value:
         assert isinstance(type, Tensor)
         return self.broadcast(self.cast(x, type.dtype), type.shape)

@@ -74,3 +74,11 @@ def test_a_symbolic_size_that_is_one_broadcasts(use, gradients):
     statements = "row = x0.cumsum(0)[::2][:-1].mul_(2)", f"v0 = {use}"
     program = Program(inputs, statements, ("row", "v0"), True, (3, 4), (0,) * gradients)
     check_levels(program, targets=())
+
+
+def test_a_size_that_is_mistaken_for_another_is_an_error(monkeypatch):
+    monkeypatch.setattr("stepwell.frontend.sizes.surely_holds", lambda condition: False)
+    statements = "row = x0.cumsum(0)[::2][:-1].mul_(2)", "v0 = x0 * row.exp()"
+    program = Program((Input((3, 5), torch.float32),), statements, ("v0",), True, (3, 4), ())
+    with pytest.raises(Exception, match="does not broadcast to"):
+        check_levels(program, targets=())
