@@ -3,13 +3,18 @@
 The kernel's parameters are its sizes, its buffers and then its tensor maps.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 from llvmlite import ir
 
 from stepwell.backends.cuda import ptx
 from stepwell.backends.cuda.products import ProductEmitter
 from stepwell.backends.llvm.code import I1, I8, I32, I64, VOID, Code, Register
 from stepwell.backends.llvm.tiles import Point
+from stepwell.dialects.core.index import Index
 from stepwell.dialects.core.ir import Op
+from stepwell.dialects.core.types import DType
 from stepwell.dialects.gpu import ops as gpu
 from stepwell.dialects.gpu import swizzle
 from stepwell.dialects.gpu.grid import grid_position, place_symbol
@@ -18,6 +23,8 @@ from stepwell.dialects.tile import ops as tile
 from stepwell.dialects.tile.layout import WARP
 
 TENSOR_MAP_BYTES, TENSOR_MAP_ALIGNMENT = 128, 64
+SPARE_BARRIER = 15
+"""The last of the hardware's, which no role has."""
 
 
 def emit_kernel(kernel: tile.Kernel) -> ir.Module:
@@ -56,7 +63,10 @@ class _KernelEmitter(ProductEmitter):
         self.indices.bind(place := place_symbol(kernel), self.special("ctaid.x"))
         for axis, index in grid_position(kernel, place).items():
             self.indices.bind(axis, self.indices.value(index, self.indices.type_for(axis)))
-        self.enter_group(self.special("tid.x"), gpu.block_warps(kernel), barrier=0)
+        thread = self.special("tid.x")
+        # From a shuffle, the assembler can tell that all lanes have the same number.
+        warp = ptx.shuffle(code, "idx", code.lshr(thread, I32(5)), DType.I32, I32(0))
+        self.enter_group(thread, warp, gpu.block_warps(kernel), barrier=0)
         for tensor_map in maps:
             ptx.instruction(
                 code, "prefetch.tensormap [$0];", self.handles[tensor_map.result], when=self.elected()
@@ -73,15 +83,21 @@ class _KernelEmitter(ProductEmitter):
 
     def elected(self) -> Register:
         """Always the same thread. Without an election, the assembler wraps each use of TMA in a loop."""
-        if self.is_hopper and self.thread_count == WARP:
-            return ptx.instruction(self.code, "elect.sync _|$0, -1;", results=[I1])[0]
-        return self.code.icmp_unsigned("==", self.thread_number, I32(0))
+        if not self.is_hopper:
+            return self.code.icmp_unsigned("==", self.thread_number, I32(0))
+        (leads,) = ptx.instruction(self.code, "elect.sync _|$0, -1;", results=[I1])
+        if self.thread_count == WARP:
+            return leads
+        return self.code.and_(leads, self.code.icmp_unsigned("==", self.warp_number, I32(0)))
 
     def op(self, op: Op) -> None:
         code = self.code
         match op:
             case gpu.Role():
                 self.role(op)
+            case gpu.FirstWarp(body):
+                with self.only_warps(0, 1, SPARE_BARRIER):
+                    self.region(body)
             case gpu.StartNext():
                 ptx.instruction(code, "griddepcontrol.launch_dependents;")
             case gpu.AwaitPrevious():
@@ -96,12 +112,7 @@ class _KernelEmitter(ProductEmitter):
                 code.store(I32(0), self.handles[op.result])
             case gpu.Count(counter, symbol, step):
                 self.indices.bind(symbol, code.load(self.handles[counter], typ=I32))
-                following = self.integer(symbol + step)
-                wraps = code.icmp_signed(">=", following, self.integer(symbol.size))
-                code.store(
-                    code.select(wraps, self.integer(symbol + step - symbol.size), following),
-                    self.handles[counter],
-                )
+                code.store(self.wrapped(symbol + step, symbol.size), self.handles[counter])
             case gpu.Allocate(_, _, offset):
                 op.require(offset is not None, "has no offset")
                 self.handles[op.result] = offset
@@ -154,15 +165,27 @@ class _KernelEmitter(ProductEmitter):
             case _:
                 super().op(op)
 
+    def wrapped(self, index: Index, size: Index) -> Register:
+        """`index % size`, for an index below twice the size."""
+        if isinstance(size, int) and size.bit_count() == 1:
+            return self.integer(index % size)
+        wraps = self.code.icmp_signed(">=", self.integer(index), self.integer(size))
+        return self.code.select(wraps, self.integer(index - size), self.integer(index))
+
     def role(self, op: gpu.Role) -> None:
-        code, whole_block = self.code, (self.thread_number, self.thread_count // WARP, self.barrier_number)
-        warp = code.sub(self.uniform(code.lshr(self.thread_number, I32(5))), I32(op.first_warp))
-        with code.when(code.icmp_unsigned("<", warp, I32(op.warps))):
-            number = self.kernel.body.find(gpu.Role).index(op) + 1
-            self.enter_group(code.sub(self.thread_number, I32(op.first_warp * WARP)), op.warps, number)
+        with self.only_warps(op.first_warp, op.warps, barrier=self.kernel.body.find(gpu.Role).index(op) + 1):
             self.region(op.body)
-            code.ret_void()
-        self.enter_group(*whole_block)
+            self.code.ret_void()
+
+    @contextmanager
+    def only_warps(self, first: int, count: int, barrier: int) -> Iterator[None]:
+        code = self.code
+        group = self.thread_number, self.warp_number, self.thread_count // WARP, self.barrier_number
+        warp = code.sub(self.warp_number, I32(first))
+        with code.when(code.icmp_unsigned("<", warp, I32(count))):
+            self.enter_group(code.sub(self.thread_number, I32(first * WARP)), warp, count, barrier)
+            yield
+        self.enter_group(*group)
 
     def element_address(self, op: gpu.SharedAccess | gpu.CopyAsync, point: Point) -> Register:
         return self.shared_pointer(op.matrix, *self.at((op.row, op.column), point))

@@ -18,10 +18,6 @@ from stepwell.dialects.tile.layout import WARP, thread_position
 
 
 class ProductEmitter(ThreadEmitter):
-    def uniform(self, x: Register) -> Register:
-        """`x`, which is the same in all lanes, in a form from which the assembler can tell that."""
-        return self.code.external("llvm.nvvm.shfl.sync.idx.i32", I32, I32(-1), x, I32(0), I32(31))
-
     def axes_of(self, type: Type) -> tuple[Symbol, ...]:
         return super().axes_of(type.tile if isinstance(type, gpu.Pending) else type)
 
@@ -107,9 +103,7 @@ class ProductEmitter(ThreadEmitter):
     def wgmma(self, op: gpu.Wgmma) -> None:
         code, (rows, columns, depth) = self.code, op.axes
         warpgroup = Symbol("warpgroup", self.thread_count // (WARPGROUP * WARP))
-        self.indices.bind(
-            warpgroup, self.uniform(code.lshr(self.thread_number, I32(7))) if warpgroup.high else I32(0)
-        )
+        self.indices.bind(warpgroup, code.lshr(self.warp_number, I32(2)) if warpgroup.high else I32(0))
         order = _fragment_order(rows, columns, self.positions[columns])
         held = [self.register(op.accumulator, point) for point in order]
         start = op.accumulator.defined_by(gpu.Accumulator)

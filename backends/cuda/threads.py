@@ -30,11 +30,11 @@ class ThreadEmitter(TileEmitter):
         self.shared = ir.GlobalVariable(code.module, ir.ArrayType(I8, 0), "shared", addrspace=3)
         self.shared.linkage, self.shared.align, self.shared.type = "external", 1024, ptx.SHARED
 
-    def enter_group(self, thread: Register, warps: int, barrier: int) -> None:
+    def enter_group(self, thread: Register, warp: Register, warps: int, barrier: int) -> None:
         """What follows is run by these warps, which meet at this hardware barrier."""
         self.thread_count, self.barrier_number = warps * WARP, barrier
         self.thread = Symbol(f"thread of group {barrier}", self.thread_count)
-        self.thread_number = thread
+        self.thread_number, self.warp_number = thread, warp
         self.indices.bind(self.thread, thread)
 
     def own_position(self, axis: Symbol) -> Index:

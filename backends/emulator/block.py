@@ -74,6 +74,11 @@ class Emulator(Interpreter):
             role.start(op.warps, Clock(self.known))
             self.forked.append(role)
             self.roles.append(role.region(op.body))
+        elif isinstance(op, gpu.FirstWarp):
+            group = self.warps, self.known
+            self.warps, self.known = 1, Clock(self.known)
+            yield from self.region(op.body)
+            self.warps, self.known = group
         elif isinstance(op, gpu.Wait):
             barrier = self.barrier(op, op.barriers, op.index)
             while barrier.phase % 2 == self.index(op.parity):

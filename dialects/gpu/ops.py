@@ -64,8 +64,17 @@ class Role(Op):
     warps: int
 
 
+@op("gpu.first_warp", effect=Effect.WRITE)
+class FirstWarp(Op):
+    """The first warp runs the body, and the others go on. They learn nothing from its waits."""
+
+    body: Block
+
+
 def warps_running(op: Op) -> int:
     for owner in op.ancestors():
+        if isinstance(owner, FirstWarp):
+            return 1
         if isinstance(owner, Role):
             return owner.warps
         if isinstance(owner, Kernel):

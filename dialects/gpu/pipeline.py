@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from stepwell.dialects.core.index import Index, Symbol, fresh_symbol, highest, maximum, minimum, substitute
-from stepwell.dialects.core.ir import Block, Builder, Effect, Op, Value
+from stepwell.dialects.core.ir import Block, Builder, Effect, Op, Value, substituted
 from stepwell.dialects.gpu import ops as gpu
 from stepwell.dialects.gpu.allocation import shared_budget
 from stepwell.dialects.gpu.machine import GPUS, WARPGROUP
@@ -52,7 +52,15 @@ class _Ring:
         slot, parity = turn % self.slots, turn // self.slots
         return slot, parity, [b.emit(gpu.Slot(ring, slot)) if self.free else ring for ring in self.matrices]
 
-    def fill(self, b: Builder, slot: Index, matrices: Sequence[Value], values: dict[Value, Value]) -> None:
+    def fill(
+        self,
+        b: Builder,
+        slot: Index,
+        matrices: Sequence[Value],
+        values: dict[Value, Value],
+        symbols: dict[Symbol, Index],
+    ) -> None:
+        """`values` and `symbols` stand in for those that the transfers name."""
         pairs = list(zip(self.transfers, matrices, strict=True))
         if fetched := sum(
             matrix_bytes(transfer.type) for transfer, _ in pairs if isinstance(transfer, gpu.Fetch)
@@ -60,7 +68,9 @@ class _Ring:
             b.insert(gpu.Expect(self.full, slot, fetched))
         for transfer, matrix in pairs:
             if isinstance(transfer, gpu.Fetch):
-                b.insert(gpu.TmaLoad(transfer.map, transfer.start, matrix, self.full, slot))
+                b.insert(
+                    gpu.TmaLoad(transfer.map, substituted(transfer.start, symbols), matrix, self.full, slot)
+                )
         copies = [(transfer, matrix) for transfer, matrix in pairs if isinstance(transfer, Copy)]
         for copy, matrix in copies:
             b.insert(gpu.Write(matrix, copy.rows, copy.columns, values.get(copy.x, copy.x)))
@@ -69,11 +79,18 @@ class _Ring:
         if self.writers:
             b.insert(gpu.Arrive(self.full, slot))
 
-    def fill_next(self, b: Builder, counter: Value, names: set[str], values: dict[Value, Value]) -> None:
+    def fill_next(
+        self,
+        b: Builder,
+        counter: Value,
+        names: set[str],
+        values: dict[Value, Value],
+        symbols: dict[Symbol, Index],
+    ) -> None:
         assert self.free is not None
         slot, parity, matrices = self.next_turn(b, counter, names)
         b.insert(gpu.Wait(self.free, slot, 1 - parity))  # every slot starts out free
-        self.fill(b, slot, matrices, values)
+        self.fill(b, slot, matrices, values, symbols)
 
 
 def _new_counter(kernel: Kernel, role: Block | None = None) -> Value:
@@ -140,10 +157,13 @@ def build_pipeline(kernel: Kernel) -> None:
     )
     consumers = kernel.schedule.warps
     loop = next(cycling[0].ancestors())
-    is_one_loop = all(isinstance(each, Copy) and each.parent is loop.region for each in ingredients)
+    is_one_loop = all(each.parent is loop.region for each in cycling)
     if kernel.schedule.self_fed and stages > 1 and is_one_loop and isinstance(loop, For):
-        ring = _Ring.declare(kernel, cycling, stages, consumers, consumers)
-        _feed_ahead(kernel, loop, ring, set().union(*ingredients.values()))
+        for group in (group for group in groups.values() if group[0] in cycling):
+            writers = consumers if any(isinstance(transfer, Copy) for transfer in group) else 1
+            ring = _Ring.declare(kernel, group, stages, writers, consumers)
+            _feed_ahead(kernel, loop, ring, set().union(*map(ingredients.__getitem__, group)))
+        simplify(kernel)
         return
     producers = WARPGROUP if any(isinstance(transfer, Copy) for transfer in ingredients) else 1
     rings = [
@@ -177,17 +197,17 @@ def _producer(work: Block, rings: list[_Ring], ingredients: set[Op], names: set[
             elif isinstance(op, Let) or op in ingredients:
                 b.insert(op.clone(values))
             elif isinstance(op, Transfer) and (ring := filled_at.get(op)):
-                ring.fill_next(b, Builder(top, top.first).emit(gpu.Counter()), names, values)
+                ring.fill_next(b, Builder(top, top.first).emit(gpu.Counter()), names, values, {})
 
     copy_loops(work, Builder(top))
     return top
 
 
 def _feed_ahead(kernel: Kernel, loop: For, ring: _Ring, ingredients: set[Op]) -> None:
-    """All slots but one are filled before the loop, and each step ends by filling the one before its own."""
+    """All slots but one are filled before the loop, and each step fills the one before its own."""
     names, step, lead, filled = kernel.names, loop.counter, ring.slots - 1, _new_counter(kernel)
 
-    def filling(first: Index, most: int) -> For:
+    def filling(first: Index, most: int) -> Op:
         """`most` steps from `first` on, as far as the loop has them."""
         count = fresh_symbol("extra", minimum(maximum(step.size - first, 0), most), names)
         b, values = Builder(Block()), dict[Value, Value]()
@@ -198,24 +218,30 @@ def _feed_ahead(kernel: Kernel, loop: For, ring: _Ring, ingredients: set[Op]) ->
                 symbols[op.symbol] = substitute(op.index, symbols)
             elif op in ingredients:
                 b.insert(op.clone(values, symbols))
-        ring.fill_next(b, filled, names, values)
-        return For(count, b.block)
+        ring.fill_next(b, filled, names, values, symbols)
+        if ring.writers:
+            return For(count, b.block)
+        alone = gpu.FirstWarp(Block())
+        alone.body.insert(For(count, b.block))
+        return alone
 
-    assert loop.body.last is not None
     Builder.ahead_of(loop).insert(filling(0, lead))
-    Builder.ahead_of(loop.body.last).insert(filling(step + lead, 1))
-    _consume(ring, _new_counter(kernel), names)
-    simplify(kernel)
+    last, refill = _users_in_block(ring.transfers)[-1], filling(step + lead, 1)
+    release = _consume(ring, _new_counter(kernel), names)
+    # A warpgroup's product runs by itself, so the next copy need not wait for its result.
+    Builder.after(last if isinstance(last, gpu.Wgmma) else release).insert(refill)
 
 
-def _consume(ring: _Ring, counter: Value, names: set[str]) -> None:
+def _consume(ring: _Ring, counter: Value, names: set[str]) -> Op:
+    """Returns the op that frees the slot."""
     assert ring.free is not None
     b = Builder.ahead_of(_users_in_block(ring.transfers)[0])
     slot, parity, matrices = ring.next_turn(b, counter, names)
     b.insert(gpu.Wait(ring.full, slot, parity))
-    Builder.after(_end_of_use(ring.transfers)).insert(gpu.Arrive(ring.free, slot))
+    release = Builder.after(_end_of_use(ring.transfers)).insert(gpu.Arrive(ring.free, slot))
     for transfer, matrix in zip(ring.transfers, matrices, strict=True):
         transfer.replace_with(matrix)
+    return release
 
 
 def copy_in_step(kernel: Kernel) -> None:
@@ -232,7 +258,7 @@ def copy_in_step(kernel: Kernel) -> None:
             slot, parity, (matrix,) = ring.next_turn(
                 b, _new_counter(kernel, role.body if role else None), names
             )
-            ring.fill(b, slot, [matrix], {})
+            ring.fill(b, slot, [matrix], {}, {})
             # Waiting only where the matrix is needed lets several copies be in flight.
             Builder.ahead_of(_users_in_block([transfer])[0]).insert(gpu.Wait(ring.full, slot, parity))
         transfer.replace_with(matrix)

@@ -7,7 +7,7 @@ import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from stepwell.dialects.core.index import Symbol, is_multiple, round_up
 from stepwell.dialects.gpu.machine import GPUS, WARPGROUP, WGMMA_ROWS, Gpu
@@ -23,6 +23,8 @@ CACHED_BYTES = 32 << 20
 LONG_DEPTH, NARROWEST_STRIP = 2048, 4
 REFILL_DEPTH = 96
 """Warps that feed themselves start each tile with empty slots, which costs about as much as this depth."""
+SELF_FED_DEPTH, LIGHT_LINK = 768, 32
+"""A chain gains from wide steps over this depth, if no more ops than these lie between its products."""
 PRECISE_DEPTH = 128
 """The tensor cores cut sums off towards zero. Over this depth, that errs less than rounding a long sum."""
 
@@ -58,6 +60,15 @@ def _has_aligned_rows(access: Access) -> bool:
 def _wide_rows(size: int) -> int:
     """TMA is slow on panels of 32 bytes, so padding a row to wider ones pays."""
     return round_up(size, 32 if size > 16 else 16)
+
+
+class _Chain(NamedTuple):
+    warpgroups: int
+    step: int
+    """Along the last product's depth."""
+    stages: int
+    occupancy: int
+    self_fed: bool = False
 
 
 @dataclass(frozen=True)
@@ -116,17 +127,16 @@ class _Products:
             tiles[product.depth] = size if size <= deepest and shape.is_fixed(product.depth) else 64
         tiles |= {product.columns: 64 for product in self.products}
         tiles[last.columns] = min(_wide_rows(shape.size[last.columns]), 256)
-        # Warpgroups, the step along the last depth, stages and occupancy.
         options = [
-            (1, 64, 2, 1),
-            (1, 128, 2, 2),
-            (2, 64, 3, 2),
-            (2, 128, 3, 1),
-            (4, 64, 3, 1),
-            (1, 64, 2, 3),
-            (1, 64, 4, 1),
+            _Chain(1, 64, 2, 1),
+            _Chain(1, 128, 2, 2),
+            _Chain(2, 64, 3, 2),
+            _Chain(2, 128, 3, 1),
+            _Chain(4, 64, 3, 1),
+            _Chain(1, 64, 2, 3),
+            _Chain(1, 64, 4, 1),
         ]
-        widest = max(tiles.values())
+        widest, depth = max(tiles.values()), shape.size[last.depth]
 
         def fills_the_machine(warpgroups: int, blocks: float) -> bool:
             count = shape.tile_count(shape.free, tiles | {self.rows: warpgroups * WGMMA_ROWS})
@@ -134,20 +144,35 @@ class _Products:
 
         # Over a long depth, more rows share what is fetched, if they still fit in registers.
         if not self.gpu.is_hopper:
-            options = [(1, 64, 2, 2 if widest <= 64 else 1), (2, 64, 2, 1), (1, 64, 3, 1), (1, 32, 3, 2)]
-            options = options[1::-1] + options[2:] if widest <= 128 and fills_the_machine(2, 2) else options
-        elif shape.size[last.depth] >= 1024 and len(self.products) == 2:
-            if widest <= 64 and shape.size[last.depth] >= 2048 and fills_the_machine(2, 2):
-                options.insert(0, (2, 64, 3, 2))
-            elif 64 < widest <= 128 and fills_the_machine(2, 0.9):
-                options.insert(0, (2, 128, 3, 1))
-        for warpgroups, step, stages, occupancy in options:
+            options = [_Chain(1, 64, 2, 2 if widest <= 64 else 1), _Chain(2, 64, 2, 1)]
+            options = options[::-1] if widest <= 128 and fills_the_machine(2, 2) else options
+            options += [_Chain(1, 64, 3, 1), _Chain(1, 32, 3, 2)]
+        elif len(self.products) == 2 and widest <= 64:
+            best, least_depth = _Chain(2, 64, 3, 2), LONG_DEPTH
+            if self.has_light_links:
+                best = _Chain(2, 128, 3, 2, self_fed=True)
+                options += [best, _Chain(1, 128, 2, 2, self_fed=True)]
+                if not is_triangular(last.contraction.stage, self.rows):
+                    least_depth = SELF_FED_DEPTH
+            if depth >= least_depth and fills_the_machine(2, 2):
+                options.insert(0, best)
+        elif len(self.products) == 2 and widest <= 128 and depth >= 1024 and fills_the_machine(2, 0.9):
+            options.insert(0, _Chain(2, 128, 3, 1))
+        for warpgroups, step, stages, occupancy, self_fed in dict.fromkeys(options):
             if warpgroups * occupancy > 2 and widest > 64:
                 continue
             own = tiles | {self.rows: warpgroups * WGMMA_ROWS, last.depth: step}
             # Blocks that start early pile up on the first free multiprocessors, unless each needs its own.
-            is_alone = self.gpu.is_hopper and shape.tile_count(shape.free, own) <= self.gpu.multiprocessors
-            yield self.schedule(own, stages=8 if is_alone else stages, occupancy=1 if is_alone else occupancy)
+            if self.gpu.is_hopper and shape.tile_count(shape.free, own) <= self.gpu.multiprocessors:
+                stages, occupancy = 8, 1
+            yield self.schedule(own, stages=stages, occupancy=occupancy, self_fed=self_fed)
+
+    @property
+    def has_light_links(self) -> bool:
+        """Whether what lies between a chain's products needs few registers, and only plain copies."""
+        link = {self.rows, self.products[-1].depth}
+        ops = [op for stage in self.shape.stages if link <= set(stage.declared) for op in stage.body]
+        return len(ops) <= LIGHT_LINK and all(_has_aligned_rows(op) for op in ops if isinstance(op, Load))
 
     def for_warpgroups(self) -> Iterator[Schedule]:
         shape, first, count = self.shape, self.products[0], len(self.products)

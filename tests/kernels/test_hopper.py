@@ -11,6 +11,7 @@ from support.lowered import (
     GPU_TARGETS,
     TARGETS,
     assert_as_accurate_as_eager,
+    compile_recording,
     device_of,
     lower_text,
     run_and_check,
@@ -20,6 +21,7 @@ import stepwell
 from stepwell.backends.compiler import compile_module
 from stepwell.backends.cuda import toolchain
 from stepwell.dialects.gpu.passes import PASSES
+from stepwell.lowering.schedules import choose
 from stepwell.lowering.settings import Settings
 
 CHAINED = (Path(__file__).parent / "chained_products.sw").read_text()
@@ -195,3 +197,32 @@ def test_an_activation_leaves_room_for_the_widest_accumulator(activation):
     widest = {kernel.name: {"tile": {"i0": 128, "i1": 256}, "warps": 8}}
     (kernel,) = stepwell.inspect(layer, operands, options={"schedules": widest}).kernels
     assert kernel.spills == 0
+
+
+@pytest.mark.parametrize("target", GPU_TARGETS[:2])
+@pytest.mark.parametrize("is_causal", [False, True])
+def test_attention_that_feeds_itself_is_right_at_any_length(target, is_causal, monkeypatch):
+    """The shortest has fewer steps than slots."""
+    candidates = choose.gpu_candidates
+
+    def attend(*operands):
+        return F.scaled_dot_product_attention(*operands, is_causal=is_causal)
+
+    def operands(length):
+        return [x.to(device_of(target)) for x in halves(*[(1, 2, length, 64)] * 3)]
+
+    monkeypatch.setattr(
+        choose, "gpu_candidates", lambda *given: (s for s in candidates(*given) if s.self_fed)
+    )
+    compiled, record = compile_recording(attend, target, dynamic=None)
+    for length in (700, 520, 130, 24):
+        assert_as_accurate_as_eager(compiled(*operands(length)), attend, operands(length))
+    assert "gpu.first_warp" in record.text["gpu"] and "gpu.role" not in record.text["gpu"]
+
+
+def test_long_attention_fits_two_blocks_of_wide_steps_on_a_multiprocessor():
+    report = stepwell.inspect(F.scaled_dot_product_attention, halves(*[(4, 12, 1024, 64)] * 3))
+    _, record = lower_text(report.ir("loop"))
+    log = assembler_log(*record.code["ptx"])
+    assert "self_fed" in report.ir("loop") and ".minnctapersm 2" in record.code["ptx"][0]
+    assert " 0 bytes spill stores" in log and "Potential Performance Loss" not in log
