@@ -57,6 +57,11 @@ def _combine(stage: loop.Stage, scope: Scope, total: Value, term: Value) -> Valu
     return scope.b.apply(stage.combiner.value, total, term)
 
 
+def _rescaled(stage: loop.Stage, scope: Scope, total: Value, old_peak: Value, peak: Value) -> Value:
+    exponent = scope.b.apply("mul", scope.b.apply("sub", old_peak, peak), stage.rate)
+    return scope.b.apply("mul", total, scope.b.apply("exp2_flush", exponent))
+
+
 class _Tiler:
     def __init__(self, kernel: loop.Kernel) -> None:
         assert kernel.schedule is not None
@@ -245,9 +250,11 @@ class _Tiler:
         first = group[0]
         deferred = [axis for axis in first.reduce if axis.name in self.schedule.deferred]
 
-        def starts(scope: Scope) -> Carried:
-            # Its sums need the running maximum at every step, so it cannot be put off.
-            return [self.start(s, scope, () if s is first and _is_online(group) else deferred) for s in group]
+        # Sums need their running maximum at every step, so it is neither put off nor taken in parts.
+        peaks, sums = (group[:1], group[1:]) if _is_online(group) else ([], group)
+
+        def zeros(scope: Scope) -> Carried:
+            return [self.start(stage, scope, deferred) for stage in sums]
 
         def open_axes(scope: Scope, axes: Sequence[Symbol], carried: Carried) -> Carried:
             if not axes:
@@ -258,23 +265,26 @@ class _Tiler:
                 return open_axes(inner, axes[1:], held)
 
             def partial_sum(inner: Scope, n: Index, held: Carried) -> Carried:
-                parts = self.tiles(
-                    inner, axis, n * block, minimum(block, length - n * block), starts(inner), rest, group
-                )
-                return [
-                    _combine(stage, inner, *pair) for stage, *pair in zip(group, held, parts, strict=True)
-                ]
+                fresh, part = [*held[: len(peaks)], *zeros(inner)], minimum(block, length - n * block)
+                totals = list(self.tiles(inner, axis, n * block, part, fresh, rest, group))
+                for place, stage in enumerate(sums, len(peaks)):
+                    earlier = held[place]
+                    if peaks:
+                        earlier = _rescaled(stage, inner, earlier, held[0], totals[0])
+                    totals[place] = _combine(stage, inner, earlier, totals[place])
+                return totals
 
             if (
                 (block == self.tile(axis) and self.schedule.block.get(axis.name) != 1)
                 or highest(length) <= block
-                or any(s.initial is not None for s in group)
+                or any(stage.initial is not None for stage in sums)
             ):
                 return self.tiles(scope, axis, 0, length, carried, rest, group)
             self.reduce_ahead(scope, axis, group)
             return self.repeat(scope, f"{axis}_part", ceil_div(length, block), carried, partial_sum)
 
-        for stage, total in zip(group, open_axes(scope, first.reduce, starts(scope)), strict=True):
+        starts = [*(self.start(stage, scope) for stage in peaks), *zeros(scope)]
+        for stage, total in zip(group, open_axes(scope, first.reduce, starts), strict=True):
             scope.known[scope.key(stage, stage.kept)] = self.fold(
                 stage, total, scope.tile_axes(stage.parallel), scope
             )
@@ -297,7 +307,7 @@ class _Tiler:
         return scope.b.emit(tile.Reduce(stage.combiner, x, over)) if over else x
 
     def accumulate(self, group: list[loop.Stage], scope: Scope, carried: Carried) -> Carried:
-        first, b = group[0], scope.b
+        first = group[0]
         positions = {axis: scope.position(axis) for axis in first.declared}
         mask = needed(substituted(first.mask, positions) + scope.edges(first.reduce))
         if not _is_online(group):
@@ -311,8 +321,8 @@ class _Tiler:
         peak = scope.known[scope.key(first, first.kept)] = self.add_terms(first, scope, carried[0], ())
         totals = [peak]
         for stage, total in zip(group[1:], carried[1:], strict=True):
-            shrink = b.apply("exp2_flush", b.apply("mul", b.apply("sub", carried[0], peak), stage.rate))
-            totals.append(self.add_terms(stage, scope, b.apply("mul", total, shrink), mask, zeroed_by=first))
+            shrunk = _rescaled(stage, scope, total, carried[0], peak)
+            totals.append(self.add_terms(stage, scope, shrunk, mask, zeroed_by=first))
         return totals
 
     def add_terms(

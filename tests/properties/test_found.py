@@ -2,6 +2,8 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
+from support.lowered import run_and_check
 
 from stepwell.testing.levels import check_levels
 from stepwell.testing.programs import Input, Program
@@ -82,3 +84,23 @@ def test_a_size_that_is_mistaken_for_another_is_an_error(monkeypatch):
     program = Program((Input((3, 5), torch.float32),), statements, ("v0",), True, (3, 4), ())
     with pytest.raises(Exception, match="does not broadcast to"):
         check_levels(program, targets=())
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_sum_beside_a_running_maximum_gets_partial_sums(dynamic):
+    inputs = (
+        Input((2, 5, 8, 65), torch.int64),
+        Input((2, 3), torch.int64, layout="offset", below=2),
+        Input((7, 136), torch.float32, layout="transposed"),
+    )
+    check_levels(Program(inputs, ("v0 = x2.softmax(1)",), ("v0",), dynamic), targets=("cpu",))
+    q, k, v = torch.randn(1, 1, 32, 32), torch.randn(1, 1, 20000, 32), torch.randn(1, 1, 20000, 32) + 1
+    run_and_check(F.scaled_dot_product_attention, (q, k, v), "cpu", dynamic=dynamic)
+
+
+def test_partial_sums_survive_parts_that_are_masked_or_far_below_the_maximum():
+    x = torch.randn(200, 8)
+    x[:50, 0], x[150:, 1], x[:, 2], x[120, 3], x[3, 4] = -torch.inf, -torch.inf, -torch.inf, 1e4, 1e4
+    x[70, 5], x[70, 6] = torch.inf, torch.nan
+    got = torch.compile(lambda x: (x.softmax(0), x.logsumexp(0)), backend="stepwell")(x)
+    torch.testing.assert_close(got, (x.softmax(0), x.logsumexp(0)), equal_nan=True)
