@@ -86,7 +86,6 @@ def _scan(combiner: Combiner, operator: str) -> None:
 
 
 _reduction(Combiner.ADD, "sum")
-_reduction(Combiner.MUL, "prod")
 _reduction(Combiner.MAX, "amax", "max.default")
 _reduction(Combiner.MIN, "amin", "min.default")
 _quantifier(Combiner.MAX, "any")
@@ -95,6 +94,13 @@ _extreme_and_position(Combiner.MAX)
 _extreme_and_position(Combiner.MIN)
 _scan(Combiner.ADD, "cumsum")
 _scan(Combiner.MUL, "cumprod")
+
+
+@lowers("prod")
+def prod(b: OpBuilder, x: Value, *, dim: Dims = None) -> Value:
+    """Partial products near 1 round the same way again and again, so floats are multiplied in float64."""
+    factors = b.cast(b.cast(x, b.dtype), DType.F64 if b.dtype.is_float else b.dtype)
+    return b.reshape(b.reduce(Combiner.MUL, factors, _dims(x, dim)), b.shape)
 
 
 @lowers("mean")

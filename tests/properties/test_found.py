@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from support.lowered import run_and_check
+from support.lowered import TARGETS, run_and_check
 
 from stepwell.testing.levels import check_levels
 from stepwell.testing.programs import Input, Program
@@ -104,3 +104,10 @@ def test_partial_sums_survive_parts_that_are_masked_or_far_below_the_maximum():
     x[70, 5], x[70, 6] = torch.inf, torch.nan
     got = torch.compile(lambda x: (x.softmax(0), x.logsumexp(0)), backend="stepwell")(x)
     torch.testing.assert_close(got, (x.softmax(0), x.logsumexp(0)), equal_nan=True)
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("dim", [0, 1])
+def test_a_long_product_of_factors_near_one_does_not_drift(target, dim):
+    factors = 1 + (torch.randn(30000, 8) + 1) / 30000
+    run_and_check(lambda x: x.prod(dim), [factors.movedim(0, dim).contiguous()], target)
