@@ -19,7 +19,7 @@ from hypothesis import HealthCheck, Phase, assume, given, seed, settings
 from stepwell.testing.levels import check_levels
 from stepwell.testing.operations import FAMILIES
 from stepwell.testing.strategies import programs
-from support.workers import Workers
+from support.workers import Workers, restart_the_clock
 
 PROGRAMS_IN_A_TASK = 20
 
@@ -58,6 +58,7 @@ def _try(name, family, gradients, given):
             faults[program] = f"{type(error).__name__}: {str(error)[:1500]}\n{program!r}"
         if given.device != "cpu":
             torch.cuda.synchronize()
+        restart_the_clock()
 
     for_each_program(check, PROGRAMS_IN_A_TASK, name, family, gradients, given.device)
     return faults

@@ -9,9 +9,14 @@ from queue import SimpleQueue
 SECONDS_FOR_A_TASK = 300
 
 
+def restart_the_clock():
+    """A task of many parts calls this after each, so that only a part that hangs ends it."""
+    faulthandler.dump_traceback_later(SECONDS_FOR_A_TASK, exit=True)
+
+
 def _attempt(task, *arguments):
     logging.disable(logging.CRITICAL)
-    faulthandler.dump_traceback_later(SECONDS_FOR_A_TASK, exit=True)
+    restart_the_clock()
     try:
         return task(*arguments)
     finally:
