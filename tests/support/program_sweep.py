@@ -16,6 +16,7 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 from hypothesis import HealthCheck, Phase, assume, given, seed, settings
 
+from stepwell.dialects.core.collector import collecting_rarely
 from stepwell.testing.levels import check_levels
 from stepwell.testing.operations import FAMILIES
 from stepwell.testing.strategies import programs
@@ -60,7 +61,8 @@ def _try(name, family, gradients, given):
             torch.cuda.synchronize()
         restart_the_clock()
 
-    for_each_program(check, PROGRAMS_IN_A_TASK, name, family, gradients, given.device)
+    with collecting_rarely():
+        for_each_program(check, PROGRAMS_IN_A_TASK, name, family, gradients, given.device)
     return faults
 
 
