@@ -75,14 +75,10 @@ def _may_lose_strides(node: fx.Node) -> bool:
     return not keeps_them
 
 
-def rewrite_assignments(graph: fx.GraphModule) -> None:
-    """Also in the graphs inside, such as that of a checkpointed block."""
-    for module in graph.modules():
-        if isinstance(module, fx.GraphModule):
-            rewrite_overlaps(module.graph)
-            for node in module.graph.nodes:
-                if node.target is setitem and (call := _as_choice(node)):
-                    node.target, node.args = call
-                elif node.op == "call_method" and _may_lose_strides(node):
-                    node.op, node.target = "call_function", _through_a_copy(node.target)
-            module.recompile()
+def rewrite_assignments(graph: fx.Graph) -> None:
+    rewrite_overlaps(graph)
+    for node in graph.nodes:
+        if node.target is setitem and (call := _as_choice(node)):
+            node.target, node.args = call
+        elif node.op == "call_method" and _may_lose_strides(node):
+            node.op, node.target = "call_function", _through_a_copy(node.target)

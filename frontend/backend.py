@@ -29,6 +29,7 @@ from stepwell.frontend.options import Options
 from stepwell.frontend.overrides import decline, declines_attention, overridden
 from stepwell.frontend.partition import partition, seed_dropouts
 from stepwell.frontend.program import Imported
+from stepwell.frontend.reflections import widen_reflections
 from stepwell.frontend.variants import Variant, specialised, tf32_flags
 from stepwell.frontend.watching import compile_watched
 from stepwell.internals.dynamo import first_call_is_fake
@@ -48,10 +49,19 @@ def compile_imported(imported: Imported, settings: Settings) -> Executable:
     return compile_watched(imported, settings)
 
 
+def _rewrite_before_autograd(graph: fx.GraphModule, declined: Mapping[str, str]) -> None:
+    for module in graph.modules():  # A checkpointed region is a graph of its own.
+        if isinstance(module, fx.GraphModule):
+            rewrite_assignments(module.graph)
+            widen_reflections(module.graph)
+            if not declines_attention(declined):
+                fuse_attention(module.graph)
+            module.recompile()
+
+
 def _trace(graph: fx.GraphModule, example_inputs: Sequence[Any], options: Options) -> Traced:
-    rewrite_assignments(graph)
-    if not declines_attention(declined := options.declined(graph)):
-        fuse_attention(graph)
+    declined = options.declined(graph)
+    _rewrite_before_autograd(graph, declined)
     table = corrected(decompositions()) | collective_decompositions() | optimizer_decompositions()
     with seen_as_compiling():
         traced = trace_to_aten(graph, example_inputs, overridden(table, declined), partition)
@@ -143,10 +153,8 @@ class _Compiler:
     def _compile_ahead(self, importer: Callable[[], Portable]) -> None:
         with suppress(Exception):  # What is wrong with a backward graph is raised if it is ever needed.
             graph = importer()
-            variant = Variant(tf32_flags() if graph.follows_flags else (False, False), ())
-            compile_ahead(
-                variant.applied_to(graph.take()).module, self.options.settings(graph.outline.device)
-            )
+            imported = Variant(tf32_flags(graph.follows_flags), ()).applied_to(graph.take())
+            compile_ahead(imported.module, self.options.settings(imported.device))
 
     def _caches(self) -> bool:
         return self.compile_graph is compile_imported and self.options.target not in EMULATORS and is_usable()

@@ -80,12 +80,7 @@ def _is_training(node: fx.Node) -> bool:
     )
 
 
-def fuse_attention(graph: fx.GraphModule) -> None:
-    target = torch.nn.functional.scaled_dot_product_attention
-    for module in graph.modules():  # a checkpointed region is a graph of its own
-        if isinstance(module, fx.GraphModule):
-            calls = module.graph.find_nodes(op="call_function", target=target)
-            if found := [node for node in calls if _is_training(node)]:
-                for node in found:
-                    node.target = _like(_tensors(node)[0], any(map(was_updated, _tensors(node))))
-                module.recompile()
+def fuse_attention(graph: fx.Graph) -> None:
+    calls = graph.find_nodes(op="call_function", target=torch.nn.functional.scaled_dot_product_attention)
+    for node in filter(_is_training, calls):
+        node.target = _like(_tensors(node)[0], any(map(was_updated, _tensors(node))))

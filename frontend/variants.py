@@ -13,7 +13,10 @@ from stepwell.dialects.graph.ops import Func, Update
 from stepwell.frontend.program import Imported
 
 
-def tf32_flags() -> tuple[bool, bool]:
+def tf32_flags(are_followed: bool = True) -> tuple[bool, bool]:
+    """A graph that does not follow them is built once, as if they were off."""
+    if not are_followed:
+        return False, False
     backends: Any = torch.backends
     return backends.cuda.matmul.fp32_precision == "tf32", backends.cudnn.conv.fp32_precision == "tf32"
 
@@ -45,7 +48,7 @@ def specialised(build: Callable[[Variant], Executable], follows_flags: bool, fre
     built: dict[object, Executable] = {}
 
     def variant(inputs: Sequence[Any]) -> Executable:
-        flags = tf32_flags() if follows_flags else (False, False)
+        flags = tf32_flags(follows_flags)
         if flags not in built:
             weights = (n for n, x in enumerate(inputs) if freeze and isinstance(x, torch.nn.Parameter))
             built[flags] = build(Variant(flags, tuple(weights)))
