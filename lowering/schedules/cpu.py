@@ -29,7 +29,7 @@ LARGE_SUM_STEPS, LARGE_SIDE = 128, 64
 FEEDING_SUM_STEPS = 32
 """For a product that feeds another, mostly through an exponential, which magnifies its error."""
 COLUMN_SUM_STEPS = 16
-"""As eager's sum down columns takes. Where elements are alike, their errors add up and do not cancel."""
+"""For a sum in one lane, outside a product of matrices. Eager's takes as few steps, or spreads over lanes."""
 MOST_VECTORS = 64
 """Each vector of a tile has its own instructions, and LLVM's time grows faster than their number."""
 FEWEST_ACCUMULATORS = 8
@@ -64,7 +64,7 @@ def schedule_for_cpu(shape: KernelShape, cpu: Cpu) -> Schedule:
         steps = FEEDING_SUM_STEPS if axis in feeding else PARTIAL_SUM_STEPS
         if reusing_rows and min(shape.size[reusing_rows], shape.size[vectors[0]]) >= LARGE_SIDE:
             steps = LARGE_SUM_STEPS if shape.size[axis] > 2 * LARGE_SUM_STEPS else steps
-        if axis not in vectors and not reusing_contractions(shape.stages):
+        if axis not in vectors and not reusing_rows and not feeding:
             steps = min(steps, max(COLUMN_SUM_STEPS, math.isqrt(shape.size[axis])))
         if axis in rolled:
             steps = ceil_div(steps * rolled[axis], tiles[axis])
