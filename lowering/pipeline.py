@@ -14,9 +14,8 @@ from stepwell.dialects.core.text import Module
 from stepwell.dialects.core.verifier import verify
 from stepwell.dialects.gpu.machine import GPUS, Gpu
 from stepwell.dialects.gpu.passes import PASSES as GPU_PASSES
+from stepwell.dialects.graph import passes as graph
 from stepwell.dialects.graph.ops import Func
-from stepwell.dialects.graph.passes import GPU_ONLY
-from stepwell.dialects.graph.passes import PASSES as GRAPH_PASSES
 from stepwell.dialects.host.memory import plan_memory
 from stepwell.dialects.host.ops import Program
 from stepwell.dialects.loop.ops import Kernel
@@ -45,9 +44,9 @@ def loop_passes(target: str, gpu: Gpu | None = None) -> PassManager[Module]:
 
 def passes_of(level: str, target: str = "sm_90", gpu: Gpu | None = None) -> PassManager[Module]:
     """A level's passes with the user's among them, which run as early as their constraints allow."""
-    fixed = {"graph": GRAPH_PASSES, "gpu": GPU_PASSES, "cpu": CPU_PASSES}
+    fixed = {"graph": graph.PASSES, "gpu": GPU_PASSES, "cpu": CPU_PASSES}
     own = loop_passes(target, gpu) if level == "loop" else fixed[level]
-    more = GPU_ONLY if level == "graph" and target != "cpu" else []
+    more = [] if level != "graph" else graph.CPU_ONLY if target == "cpu" else graph.GPU_ONLY
     return PassManager(level, [*extensions.PASSES[level], *own.passes.values(), *more])
 
 

@@ -118,3 +118,27 @@ def test_partial_sums_survive_parts_that_are_masked_or_far_below_the_maximum():
 def test_a_long_product_of_factors_near_one_does_not_drift(target, dim):
     factors = 1 + (torch.randn(30000, 8) + 1) / 30000
     run_and_check(lambda x: x.prod(dim), [factors.movedim(0, dim).contiguous()], target)
+
+
+def test_a_lone_query_sums_its_scores_in_short_runs():
+    inputs = (
+        Input((2, 1, 72), torch.float32),
+        Input((2, 3, 72), torch.float32, layout="transposed", values="fine"),
+        Input((2, 3, 72), torch.float32, values="fine"),
+        Input((2, 72, 3), torch.float32, values="fine"),
+    )
+    statements = (
+        "v0 = F.scaled_dot_product_attention(x0, x1, x2)",
+        "v1 = v0 @ x3",
+        "v2 = v0.sum([1, 2], True)",
+    )
+    check_levels(Program(inputs, statements, ("v1", "v2"), by=(0, 1, 2, 3)), targets=())
+
+
+def test_on_a_cpu_attention_does_not_round_its_weights():
+    """The two weights differ by less than bfloat16 can tell, and the values cancel all but that."""
+    query, key, value = (
+        torch.tensor([[x]], dtype=torch.bfloat16) for x in ([[1]], [[0], [2**-12]], [[-1], [1]])
+    )
+    got = torch.compile(F.scaled_dot_product_attention, backend="stepwell")(query, key, value)
+    assert got.item() == 2**-13
