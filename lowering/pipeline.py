@@ -14,8 +14,9 @@ from stepwell.dialects.core.text import Module
 from stepwell.dialects.core.verifier import verify
 from stepwell.dialects.gpu.machine import GPUS, Gpu
 from stepwell.dialects.gpu.passes import PASSES as GPU_PASSES
-from stepwell.dialects.graph import passes as graph
 from stepwell.dialects.graph.ops import Func
+from stepwell.dialects.graph.passes import GPU_ONLY
+from stepwell.dialects.graph.passes import PASSES as GRAPH_PASSES
 from stepwell.dialects.host.memory import plan_memory
 from stepwell.dialects.host.ops import Program
 from stepwell.dialects.loop.ops import Kernel
@@ -44,9 +45,9 @@ def loop_passes(target: str, gpu: Gpu | None = None) -> PassManager[Module]:
 
 def passes_of(level: str, target: str = "sm_90", gpu: Gpu | None = None) -> PassManager[Module]:
     """A level's passes with the user's among them, which run as early as their constraints allow."""
-    fixed = {"graph": graph.PASSES, "gpu": GPU_PASSES, "cpu": CPU_PASSES}
+    fixed = {"graph": GRAPH_PASSES, "gpu": GPU_PASSES, "cpu": CPU_PASSES}
     own = loop_passes(target, gpu) if level == "loop" else fixed[level]
-    more = [] if level != "graph" else graph.CPU_ONLY if target == "cpu" else graph.GPU_ONLY
+    more = GPU_ONLY if level == "graph" and target != "cpu" else []
     return PassManager(level, [*extensions.PASSES[level], *own.passes.values(), *more])
 
 
@@ -72,7 +73,7 @@ class Pipeline:
         if any(isinstance(op, Func) for op in module):
             self.step(module, "graph", "import", lambda module: None)
             self.run_level(module, "graph")
-            self._lower(module, Func, lower_function, "loop")
+            self._lower(module, Func, partial(lower_function, on_gpu=self.settings.target != "cpu"), "loop")
         self.run_level(module, "loop")
 
     def to_tiles(self, module: Module) -> None:

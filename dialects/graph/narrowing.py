@@ -1,13 +1,12 @@
-"""Whether attention takes 16-bit operands or widened ones.
+"""Attention that was only widened for the length of the op, put back on 16-bit operands.
 
 Eager's unfused attention casts to float32, scales the query and the key, and casts its result back.
-Narrowing takes all that into the op.
 """
 
 from stepwell.dialects.core.ir import Value
 from stepwell.dialects.core.rewriter import Rules
 from stepwell.dialects.core.types import DType
-from stepwell.dialects.graph.algebra import Attention, AttentionGradient, Scored
+from stepwell.dialects.graph.algebra import Attention
 from stepwell.dialects.graph.builder import GraphBuilder
 from stepwell.dialects.graph.movement import View
 from stepwell.dialects.scalar.ops import Cast, applied, before_widening
@@ -56,14 +55,3 @@ def use_narrow_operands(op: Attention, b: GraphBuilder) -> tuple[Value, ...] | N
             x = b.emit(view.clone({view.x: x}))
         narrowed[operand] = x
     return b.insert(op.clone(narrowed)).results
-
-
-widen_attention = Rules(GraphBuilder)
-
-
-@widen_attention.rule(Attention, AttentionGradient)
-def use_wide_operands(op: Scored, b: GraphBuilder) -> tuple[Value, ...] | None:
-    """Weights are rounded to the operands' dtype for the tensor cores, and a CPU has none."""
-    if not op.query.dtype.is_half:
-        return None
-    return b.insert(op.clone({x: b.widen(x) for x in dict.fromkeys(op.operands)})).results

@@ -9,7 +9,7 @@ from stepwell.dialects.core.text import Module
 from stepwell.dialects.graph.attention import find_masks, recognize_attention
 from stepwell.dialects.graph.canonicalize import canonicalize
 from stepwell.dialects.graph.lookups import multiply_tables
-from stepwell.dialects.graph.narrowing import narrow_attention, widen_attention
+from stepwell.dialects.graph.narrowing import narrow_attention
 from stepwell.dialects.graph.one_hot import compare_positions
 from stepwell.dialects.graph.ops import Func
 from stepwell.dialects.graph.positions import fold_positions
@@ -50,9 +50,6 @@ PASSES: PassManager[Module] = PassManager(
     ],
 )
 
-CPU_ONLY: list[Pass[Module]] = [
-    Pass("widen-attention", _on_functions(widen_attention), ("narrow-attention",), ("cse",))
-]
 GPU_ONLY: list[Pass[Module]] = [
     Pass("split-scans", on_each(Func, split_scans), ("fold-positions",), ("cse",))
 ]

@@ -46,10 +46,14 @@ def _as_index(value: Value) -> Index | None:
 
 class NestBuilder:
     def __init__(
-        self, buffers: Mapping[Value, Value], taken_names: set[str], hint: Callable[[Index], int]
+        self,
+        buffers: Mapping[Value, Value],
+        taken_names: set[str],
+        hint: Callable[[Index], int],
+        on_gpu: bool,
     ) -> None:
         self.body = Block()
-        self.buffers, self.hint = buffers, hint
+        self.buffers, self.hint, self.on_gpu = buffers, hint, on_gpu
         self.taken_names = set(taken_names)
 
     def axes(self, shape: Sequence[Index], stem: str = "i") -> Shape:

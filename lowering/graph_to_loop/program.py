@@ -25,13 +25,13 @@ from stepwell.lowering.graph_to_loop.storage import (
 PARTS_IN_A_NEST = 16
 
 
-def lower_function(func: Func) -> Program:
-    return _Lowering(func).run()
+def lower_function(func: Func, on_gpu: bool) -> Program:
+    return _Lowering(func, on_gpu).run()
 
 
 class _Lowering:
-    def __init__(self, func: Func) -> None:
-        self.func = func
+    def __init__(self, func: Func, on_gpu: bool) -> None:
+        self.func, self.on_gpu = func, on_gpu
         self.host = Builder(Block(argument.type for argument in func.body.arguments))
         self.buffers = dict(zip(func.body.arguments, self.host.block.arguments, strict=True))
         self.size_names = {symbol.name for op in (func, *func.body) for symbol in op.declared}
@@ -85,7 +85,7 @@ class _Lowering:
                 self.finish(nest)
 
     def nest(self) -> NestBuilder:
-        return NestBuilder(self.buffers, self.size_names, self.func.hint)
+        return NestBuilder(self.buffers, self.size_names, self.func.hint, self.on_gpu)
 
     def finish(self, nest: NestBuilder) -> None:
         """What stores no element is dropped. Its empty axis would leave the kernel without blocks."""

@@ -228,6 +228,11 @@ def _thinned(op: Scored, b: Body, x: Value, pair: Shape) -> Value:
     return b.apply("select", b.element(op.kept, pair), x, 0) if op.kept else x
 
 
+def _weighted(b: Body, weight: Value, x: Value, index: Shape) -> Value:
+    """Tensor cores need the weight rounded to the dtype of `x`. A CPU has none, and keeps its digits."""
+    return _times(b, b.cast(weight, x.dtype) if b.nest.on_gpu else weight, b.element(x, index))
+
+
 @build_stages.register
 def _attention(op: Attention, nest: NestBuilder) -> Results:
     *batch, i, e = index = nest.axes(op.results[0].shape)
@@ -238,7 +243,7 @@ def _attention(op: Attention, nest: NestBuilder) -> Results:
 
     def weighted_value(b: Body) -> Value:
         weight = _thinned(op, b, b.read(softmax.weights), (*row, j))
-        return _times(b, b.cast(weight, op.value.dtype), b.element(op.value, (*batch, j, e)))
+        return _weighted(b, weight, op.value, (*batch, j, e))
 
     def peak(b: Body) -> Value:
         return softmax.unless_empty(b, b.apply("mul", b.read(softmax.peak), 1 / to_base_two), zero)
@@ -292,7 +297,7 @@ def _attention_gradient(op: AttentionGradient, nest: NestBuilder) -> Results:
     index = (*batch, own, column)
 
     def term(b: Body) -> Value:
-        return _times(b, b.cast(b.read(terms), factor.dtype), b.element(factor, (*batch, over, column)))
+        return _weighted(b, b.read(terms), factor, (*batch, over, column))
 
     total = nest.reduce(Combiner.ADD, index, [over], term, mask=visible)
     if op.of != "value":
