@@ -13,7 +13,7 @@ class Schedule:
     tile: dict[str, int] = field(default_factory=dict)
     """How much of an axis is worked on at once. The default is 1."""
     block: dict[str, int] = field(default_factory=dict)
-    """Several tiles: what one block covers of a grid axis, or one partial sum of a reduce axis."""
+    """Whole tiles: what one block covers of a grid axis, or one partial sum of a reduce axis."""
     deferred: tuple[str, ...] = ()
     """Reduce axes that keep an accumulator for each position in the tile, and join them after the loop."""
     lanes: dict[str, int] = field(default_factory=dict)

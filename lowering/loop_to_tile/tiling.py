@@ -275,7 +275,7 @@ class _Tiler:
                 return totals
 
             if (
-                (block == self.tile(axis) and self.schedule.block.get(axis.name) != 1)
+                axis.name not in self.schedule.block
                 or highest(length) <= block
                 or any(stage.initial is not None for stage in sums)
             ):

@@ -27,6 +27,8 @@ SELF_FED_DEPTH, LIGHT_LINK = 768, 32
 """A chain gains from wide steps over this depth, if no more ops than these lie between its products."""
 PRECISE_DEPTH = 128
 """The tensor cores cut sums off towards zero. Over this depth, that errs less than rounding a long sum."""
+THIN_SIDE, SHORTEST_PARTIAL_SUM = 64, 32
+"""With a side below the first, eager spreads a sum over many threads, and errs less than one long run."""
 
 
 def gpu_candidates(shape: KernelShape, target: str, gpu: Gpu) -> Iterator[Schedule]:
@@ -296,4 +298,20 @@ class _Products:
             # A thread with few results spends its time reading shared memory.
             is_small = not is_chain(products) and own[self.rows] * own[last] <= 64 * 32
             for warps in (4, 8) if is_small else (8, 4):
-                yield self.schedule(own, warps=warps, stages=2 if is_chain(products) else 3)
+                yield self.schedule(
+                    own, block=self.partial_sums(own), warps=warps, stages=2 if is_chain(products) else 3
+                )
+
+    def partial_sums(self, tiles: Tiles) -> dict[str, int]:
+        """For a thin product. Runs of about the root of the depth err least."""
+        shape, first = self.shape, self.products[0]
+        if is_chain(self.products) or min(shape.size[self.rows], shape.size[first.columns]) >= THIN_SIDE:
+            return {}
+        axes, inner = first.contraction.stage.reduce, 1
+        steps = max(SHORTEST_PARTIAL_SUM, math.isqrt(shape.volume(axes))) // tiles[first.depth]
+        for axis in reversed(axes):
+            count = shape.tile_count([axis], tiles)
+            if inner * count > steps or not shape.is_fixed(axis):
+                return {axis.name: steps // inner * tiles.get(axis, 1)}
+            inner *= count
+        return {}

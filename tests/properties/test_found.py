@@ -3,7 +3,8 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from support.lowered import TARGETS, run_and_check
+from support.backends import on_each_device
+from support.lowered import GPU_TARGETS, TARGETS, compile_recording, device_of, run_and_check
 
 from stepwell.testing.levels import check_levels
 from stepwell.testing.programs import Input, Program
@@ -142,3 +143,32 @@ def test_on_a_cpu_attention_does_not_round_its_weights():
     )
     got = torch.compile(F.scaled_dot_product_attention, backend="stepwell")(query, key, value)
     assert got.item() == 2**-13
+
+
+@pytest.mark.parametrize("target", GPU_TARGETS)
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize(
+    "shapes", [[(2, 40, 10, 10), (8, 40, 5, 5)], [(8, 2, 26, 35), (3, 2, 24, 33)]], ids=["channels", "window"]
+)
+def test_a_thin_product_on_a_gpu_gets_partial_sums(shapes, dynamic, target):
+    """In the emulator, a single float32 sum errs by 2.9e-7 and 3.8e-7."""
+    torch.manual_seed(0)
+    operands = [torch.randn(shape).to(device_of(target)) for shape in shapes]
+    exact = F.conv2d(*(x.double() for x in operands))
+    with torch.backends.cudnn.flags(allow_tf32=False):
+        got = compile_recording(lambda *xs: F.conv2d(*xs), target, dynamic=dynamic)[0](*operands)
+    assert (got - exact).norm() < 2.5e-7 * exact.norm()
+
+
+@on_each_device
+def test_the_weight_gradient_of_a_convolution_with_few_channels(device):
+    inputs = Input((2, 8, 17, 72), torch.float32, "offset", "fine"), Input((8, 1, 2, 5), torch.float32)
+    statements = ("v0 = F.conv_transpose2d(x0, x1, stride=2, groups=2)",)
+    check_levels(Program(inputs, statements, ("v0",), by=(1,)), (), device)
+
+
+@on_each_device
+@pytest.mark.parametrize("shape", [(3, 2, 7, 0), (0, 2, 4, 8)])
+def test_attention_with_an_empty_result(shape, device):
+    statements = ("v0 = F.scaled_dot_product_attention(x0, x1, x2, is_causal=True)",)
+    check_levels(Program((Input(shape, torch.bfloat16),) * 3, statements, ("v0",)), (), device)
