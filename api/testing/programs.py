@@ -6,6 +6,7 @@ from dataclasses import dataclass, fields, replace
 from typing import Any
 
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
 from stepwell.frontend.corrections import memory_order
@@ -96,9 +97,13 @@ class _AlignedAttention(TorchFunctionMode):
                 return x
             return torch.empty_permuted(x.shape, memory_order(x), dtype=x.dtype, device=x.device).copy_(x)
 
-        if func is torch.nn.functional.scaled_dot_product_attention:
-            args, kwargs = map(aligned, args), {name: aligned(x) for name, x in (kwargs or {}).items()}
-        return func(*args, **kwargs or {})
+        if func is not torch.nn.functional.scaled_dot_product_attention:
+            return func(*args, **kwargs or {})
+        result = func(*map(aligned, args), **{name: aligned(x) for name, x in (kwargs or {}).items()})
+        if result is not None:
+            return result
+        with sdpa_kernel(SDPBackend.MATH):  # On CUDA, torch 2.11 gives None for some empty results.
+            return func(*args, **kwargs or {})
 
 
 def _gradients(outputs: list[torch.Tensor], leaves: list[torch.Tensor]) -> list[torch.Tensor]:

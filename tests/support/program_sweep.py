@@ -50,6 +50,8 @@ def for_each_program(check, count, name, family, gradients, device):
 def _try(name, family, gradients, given):
     """What is wrong with each program, or None."""
     warnings.simplefilter("ignore")
+    # Programs are drawn on the CPU, where torch 2.11's oneDNN can crash in a float16 convolution.
+    torch.backends.mkldnn.enabled = given.device == "cpu"
     faults = {}
 
     def check(program):

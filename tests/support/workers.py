@@ -16,6 +16,7 @@ def restart_the_clock():
 
 def _attempt(task, *arguments):
     logging.disable(logging.CRITICAL)
+    faulthandler.enable()
     restart_the_clock()
     try:
         return task(*arguments)
