@@ -8,6 +8,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -44,6 +45,11 @@ def _through_math(function: Callable[[float], float], at_pole: float = math.inf)
     return np.vectorize(total, otypes=[np.float64])
 
 
+def _in_double(name: str) -> Callable[..., Any]:
+    """NumPy's float32 routines err more than eager's, and by how much depends on the processor."""
+    return partial(getattr(np, name), dtype=np.float64)
+
+
 def _round_to_tf32(x: Array) -> Any:
     """To ten bits of fraction, with ties away from zero."""
     rounded = (np.asarray(x).view(np.int32) + np.int32(0x1000)) & np.int32(-0x2000)
@@ -70,22 +76,20 @@ def _fused_multiply_add(a: Array, b: Array, c: Array) -> Any:
 
 
 _FLOAT_UNARY: dict[str, Callable[..., Any]] = {
-    **{name: getattr(np, name) for name in ("exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "sqrt")},
-    **{name: getattr(np, name) for name in ("sin", "cos", "tan", "asin", "acos", "atan")},
-    **{name: getattr(np, name) for name in ("sinh", "cosh", "tanh", "asinh", "acosh", "atanh")},
-    **{name: getattr(np, name) for name in ("floor", "ceil", "trunc", "rint")},
+    **{name: _in_double(name) for name in ("exp", "exp2", "expm1", "log", "log2", "log10", "log1p")},
+    **{name: _in_double(name) for name in ("sin", "cos", "tan", "asin", "acos", "atan")},
+    **{name: _in_double(name) for name in ("sinh", "cosh", "tanh", "asinh", "acosh", "atanh")},
+    **{name: getattr(np, name) for name in ("floor", "ceil", "trunc", "rint", "sqrt")},
     **{name: _through_math(getattr(math, name)) for name in ("erf", "erfc", "lgamma")},
-    "exp2_flush": np.exp2,  # may give zero for a result that is subnormal
+    "exp2_flush": _in_double("exp2"),  # may give zero for a result that is subnormal
     "recip_flush": np.reciprocal,  # may be one unit in the last place off, and take subnormals for zero
     "rsqrt": lambda x: 1 / np.sqrt(x),
 }
 
 FUNCTIONS: dict[str, Signature] = {
     **{name: Signature(1, FLOATS, reference) for name, reference in _FLOAT_UNARY.items()},
-    **{
-        name: Signature(2, FLOATS, getattr(np, name))
-        for name in ("pow", "atan2", "copysign", "hypot", "nextafter")
-    },
+    **{name: Signature(2, FLOATS, _in_double(name)) for name in ("pow", "atan2", "hypot")},
+    **{name: Signature(2, FLOATS, getattr(np, name)) for name in ("copysign", "nextafter")},
     "round_tf32": Signature(1, frozenset({DType.F32}), _round_to_tf32),
     "fma": Signature(3, FLOATS, _fused_multiply_add),
     "neg": Signature(1, NUMBERS, np.negative),

@@ -172,3 +172,9 @@ def test_the_weight_gradient_of_a_convolution_with_few_channels(device):
 def test_attention_with_an_empty_result(shape, device):
     statements = ("v0 = F.scaled_dot_product_attention(x0, x1, x2, is_causal=True)",)
     check_levels(Program((Input(shape, torch.bfloat16),) * 3, statements, ("v0",)), (), device)
+
+
+def test_the_interpreters_round_a_function_as_well_as_eager_does():
+    """The gradient is 1 - tanh**2 near 1, which magnifies the last place of tanh."""
+    statements = ("v0 = -F.gelu(x0, approximate='tanh').flip(0).exp().tanh()",)
+    check_levels(Program((Input((65,), torch.float32),), statements, ("v0",), by=(0,)), ("cpu",))
