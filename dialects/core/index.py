@@ -9,21 +9,32 @@ from __future__ import annotations
 import itertools
 import math
 import operator
+import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import lru_cache
-from typing import Any, TypeAlias, overload
+from typing import Any, TypeAlias, TypeVar, overload
+from weakref import WeakValueDictionary
 
 LARGEST_SIZE = 2**62
+E = TypeVar("E", bound="Expr")
 
-_interned: dict[object, Any] = {}
+_interned = WeakValueDictionary[object, Any]()
+_interning = threading.Lock()
 _remembered = lru_cache(maxsize=1 << 16)
 """Layers repeat, and so does the arithmetic on their indices."""
+
+
+def _intern(key: object, new: E) -> E:
+    """Another thread may have been first."""
+    with _interning:
+        first: E = _interned.setdefault(key, new)
+    return first
 
 
 class Expr:
     """A sum of terms, each a coefficient times a product of atoms. The empty product is 1."""
 
-    __slots__ = ("high", "low", "symbols", "terms", "text")
+    __slots__ = ("__weakref__", "high", "low", "symbols", "terms", "text")
     terms: Terms
     low: int
     high: int
@@ -87,7 +98,7 @@ class Symbol(Atom):
             symbol.name, symbol.limit = name, limit
             high = LARGEST_SIZE if limit is None else max(highest(limit) - 1, low)
             symbol._define(name, low, high, frozenset((symbol,)))
-            symbol = _interned.setdefault((name, limit, low), symbol)
+            symbol = _intern((name, limit, low), symbol)
         return symbol
 
     @property
@@ -120,7 +131,7 @@ def _call(function: str, left: Index, right: Index, low: int, high: int) -> Call
         else:
             text = f"{_operand_text(left)} {function} {_operand_text(right)}"
         call._define(text, low, high, symbols_of(left) | symbols_of(right))
-        call = _interned.setdefault((function, left, right, Call), call)
+        call = _intern((function, left, right, Call), call)
     return call
 
 
@@ -147,7 +158,7 @@ def from_terms(terms: Mapping[Monomial, int]) -> Index:
     key = frozenset(kept.items())
     expr: Expr | None = _interned.get(key)
     if expr is None:
-        expr = _interned.setdefault(key, _polynomial(kept))
+        expr = _intern(key, _polynomial(kept))
     return expr
 
 

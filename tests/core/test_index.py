@@ -1,6 +1,8 @@
 """Index expressions fold, and folding never changes a value."""
 
+import gc
 import operator
+import weakref
 
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -66,6 +68,15 @@ def test_a_middle_digit_recombines():
 
 def test_equal_expressions_are_one_object():
     assert (i + k) * 2 - k is k + 2 * i
+
+
+def test_an_expression_that_nothing_uses_is_freed():
+    axis = Symbol("passing", 1234)
+    expression = index.total((axis, k, 1))
+    references = weakref.ref(axis), weakref.ref(expression)
+    del axis, expression
+    gc.collect()
+    assert not any(reference() for reference in references)
 
 
 def test_digits_come_apart_with_symbolic_sizes():
