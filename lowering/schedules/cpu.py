@@ -26,6 +26,8 @@ PARTIAL_SUM_STEPS = 64
 """Rounding errors grow with the steps that one accumulator takes."""
 LARGE_SUM_STEPS, LARGE_SIDE = 128, 64
 """For a product with no side shorter than the second, where a BLAS sums in longer runs still."""
+THIN_SUM_STEPS, THIN_SIDE = 16, 16
+"""For a shallow product with a side shorter than the second, where a BLAS may spread a sum over lanes."""
 FEEDING_SUM_STEPS = 32
 """For a product that feeds another, mostly through an exponential, which magnifies its error."""
 COLUMN_SUM_STEPS = 16
@@ -62,8 +64,9 @@ def schedule_for_cpu(shape: KernelShape, cpu: Cpu) -> Schedule:
     feeding = {product.depth for product in found[1][:-1]} if found and is_chain(found[1]) else ()
     for axis in shape.reduced:
         steps = FEEDING_SUM_STEPS if axis in feeding else PARTIAL_SUM_STEPS
-        if reusing_rows and min(shape.size[reusing_rows], shape.size[vectors[0]]) >= LARGE_SIDE:
-            steps = LARGE_SUM_STEPS if shape.size[axis] > 2 * LARGE_SUM_STEPS else steps
+        if reusing_rows:
+            side = min(shape.size[reusing_rows], shape.size[vectors[0]])
+            steps = _product_sum_steps(side, shape.size[axis])
         if axis not in vectors and not reusing_rows and not feeding:
             steps = min(steps, max(COLUMN_SUM_STEPS, math.isqrt(shape.size[axis])))
         if axis in rolled:
@@ -85,6 +88,15 @@ def schedule_for_cpu(shape: KernelShape, cpu: Cpu) -> Schedule:
         by_name(dict.fromkeys(vectors, lanes)),
         rolled=by_name(rolled),
     )
+
+
+def _product_sum_steps(side: int, depth: int) -> int:
+    """`side` is the shorter one of the result."""
+    if side >= LARGE_SIDE and depth > 2 * LARGE_SUM_STEPS:
+        return LARGE_SUM_STEPS
+    if side < THIN_SIDE and depth <= THIN_SUM_STEPS**2:
+        return THIN_SUM_STEPS
+    return PARTIAL_SUM_STEPS
 
 
 def _sums_of_short_axes(shape: KernelShape, tiles: Tiles, blocks: Tiles) -> dict[str, int]:

@@ -27,8 +27,9 @@ SELF_FED_DEPTH, LIGHT_LINK = 768, 32
 """A chain gains from wide steps over this depth, if no more ops than these lie between its products."""
 PRECISE_DEPTH = 128
 """The tensor cores cut sums off towards zero. Over this depth, that errs less than rounding a long sum."""
-THIN_SIDE, SHORTEST_PARTIAL_SUM = 64, 32
-"""With a side below the first, eager spreads a sum over many threads, and errs less than one long run."""
+THIN_SIDE, LONGEST_RUN = 64, 512
+"""With a side below the first or a depth above the second, eager's split sum errs less than one run."""
+SHORTEST_PARTIAL_SUM = 32
 
 
 def gpu_candidates(shape: KernelShape, target: str, gpu: Gpu) -> Iterator[Schedule]:
@@ -303,11 +304,13 @@ class _Products:
                 )
 
     def partial_sums(self, tiles: Tiles) -> dict[str, int]:
-        """For a thin product. Runs of about the root of the depth err least."""
+        """For a thin or a deep product. Runs of about the root of the depth err least."""
         shape, first = self.shape, self.products[0]
-        if is_chain(self.products) or min(shape.size[self.rows], shape.size[first.columns]) >= THIN_SIDE:
-            return {}
         axes, inner = first.contraction.stage.reduce, 1
+        is_thin = min(shape.size[self.rows], shape.size[first.columns]) < THIN_SIDE
+        may_be_deep = shape.volume(axes) > LONGEST_RUN or not all(map(shape.is_fixed, axes))
+        if is_chain(self.products) or not (is_thin or may_be_deep):
+            return {}
         steps = max(SHORTEST_PARTIAL_SUM, math.isqrt(shape.volume(axes))) // tiles[first.depth]
         for axis in reversed(axes):
             count = shape.tile_count([axis], tiles)

@@ -160,6 +160,22 @@ def test_a_thin_product_on_a_gpu_gets_partial_sums(shapes, dynamic, target):
     assert (got - exact).norm() < 2.5e-7 * exact.norm()
 
 
+@pytest.mark.parametrize("target", GPU_TARGETS)
+def test_a_deep_product_on_a_gpu_gets_partial_sums(target):
+    """Equal terms all round the same way, so a long run drifts: by 3e-6 in the emulator."""
+    x = torch.full((64, 24576), 1 / 3, device=device_of(target))
+    got = compile_recording(lambda x, y: x @ y.mT, target)[0](x, x.clone())
+    torch.testing.assert_close(got, (x.double() @ x.double().mT).float(), rtol=1e-6, atol=0)
+
+
+def test_a_thin_and_shallow_product_on_a_cpu_sums_in_short_runs():
+    """Runs of 64 terms err by 1.4e-7."""
+    torch.manual_seed(0)
+    x, weight = torch.randn(400, 65), torch.randn(5, 65)
+    exact = F.linear(x.double(), weight.double())
+    assert (torch.compile(F.linear, backend="stepwell")(x, weight) - exact).norm() < 1.1e-7 * exact.norm()
+
+
 @on_each_device
 def test_the_weight_gradient_of_a_convolution_with_few_channels(device):
     inputs = Input((2, 8, 17, 72), torch.float32, "offset", "fine"), Input((8, 1, 2, 5), torch.float32)
