@@ -3,9 +3,11 @@
 A new nest reduces each part, and the old one then combines the parts in a fixed order.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial, reduce
+from typing import NamedTuple
 
 from stepwell.dialects.core.index import Index, Symbol, ceil_div, fresh_symbol, product, stride_along
 from stepwell.dialects.core.ir import Block, Builder, Value, Yield
@@ -33,6 +35,12 @@ ROWS_IN_A_BLOCK = 32
 PRODUCT_TILE = 128
 SHORTEST_DEPTH, LAUNCH_CYCLES = 256, 3200
 PART_ALIGNMENT, MOST_PARTS = 64, 16
+
+
+class _Parts(NamedTuple):
+    number: int
+    alignment: int
+    """The length of each is a multiple of this."""
 
 
 def split_reductions(program: Program) -> None:
@@ -65,7 +73,7 @@ def _split_if_narrow(nest: Nest, group: list[Stage], program: Program) -> None:
     points = max(size(member.declared) for member in group) // blocks
     parts = min(ENOUGH_BLOCKS // blocks, points // POINTS_IN_A_PART, size([axis]) // PART_ALIGNMENT)
     if parts >= 4 and points >= WORTH_SPLITTING:
-        _split(nest, group, axis, kept, parts, program)
+        _split(nest, group, axis, kept, _Parts(parts, PART_ALIGNMENT), program)
 
 
 def split_products(program: Program, multiprocessors: int) -> None:
@@ -80,16 +88,25 @@ def split_products(program: Program, multiprocessors: int) -> None:
         if not first or not first.is_product or group[0].mask or sharing_a_loop(group[0], group) != group:
             continue
         stage = first.stage
-        axis = max(stage.reduce, key=lambda axis: program.hint(axis.size))
-        most = min(program.hint(axis.size) // PART_ALIGNMENT, MOST_PARTS)
-        if (parts := _best_parts(first, len(group), most, program, multiprocessors)) > 1:
-            _split(nest, group, axis, [], parts, program)
+        axis, finest = _finest_split(first, program)
+        if (parts := _best_parts(first, len(group), finest.number, program, multiprocessors)) > 1:
+            _split(nest, group, axis, [], finest._replace(number=parts), program)
             remove_dead_stages(nest.body)
             for each in group if axis not in stage.reduce else ():
                 _unroll_sum(each)
             sums.add(nest)
     if sums:
         fuse_with_readers(program, sums)
+
+
+def _finest_split(contraction: Contraction, program: Program) -> tuple[Symbol, _Parts]:
+    """A convolution sums over several axes, all perhaps short. One that no tile spans can be cut anywhere."""
+    sizes = {axis: program.hint(axis.size) for axis in contraction.stage.reduce}
+    most = min(math.prod(sizes.values()) // PART_ALIGNMENT, MOST_PARTS)
+    longest, tiled = max(sizes, key=sizes.__getitem__), contraction.depth(program.hint)
+    splits = [(longest, _Parts(min(sizes[longest] // PART_ALIGNMENT, most), PART_ALIGNMENT))]
+    splits += [(axis, _Parts(min(size, most), 1)) for axis, size in sizes.items() if axis is not tiled]
+    return max(splits, key=lambda split: split[1].number)
 
 
 def _best_parts(
@@ -127,15 +144,15 @@ def _unroll_sum(stage: Stage) -> None:
 
 
 def _split(
-    nest: Nest, group: list[Stage], axis: Symbol, kept: list[Symbol], parts: int, program: Program
+    nest: Nest, group: list[Stage], axis: Symbol, kept: list[Symbol], parts: _Parts, program: Program
 ) -> None:
     """The first nest leaves a partial result for each part of `axis` and each position of the `kept` axes."""
     sources = [s for s in stages_behind(op for stage in group for op in stage.body) if s not in group]
     if any({axis, *kept} & set(source.reduce) for source in sources):
         return
     taken = {symbol.name for op in nest.body.walk() for symbol in op.declared}
-    length = ceil_div(axis.size, PART_ALIGNMENT * parts) * PART_ALIGNMENT
-    count = ceil_div(axis.size, length) if isinstance(length, int) else parts
+    length = ceil_div(axis.size, parts.alignment * parts.number) * parts.alignment
+    count = ceil_div(axis.size, length) if isinstance(length, int) else parts.number
     part, step, each_part = (fresh_symbol("p", size, taken) for size in (count, length, count))
     each_kept = [fresh_symbol("p", other.size, taken) for other in kept]
     before = Builder.ahead_of(nest)

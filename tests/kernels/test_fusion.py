@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from support.backends import Interpreted
-from support.lowered import TARGETS, compile_recording, device_of, run_and_check
+from support.lowered import GPU_TARGETS, TARGETS, compile_recording, device_of, run_and_check
 
 import stepwell
 from stepwell.dialects.host.ops import Alloc, Arena
@@ -83,6 +83,20 @@ def test_a_static_cache_is_updated_in_place(target):
     for _ in range(4):
         torch.testing.assert_close([compiled(*ours), *ours], [step(*eagers), *eagers])
     assert max(alloc.type.numel for alloc in stepwell.parse(record.text["loop"]).find(Alloc)) <= 32
+
+
+@pytest.mark.parametrize("target", GPU_TARGETS)
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize(("dtype", "height"), [(torch.float16, 37), (torch.float32, 7)])
+def test_a_weight_gradient_over_short_axes_is_split(target, dynamic, dtype, height):
+    def gradient(x, outer):
+        return torch.nn.grad.conv2d_weight(x, (24, 8, 3, 3), outer, padding=1)
+
+    operands = [torch.randn(16, channels, height, 20, dtype=dtype) for channels in (8, 24)]
+    record = run_and_check(gradient, operands, target, dynamic=dynamic)
+    shapes = [alloc.type.shape for alloc in stepwell.parse(record.text["loop"]).find(Alloc)]
+    (parts,) = [shape[0] for shape in shapes if shape[-1] == 8 * 3 * 3]
+    assert parts >= 8
 
 
 def test_a_long_reduction_that_only_feeds_a_check_is_split_too():
