@@ -62,6 +62,21 @@ def _miniature(x: Any, value: int) -> Any:
     return torch.full([sum(small) + 1], value, dtype=x.dtype, device=x.device).as_strided(shape, small)
 
 
+def _zeros_like(x: Any) -> Any:
+    """A real stand-in with the sizes and strides that `x` was traced with."""
+    if not isinstance(x, Tensor):
+        return usual(x) if isinstance(x, torch.SymInt) else x
+    shape, strides = list(map(usual, x.shape)), list(map(usual, x.stride()))
+    return torch.empty_strided(shape, strides, dtype=x.dtype, device=x.device).zero_()
+
+
+def _in_order(x: Tensor, order: list[int]) -> Any:
+    if order == memory_order(x):
+        return x
+    laid_out = x.new_empty([x.size(dim) for dim in order])
+    return aten.copy(laid_out.permute([order.index(dim) for dim in range(x.dim())]), x)
+
+
 def _uncorrected(operator: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     token = _correcting.set(True)
     try:
@@ -84,10 +99,24 @@ def _with_eagers_strides(operator: Any, stock: Callable[..., Any] | None, *args:
     with outside_tracing():
         small = map_aggregate(args, partial(_miniature, value=_MISPREDICTED_STRIDES[operator]))
         order = memory_order(leaves(operator(*small, **kwargs))[0])
-    if order != memory_order(result):
-        laid_out = result.new_empty([result.size(dim) for dim in order])
-        result = aten.copy(laid_out.permute([order.index(dim) for dim in range(result.dim())]), result)
+    result = _in_order(result, order)
     return (result, *others) if others else result
+
+
+def _convolution(stock: Callable[..., Any], *args: Any) -> Any:
+    """Some CPU libraries convolve one group at a time, and join the results in a layout of their own.
+
+    The sizes choose the library, so eager runs on stand-ins of the full size.
+    """
+    x, *_, groups = args
+    if _correcting.get() or not x.is_cpu or usual(groups) == 1:
+        return stock(*args)
+    traced = _uncorrected(aten.convolution.default, *args)
+    if is_in_order(traced):
+        return traced
+    with outside_tracing():
+        order = memory_order(aten.convolution.default(*map_aggregate(args, _zeros_like)))
+    return _in_order(traced, order)
 
 
 def _unique_consecutive(*args: Any, **kwargs: Any) -> Any:
@@ -112,5 +141,9 @@ def _attention_on_cpu(query: Tensor, *args: Any, **kwargs: Any) -> Any:
 
 def corrected(table: Decompositions) -> Decompositions:
     restrided = {op: partial(_with_eagers_strides, op, table.get(op)) for op in _MISPREDICTED_STRIDES}
-    others = {aten.unique_consecutive.default: _unique_consecutive, _ATTENTION_ON_CPU: _attention_on_cpu}
+    others: Decompositions = {
+        aten.convolution.default: partial(_convolution, table[aten.convolution.default]),
+        aten.unique_consecutive.default: _unique_consecutive,
+        _ATTENTION_ON_CPU: _attention_on_cpu,
+    }
     return table | restrided | others

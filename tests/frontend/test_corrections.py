@@ -43,6 +43,20 @@ def test_channels_last_survives_unpooling_and_shuffling(on):
     check(compiled, rearrange, lambda: (channels_last(on.randn(2, 6, 4, 8)),), **EXACT)
 
 
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64])
+def test_a_convolution_of_one_group_at_a_time_has_eagers_layout(dtype, dynamic):
+    def convolve(x, weight, image, filters):
+        return F.conv1d(x, weight, padding=1, dilation=2, groups=17), F.conv2d(image, filters, groups=2)
+
+    def make():
+        x, image = torch.randn(4, 1, 17).mT, channels_last(torch.randn(2, 4, 5, 5))
+        return tuple(t.to(dtype) for t in (x, torch.randn(34, 1, 1), image, torch.randn(6, 2, 3, 3)))
+
+    check(compiled, convolve, make, dynamic)
+    check_gradients(compiled, convolve, make, dynamic)
+
+
 def test_a_loss_for_each_pixel_is_contiguous(on):
     def make():
         return channels_last(on.randn(2, 5, 3, 4)), on.whole(4, 3, 2, low=0, dtype=torch.int64).permute(
