@@ -7,6 +7,8 @@ from concurrent.futures import ProcessPoolExecutor
 from queue import SimpleQueue
 
 SECONDS_FOR_A_TASK = 300
+TASKS_FOR_A_PROCESS = 60
+"""torch caches something of every graph that it traces, so a process grows and slows down."""
 
 
 def restart_the_clock():
@@ -34,7 +36,8 @@ class Workers:
 
     @staticmethod
     def _started():
-        return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+        context = multiprocessing.get_context("spawn")
+        return ProcessPoolExecutor(1, context, max_tasks_per_child=TASKS_FOR_A_PROCESS)
 
     def run(self, task, *arguments):
         worker = self.idle.get()
