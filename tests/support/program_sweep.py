@@ -72,6 +72,7 @@ def _parser():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--programs", type=int, default=1800, help="at least this many, all different")
     parser.add_argument("--seed", default=str(int(time.time())))
+    parser.add_argument("--first-task", type=int, default=0, help="to go on where a run of this seed ended")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--jobs", type=int, default=1, help="the number of processes")
     parser.add_argument(
@@ -84,11 +85,12 @@ def main():
     given = _parser().parse_args()
     if given.jobs > 1:
         os.environ.setdefault("LOKY_MAX_CPU_COUNT", "1")  # The jobs already fill the cores.
-    workers, numbers, families, faults = Workers(given.jobs), itertools.count(), list(FAMILIES), {}
+    workers, families, faults = Workers(given.jobs), list(FAMILIES), {}
+    numbers = itertools.count(given.first_task)
 
-    def report(prefix=""):
+    def report(place):
         wrong = sum(map(bool, list(faults.values())))
-        print(f"{prefix}seed {given.seed}: {len(faults)} programs, {wrong} wrong", flush=True)
+        print(f"seed {given.seed}, {place}: {len(faults)} programs, {wrong} wrong", flush=True)
         return wrong
 
     def work():
@@ -103,12 +105,12 @@ def main():
             for fault in filter(None, found.values()):
                 print(f"{fault}\n", flush=True)
             if number % 10 == 9:
-                report("so far, ")
+                report(f"at task {number}")
 
     with ThreadPoolExecutor(given.jobs) as pool:
         for each in [pool.submit(work) for _ in range(given.jobs)]:
             each.result()
-    return int(report() > 0)
+    return int(report(f"before task {next(numbers)}") > 0)
 
 
 if __name__ == "__main__":
