@@ -1,4 +1,5 @@
 import pytest
+import support  # noqa: F401  It sets up eager, for every test.
 
 from stepwell.backends.cache import GRAPHS
 from stepwell.frontend import options
