@@ -100,7 +100,7 @@ def split_products(program: Program, multiprocessors: int) -> None:
 
 
 def _finest_split(contraction: Contraction, program: Program) -> tuple[Symbol, _Parts]:
-    """A convolution sums over several axes, all perhaps short. One that no tile spans can be cut anywhere."""
+    """A sum may run over several axes, all of them short. One that no tile spans can be cut anywhere."""
     sizes = {axis: program.hint(axis.size) for axis in contraction.stage.reduce}
     most = min(math.prod(sizes.values()) // PART_ALIGNMENT, MOST_PARTS)
     longest, tiled = max(sizes, key=sizes.__getitem__), contraction.depth(program.hint)
