@@ -1,10 +1,12 @@
 """Results that torch's tracing predicts wrongly still come back as eager has them."""
 
+from functools import partial
+
 import pytest
 import torch
 import torch.nn.functional as F
 from support.backends import compiled
-from support.eager import EXACT, check, check_gradients, same
+from support.eager import EXACT, Inputs, check, check_gradients, same
 
 from stepwell.accuracy import Accuracy
 
@@ -49,12 +51,14 @@ def test_a_convolution_of_one_group_at_a_time_has_eagers_layout(dtype, dynamic):
     def convolve(x, weight, image, filters):
         return F.conv1d(x, weight, padding=1, dilation=2, groups=17), F.conv2d(image, filters, groups=2)
 
-    def make():
-        x, image = torch.randn(4, 1, 17).mT, channels_last(torch.randn(2, 4, 5, 5))
-        return tuple(t.to(dtype) for t in (x, torch.randn(34, 1, 1), image, torch.randn(6, 2, 3, 3)))
+    # Eager may round each partial sum to bfloat16, which holds these sums exactly.
+    whole = partial(Inputs("cpu").whole, low=-2, high=3, dtype=dtype)
 
-    check(compiled, convolve, make, dynamic)
-    check_gradients(compiled, convolve, make, dynamic)
+    def make():
+        return whole(4, 1, 17).mT, whole(34, 1, 1), channels_last(whole(2, 4, 5, 5)), whole(6, 2, 3, 3)
+
+    check(compiled, convolve, make, dynamic, **EXACT)
+    check_gradients(compiled, convolve, make, dynamic, **EXACT)
 
 
 def test_a_loss_for_each_pixel_is_contiguous(on):
