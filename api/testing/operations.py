@@ -239,8 +239,6 @@ def attention(draft: Draft) -> None:
     rows, keys = q.shape[-2], draft.size(beside=40) if draft.one_in(2) else q.shape[-2]
     k, v = (draft.input(_resized(q, q.rank - 2, keys), q.dtype, finite=True) for _ in "kv")
     masking = draft.choose(("is_causal=True", "attn_mask=None", torch.bool, q.dtype))
-    if draft.differentiable and (keys == 1 or (rows == 1 and masking == "is_causal=True")):
-        return  # With one visible key, the scores' gradient is zero. Fused kernels leave rounding noise.
     if isinstance(masking, torch.dtype):
         masking = f"attn_mask={draft.input((draft.choose((rows, 1)), keys), masking, finite=True)}"
     draft.assign(f"F.scaled_dot_product_attention({q}, {k}, {v}, {masking})", rounds=True)

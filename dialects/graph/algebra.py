@@ -259,6 +259,9 @@ class AttentionGradient(Scored):
 
     The weights are computed again, as `exp(score - peak - log_mass)`. `expected` is each row of `grad`
     times the same row of the result. The gradient of a "shift" is that of the bias, summed along each row.
+
+    With `peak_is_highest`, a `log_mass` of 0 shows that one key has all of the row's weight. That key's
+    score then gets no gradient, where its two terms would cancel only to within rounding.
     """
 
     grad: Value = field(kw_only=True)
@@ -266,6 +269,7 @@ class AttentionGradient(Scored):
     log_mass: Value = field(kw_only=True)
     expected: Value = field(kw_only=True)
     of: str = field(kw_only=True)
+    peak_is_highest: bool = False
 
     def infer(self) -> Tensor:
         scores = self.scores_type()
@@ -284,7 +288,9 @@ class AttentionGradient(Scored):
         if self.of == "value":
             return self.thinned(weights, held).swapaxes(-1, -2) @ held[self.grad]
         of_weights = self.thinned(held[self.grad] @ held[self.value].swapaxes(-1, -2), held)
-        # Rounded as `expected` is, or the two would not cancel where a row sees one key.
+        if self.peak_is_highest:
+            weights = np.where((log_mass == 0) & (weights > 0.5), 0, weights)
+        # Rounded as `expected` is, or the two would not cancel where one key has most of the weight.
         of_scores = weights * (of_weights.astype(NUMPY[self.expected.dtype]) - expected)
         if self.of == "bias":
             return of_scores

@@ -187,6 +187,7 @@ def attention_backward(
     shared |= {
         "grad": grad,
         "peak": b.broadcast(peak, rows) if peak else b.full(0, wide, rows),
+        "peak_is_highest": peak is not None,
         "log_mass": b.cast(b.reshape(b.slice(log_mass, len(rows) - 1, 0, rows[-1]), rows), wide),
         "expected": b.reshape(expected, rows),
     }

@@ -274,7 +274,11 @@ def _attention_gradient(op: AttentionGradient, nest: NestBuilder) -> Results:
 
     def of_score(b: Body) -> Value:
         excess = b.apply("sub", _thinned(op, b, b.read(of_weights), pair), b.element(op.expected, row))
-        return b.apply("mul", weight(b), excess)
+        share = weight(b)
+        if op.peak_is_highest:
+            has_all = b.apply("and", b.apply("eq", b.element(op.log_mass, row), 0), b.apply("lt", 0.5, share))
+            share = b.apply("select", has_all, 0, share)
+        return b.apply("mul", share, excess)
 
     scores = _scores(op, nest, pair)
     if op.of == "value":

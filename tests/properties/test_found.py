@@ -194,3 +194,48 @@ def test_the_interpreters_round_a_function_as_well_as_eager_does():
     """The gradient is 1 - tanh**2 near 1, which magnifies the last place of tanh."""
     statements = ("v0 = -F.gelu(x0, approximate='tanh').flip(0).exp().tanh()",)
     check_levels(Program((Input((65,), torch.float32),), statements, ("v0",), by=(0,)), ("cpu",))
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(
+    ("keys", "arguments"),
+    [(7, "is_causal=True"), (1, "dropout_p=0.5"), (40, "attn_mask=bias"), (40, "attn_mask=bias.isfinite()")],
+)
+def test_the_score_of_the_only_key_in_sight_has_no_gradient(keys, arguments, dtype, target):
+    """Its two terms cancel, and each kernel sums them in an order of its own."""
+    torch.manual_seed(0)
+    like = {"dtype": dtype, "device": device_of(target)}
+    q, v = torch.randn(1, 3, 2, 40, **like), torch.randn(1, 3, keys, 40, **like)
+    k = torch.randn(1, 3, 40, keys, **like).mT
+    bias = torch.randn(2, keys, **like).where(torch.eye(2, keys, **like).bool(), -torch.inf)
+    source = f"lambda q, k, v, bias: F.scaled_dot_product_attention(q, k, v, {arguments})[:, :, 0]"
+    leaves = [x.requires_grad_() for x in (q, k, v, bias)]
+    output = compile_recording(eval(source), target)[0](*leaves)
+    *of_scores, of_value = torch.autograd.grad(
+        output, (q, k, bias, v), torch.randn_like(output), materialize_grads=True
+    )
+    assert of_value.any()
+    assert not any(gradient.any() for gradient in of_scores)
+
+
+@on_each_device
+def test_a_key_with_next_to_no_weight_keeps_its_gradient(device):
+    torch.manual_seed(0)
+    q, k, v = torch.randn(3, 1, 2, 5, 16, device=device)
+    bias = torch.tensor([[0.0, -30, -30, -30, -30]], device=device)
+
+    def of_keys(attend, dtype):
+        key = k.to(dtype).requires_grad_()
+        return torch.autograd.grad(attend(q.to(dtype), key, v.to(dtype), bias.to(dtype)).sum(), key)[0]
+
+    compiled = torch.compile(lambda *xs: F.scaled_dot_product_attention(*xs), backend="stepwell")
+    got, exact = of_keys(compiled, torch.float32), of_keys(F.scaled_dot_product_attention, torch.float64)
+    torch.testing.assert_close(got[:, :, 1:], exact[:, :, 1:].float(), rtol=1e-4, atol=1e-18)
+
+
+@on_each_device
+def test_causal_attention_whose_later_rows_are_overwritten(device):
+    q, k, v = (Input((1, 3, n, 8), torch.float64, "transposed", "fine") for n in (2, 7, 7))
+    statements = "v0 = F.scaled_dot_product_attention(x0, x1, x2, is_causal=True) * 2", "v0[:, :, 1:] = 1"
+    check_levels(Program((q, k, v), statements, ("v0",), by=(0, 1, 2)), (), device)
