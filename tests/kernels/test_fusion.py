@@ -93,7 +93,8 @@ def test_a_weight_gradient_over_short_axes_is_split(target, dynamic, dtype, heig
         return torch.nn.grad.conv2d_weight(x, (24, 8, 3, 3), outer, padding=1)
 
     operands = [torch.randn(16, channels, height, 20, dtype=dtype) for channels in (8, 24)]
-    record = run_and_check(gradient, operands, target, dynamic=dynamic)
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):  # so float32 stays on the CUDA cores
+        record = run_and_check(gradient, operands, target, dynamic=dynamic)
     shapes = [alloc.type.shape for alloc in stepwell.parse(record.text["loop"]).find(Alloc)]
     (parts,) = [shape[0] for shape in shapes if shape[-1] == 8 * 3 * 3]
     assert parts >= 8

@@ -200,14 +200,14 @@ def test_the_interpreters_round_a_function_as_well_as_eager_does():
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.bfloat16])
 @pytest.mark.parametrize(
     ("keys", "arguments"),
-    [(7, "is_causal=True"), (1, "dropout_p=0.5"), (40, "attn_mask=bias"), (40, "attn_mask=bias.isfinite()")],
+    [(7, "is_causal=True"), (1, "dropout_p=0.1"), (40, "attn_mask=bias"), (40, "attn_mask=bias.isfinite()")],
 )
 def test_the_score_of_the_only_key_in_sight_has_no_gradient(keys, arguments, dtype, target):
     """Its two terms cancel, and each kernel sums them in an order of its own."""
     torch.manual_seed(0)
     like = {"dtype": dtype, "device": device_of(target)}
-    q, v = torch.randn(1, 3, 2, 40, **like), torch.randn(1, 3, keys, 40, **like)
-    k = torch.randn(1, 3, 40, keys, **like).mT
+    q, v = torch.randn(2, 3, 2, 40, **like), torch.randn(2, 3, keys, 40, **like)
+    k = torch.randn(2, 3, 40, keys, **like).mT
     bias = torch.randn(2, keys, **like).where(torch.eye(2, keys, **like).bool(), -torch.inf)
     source = f"lambda q, k, v, bias: F.scaled_dot_product_attention(q, k, v, {arguments})[:, :, 0]"
     leaves = [x.requires_grad_() for x in (q, k, v, bias)]
