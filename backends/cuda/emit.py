@@ -205,7 +205,7 @@ class _KernelEmitter(ProductEmitter):
                     ptx.instruction(code, "fence.proxy.async.shared::cta;")
             return
         address = self.shared_address(op.barriers, 8 * op.index)
-        # One lane signals for its warp, so none may lag behind it. After `mma.sync` none does.
+        # One lane may signal for its warp, so none may lag behind it. After `mma.sync` none does.
         if isinstance(op, gpu.Arrive | gpu.Expect) and not isinstance(op.previous, gpu.Mma):
             ptx.instruction(code, "bar.warp.sync -1;")
         match op:
@@ -217,8 +217,9 @@ class _KernelEmitter(ProductEmitter):
                     attempt += f" @!done nanosleep.u32 {PRODUCER_NAP_NS};"
                 text = f"{{ .reg .pred done; AGAIN: {attempt} @!done bra AGAIN; }}"
                 ptx.instruction(code, text, address, self.integer(parity))
-            case gpu.Arrive(_, _, mask):
-                active = code.all_of([self.has_no_bits(WARP - 1), self.indices.holds(mask)])
+            case gpu.Arrive(_, _, mask, each_thread):
+                first_lane = None if each_thread else self.has_no_bits(WARP - 1)
+                active = code.all_of([first_lane, self.indices.holds(mask)])
                 ptx.instruction(code, "mbarrier.arrive.shared::cta.b64 _, [$0];", address, when=active)
             case gpu.ArriveAfterCopies():
                 ptx.instruction(code, "cp.async.mbarrier.arrive.noinc.shared::cta.b64 [$0];", address)

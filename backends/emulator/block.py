@@ -147,7 +147,7 @@ class Emulator(Interpreter):
             case gpu.Arrive(barriers, index, mask):
                 if holds(mask, self.symbols):
                     self.barrier(op, barriers, index).signal(self.known)
-                    self.barrier(op, barriers, index).signal(self.finished, arrivals=self.warps)
+                    self.barrier(op, barriers, index).signal(self.finished, arrivals=op.arrivals)
             case gpu.Expect(barriers, index, expected):
                 self.barrier(op, barriers, index).signal(self.known, arrivals=1, bytes_due=expected)
             case gpu.Read(matrix, row, column, type):

@@ -104,7 +104,7 @@ def hand_over_epilogue(kernel: Kernel) -> None:
     if not isinstance(visits, For) or not isinstance(epilogue, For) or not epilogue.body.find(gpu.Read):
         return
     (producer, consumer), warps, names = roles, kernel.schedule.finishing_warps, kernel.names
-    full, free = (gpu.declare(kernel, gpu.MBarriers(1, count)).result for count in (consumer.warps, warps))
+    full, free = (gpu.declare(kernel, gpu.MBarriers(1, WARP * n)).result for n in (consumer.warps, warps))
     matrices = {read.matrix for read in epilogue.body.find(gpu.Read)}
     writes = [write for write in visits.body.find(gpu.Write) if write.matrix in matrices]
 
@@ -119,12 +119,12 @@ def hand_over_epilogue(kernel: Kernel) -> None:
     for op in (*consumer.body, *visits.body):
         if isinstance(op, Let) or op in needed or op is epilogue:
             b.insert(op.clone(values))
-    b.insert(gpu.Arrive(free, 0))
+    b.insert(gpu.Arrive(free, 0, each_thread=True))
     kernel.body.insert(gpu.Role(top, consumer.warps + producer.warps, warps), consumer)
 
     b = Builder.ahead_of(writes[0])
     b.insert(gpu.Wait(free, 0, 1 - take_turn(b, consumer.body)))
-    Builder.ahead_of(epilogue).insert(gpu.Arrive(full, 0))
+    Builder.ahead_of(epilogue).insert(gpu.Arrive(full, 0, each_thread=True))
     epilogue.erase()
     for access in (*writes, *top.find(gpu.Read)):  # as slots, they are left to their mbarriers
         access.update(matrix=Builder.ahead_of(access).emit(gpu.Slot(access.matrix, 0)))

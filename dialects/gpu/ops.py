@@ -11,6 +11,7 @@ from stepwell.dialects.core.masks import Mask
 from stepwell.dialects.core.parser import TYPE_SYNTAX, Parser
 from stepwell.dialects.core.types import DType, Tile, Type
 from stepwell.dialects.gpu.machine import MMA_SIDE, WGMMA_DEPTH_BYTES, WGMMA_ROWS
+from stepwell.dialects.tile.layout import WARP
 from stepwell.dialects.tile.ops import Access, Axis, Kernel, Shared, axes_of, width
 
 
@@ -188,11 +189,20 @@ class Wait(Op):
 
 @op("gpu.arrive", "$barriers[$index]", "if $mask", effect=Effect.WRITE)
 class Arrive(Op):
-    """Each warp arrives once."""
+    """Each warp arrives once, or `each_thread` does.
+
+    One lane may speak for its warp, but compute-sanitizer's racecheck credits that lane alone. So each thread
+    arrives where threads both write and read the memory that the barrier guards.
+    """
 
     barriers: Value
     index: Index
     mask: Mask = ()
+    each_thread: bool = False
+
+    @property
+    def arrivals(self) -> int:
+        return warps_running(self) * (WARP if self.each_thread else 1)
 
 
 @op("gpu.expect", "$barriers[$index] bytes $bytes", effect=Effect.WRITE)

@@ -62,30 +62,30 @@ def copy_asynchronously(kernel: Kernel) -> None:
         users = list(barriers.result.users)
         # A ring may be filled in several places, each of which has the same writes.
         added = {_arrive_after_copies(arrive) for arrive in users if isinstance(arrive, gpu.Arrive)}
-        if any(added):
-            (more,) = added
+        (more,) = added or {None}
+        if more is not None:
             barriers.arrivals += more
             for wait in users:
                 if isinstance(wait, gpu.Wait):
                     Builder.after(wait).insert(gpu.Fence())
 
 
-def _arrive_after_copies(arrive: gpu.Arrive) -> int:
-    """Converts the writes ahead of `arrive`, and says how many more arrivals there now are."""
-    fence, warps = arrive.previous, gpu.warps_running(arrive)
+def _arrive_after_copies(arrive: gpu.Arrive) -> int | None:
+    """Converts the writes ahead of `arrive`, if any can be, and says how many more arrivals there now are."""
+    fence, more = arrive.previous, WARP * gpu.warps_running(arrive)
     if not isinstance(fence, gpu.Fence):
-        return 0
+        return None
     writes: list[gpu.Write] = []
     while isinstance(write := (writes[-1] if writes else fence).previous, gpu.Write):
         writes.append(write)
     if not (converted := sum(map(_make_asynchronous, writes))):
-        return 0
+        return None
     Builder.ahead_of(fence).insert(gpu.ArriveAfterCopies(arrive.barriers, arrive.index))
-    if converted < len(writes):
-        return WARP * warps
-    fence.erase()
-    arrive.erase()
-    return (WARP - 1) * warps
+    if converted == len(writes):
+        more -= arrive.arrivals
+        fence.erase()
+        arrive.erase()
+    return more
 
 
 def _make_asynchronous(write: gpu.Write) -> bool:

@@ -16,6 +16,7 @@ from stepwell.dialects.gpu.allocation import shared_budget
 from stepwell.dialects.gpu.machine import GPUS, WARPGROUP
 from stepwell.dialects.gpu.swizzle import matrix_bytes, slot_bytes
 from stepwell.dialects.tile.accesses import gathered_axes
+from stepwell.dialects.tile.layout import WARP
 from stepwell.dialects.tile.ops import Copy, For, Kernel, Let
 from stepwell.dialects.tile.passes import simplify
 
@@ -32,6 +33,7 @@ class _Ring:
     full: Value
     free: Value | None
     writers: int
+    each_thread: bool
 
     @classmethod
     def declare(
@@ -41,9 +43,12 @@ class _Ring:
         fetches = any(isinstance(transfer, gpu.Fetch) for transfer in transfers)
         # Several producer warps all arrive, even if one fetches alone, or it could lap the others.
         writers *= writers > 1
-        full = gpu.declare(kernel, gpu.MBarriers(slots, fetches + writers)).result
-        free = gpu.declare(kernel, gpu.MBarriers(slots, readers)).result if readers else None
-        return cls(transfers, slots, matrices, full, free, writers)
+        copied_for = [user for each in transfers if isinstance(each, Copy) for user in each.result.users]
+        each_thread = not all(isinstance(user, gpu.Wgmma) for user in copied_for)
+        lanes = WARP if each_thread else 1
+        full = gpu.declare(kernel, gpu.MBarriers(slots, fetches + lanes * writers)).result
+        free = gpu.declare(kernel, gpu.MBarriers(slots, lanes * readers)).result if readers else None
+        return cls(transfers, slots, matrices, full, free, writers, each_thread)
 
     def next_turn(self, b: Builder, counter: Value, names: set[str]) -> tuple[Index, Index, list[Value]]:
         """The slot that is next, the parity of its phase, and its matrices."""
@@ -77,7 +82,7 @@ class _Ring:
         if copies:
             b.insert(gpu.Fence())
         if self.writers:
-            b.insert(gpu.Arrive(self.full, slot))
+            b.insert(gpu.Arrive(self.full, slot, each_thread=self.each_thread))
 
     def fill_next(
         self,
@@ -238,7 +243,8 @@ def _consume(ring: _Ring, counter: Value, names: set[str]) -> Op:
     b = Builder.ahead_of(_users_in_block(ring.transfers)[0])
     slot, parity, matrices = ring.next_turn(b, counter, names)
     b.insert(gpu.Wait(ring.full, slot, parity))
-    release = Builder.after(_end_of_use(ring.transfers)).insert(gpu.Arrive(ring.free, slot))
+    release = gpu.Arrive(ring.free, slot, each_thread=ring.each_thread)
+    Builder.after(_end_of_use(ring.transfers)).insert(release)
     for transfer, matrix in zip(ring.transfers, matrices, strict=True):
         transfer.replace_with(matrix)
     return release

@@ -79,3 +79,20 @@ def test_a_store_without_its_mask_is_out_of_bounds():
     kernel.body.find(Store)[0].mask = ()
     with pytest.raises(KernelMisbehaved, match="out of bounds"):
         run(kernel)
+
+
+@pytest.mark.parametrize(
+    ("target", "dtype", "skip", "each_thread"),
+    [
+        ("sm_90", "f32", (), False),  # TMA writes
+        ("sm_90", "f16", ("fetch-with-tma",), False),  # wgmma reads
+        ("sm_90", "f32", ("fetch-with-tma",), True),
+        ("sm_80", "f16", (), True),
+        ("sm_80", "f16", ("copy-asynchronously",), True),
+    ],
+)
+def test_each_thread_arrives_where_threads_write_and_read_a_slot(target, dtype, skip, each_thread):
+    """compute-sanitizer's racecheck reports a race there otherwise."""
+    kernel = lower_text(CHAINED.replace("f16", dtype), target, skip)[0].first
+    assert {arrive.each_thread for arrive in kernel.body.find(gpu.Arrive)} == {each_thread}
+    run(kernel, {"f16": torch.float16, "f32": torch.float32}[dtype])

@@ -43,6 +43,8 @@ KINDS = {
     "lookup": (lookup, HALF, (None, 72), (None, 72)),
     "scatter": (scatter, FLOAT, (None, 72), (None, 72)),
     "product": (F.linear, HALF, (None, 128), (72, 128)),
+    "deep product": (F.linear, HALF, (None, 1000), (72, 1000)),
+    "deep float32 product": (F.linear, FLOAT, (None, 333), (70, 333)),
     "long product": (lambda x, y: x.t() @ y, FLOAT, (None, 24), (None, 40)),
     "batched product": (torch.bmm, HALF, (None, 24, 32), (None, 32, 16)),
     "convolution": (lambda x, w: F.conv2d(x, w, padding=1), HALF, (None, 16, 4, 6), (24, 16, 3, 3)),
