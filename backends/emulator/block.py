@@ -27,7 +27,7 @@ class Emulator(Interpreter):
     """One group of warps: the whole block, or a role."""
 
     def run_block(self) -> None:
-        self.start(self.kernel.schedule.warps, Clock())
+        self.start(Clock())
         # A role is a shallow copy of this object, so all of them share these three.
         self.forked: list[Emulator] = []
         self.progress = Counter[str]()
@@ -46,8 +46,7 @@ class Emulator(Interpreter):
                     "the block ends while a gpu.tma_store may still read shared memory"
                 )
 
-    def start(self, warps: int, known: Clock) -> None:
-        self.warps = warps
+    def start(self, known: Clock) -> None:
         self.known = known
         """What every thread of the group knows."""
         self.finished = Clock()
@@ -71,14 +70,13 @@ class Emulator(Interpreter):
         if isinstance(op, gpu.Role):
             role = copy.copy(self)
             role.symbols, role.values = dict(self.symbols), dict(self.values)
-            role.start(op.warps, Clock(self.known))
+            role.start(Clock(self.known))
             self.forked.append(role)
             self.roles.append(role.region(op.body))
         elif isinstance(op, gpu.FirstWarp):
-            group = self.warps, self.known
-            self.warps, self.known = 1, Clock(self.known)
+            known_to_all, self.known = self.known, Clock(self.known)
             yield from self.region(op.body)
-            self.warps, self.known = group
+            self.known = known_to_all
         elif isinstance(op, gpu.Wait):
             barrier = self.barrier(op, op.barriers, op.index)
             while barrier.phase % 2 == self.index(op.parity):
@@ -186,7 +184,7 @@ class Emulator(Interpreter):
                 operands[1][0].write(self.event(COPIES, op), self.known, contents)
             case gpu.ArriveAfterCopies(barriers, index):
                 landed = Clock({(self, COPIES): self.started[COPIES]})
-                self.barrier(op, barriers, index).signal(landed, arrivals=self.warps * WARP)
+                self.barrier(op, barriers, index).signal(landed, arrivals=WARP * gpu.warps_running(op))
             case gpu.TmaStore(matrix, tensor_map, start):
                 contents = self.contents(matrix, self.event(STORES, op), asynchronous=True)
                 points.store(*self.box(tensor_map, start, gpu.shared_type(matrix)), contents)
