@@ -126,6 +126,7 @@ def test_a_right_program_has_no_diagnosis_and_runs_once(dtype):
         print(end="")
         return (y - y.mean()).sum(), y.argmax(1), y[y > 0] * 2
 
+    torch.manual_seed(0)
     x, weight = torch.randn(2, 16, 16, dtype=dtype)
     assert stepwell.diagnose(function, (x, weight, count := torch.zeros(1))) is None
     assert count.item() == 1
