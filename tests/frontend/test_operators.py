@@ -29,6 +29,11 @@ def test_opinfo_sample(on, dtype, shard):
     assert any(outcome.verdict == "compiled" for outcome in outcomes.values())
 
 
+def test_the_opinfo_suite_leaves_backend_flags_to_later_tests():
+    opinfo.entries(torch.float32, "cpu")
+    assert not torch.backends.flags_frozen()
+
+
 def test_core_aten_is_covered():
     missing = set()
     for qualified in torch._C._dispatch_get_all_op_names():

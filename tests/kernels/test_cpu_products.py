@@ -20,7 +20,9 @@ PRODUCTS = {
 
 
 @pytest.mark.parametrize("name", PRODUCTS)
-def test_blocked_product(name):
+def test_blocked_product(name, monkeypatch):
+    # With many cores, a task has a single tile and nothing to block.
+    monkeypatch.setattr(choose, "host_cpu", lambda: replace(host_cpu(), cores=2))
     function, shapes = PRODUCTS[name]
     compiled, record = compile_recording(function, "cpu", dynamic=None)
     torch.manual_seed(0)

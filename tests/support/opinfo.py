@@ -34,7 +34,7 @@ def entries(dtype, device):
     # Importing the suite freezes torch's backend flags and reseeds it, so only those who ask for it pay.
     from torch.testing._internal import common_methods_invocations as suite
 
-    torch.backends.__allow_nonbracketed_mutation_flag = True
+    torch.backends.m.__allow_nonbracketed_mutation_flag = True  # `m` is the module that torch wraps.
     # Dynamo cannot trace the wrapper that seeds random operators, and `_outputs` seeds them anyway.
     suite.wrapper_set_seed = lambda operator, *args, **kwargs: operator(*args, **kwargs)
     return {entry.full_name: entry for entry in suite.op_db if entry.supports_dtype(dtype, device)}
