@@ -28,8 +28,11 @@ LARGE_SUM_STEPS, LARGE_SIDE = 128, 64
 """For a product with no side shorter than the second, where a BLAS sums in longer runs still."""
 THIN_SUM_STEPS, THIN_SIDE = 16, 16
 """For a shallow product with a side shorter than the second, where a BLAS may spread a sum over lanes."""
-FEEDING_SUM_STEPS = 32
-"""For a product that feeds another, mostly through an exponential, which magnifies its error."""
+FEEDING_SUM_STEPS = {4: 32, 8: 8}
+"""For a product that feeds another, mostly through an exponential, which magnifies its error.
+
+By the accumulator's bytes: who asks for float64 wants its digits more than speed.
+"""
 COLUMN_SUM_STEPS = 16
 """For a sum in one lane, outside a product of matrices. Eager's takes as few steps, or spreads over lanes."""
 MOST_VECTORS = 64
@@ -63,7 +66,7 @@ def schedule_for_cpu(shape: KernelShape, cpu: Cpu) -> Schedule:
         blocks = _tasks(shape, grid, tiles)
     feeding = {product.depth for product in found[1][:-1]} if found and is_chain(found[1]) else ()
     for axis in shape.reduced:
-        steps = FEEDING_SUM_STEPS if axis in feeding else PARTIAL_SUM_STEPS
+        steps = FEEDING_SUM_STEPS[shape.element_bytes] if axis in feeding else PARTIAL_SUM_STEPS
         if reusing_rows:
             side = min(shape.size[reusing_rows], shape.size[vectors[0]])
             steps = _product_sum_steps(side, shape.size[axis])

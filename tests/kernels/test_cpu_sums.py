@@ -1,4 +1,4 @@
-"""Sums across the lanes of a CPU's vectors."""
+"""How much a CPU's sums round."""
 
 import math
 
@@ -51,3 +51,25 @@ def test_gradients_through_the_tanh_of_a_dot_product_that_cancels():
     )
     statements = "v0 = F.scaled_dot_product_attention(x3, x4, x5, x6)", "v1 = F.linear(v0, x7, x8).tanh()"
     check_levels(Program(inputs, statements, ("v1",), by=(3, 4, 5, 7, 8)), ())
+
+
+def test_float64_attention_sums_its_scores_in_short_runs():
+    # The bfloat16 part makes the random numbers those on which runs of 32 terms break the bound.
+    inputs = (
+        Input((1, 33), torch.bfloat16),
+        Input((1, 33), torch.bfloat16, values="fine"),
+        Input((33, 7), torch.bfloat16),
+        Input((1, 2, 3, 64), torch.float64, "stepped"),
+        Input((1, 2, 7, 64), torch.float64, values="fine"),
+        Input((1, 2, 7, 64), torch.float64, "transposed", "fine"),
+        Input((3, 7), torch.bool),
+        Input((1,), torch.int64, "offset", below=2),
+        Input((1, 1, 3, 64), torch.float64, values="fine"),
+    )
+    statements = (
+        "v0 = x0 * x1",
+        "v1 = v0 @ x2",
+        "v2 = F.scaled_dot_product_attention(x3, x4, x5, x6)",
+        "v3 = v2.index_copy_(1, x7, x8)",
+    )
+    check_levels(Program(inputs, statements, ("v2", "v0", "v1", "v3"), by=(1, 3)), ())
