@@ -5,6 +5,7 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
+from support.backends import compiled
 
 from stepwell.testing.levels import check_levels
 from stepwell.testing.programs import Input, Program
@@ -13,7 +14,7 @@ in_each_dtype = pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 
 
 def row_sums(x):
-    return torch.compile(lambda x: x.sum(-1), backend="stepwell")(x)
+    return compiled(lambda x: x.sum(-1))(x)
 
 
 @in_each_dtype
