@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from stepwell.frontend.aten import lowering_of
+from stepwell.frontend.encoder_layer import ENCODER_LAYER, encoder_layer
 from stepwell.frontend.operators import draw_seed
 from stepwell.internals.operators import Decompositions, named_arguments, stock_decompositions
 from stepwell.internals.tensors import leaves
@@ -85,4 +86,4 @@ def decompositions() -> Decompositions:
         for suffix, rule in (("", _attention_forward), ("_backward", _attention_backward)):
             operator = getattr(torch.ops.aten, f"_scaled_dot_product_{kernel}{suffix}").default
             table[operator] = partial(rule, kernel, operator)
-    return table
+    return table | {ENCODER_LAYER: encoder_layer}

@@ -32,6 +32,7 @@ source line. These always fall back:
 | `var` and `std` of over 16,384 elements | A constant row may have a variance of 1e-16 times its square. |
 | `householder_product`, `orgqr`, `ormqr` | With gradients they work in float64: slower, and more exact. |
 | Convolutions, transposed too | An infinite weight times padding is NaN. Eager's kernels differ on this. |
+| `nn.TransformerEncoder` | As with any backend, padded positions are computed. Eager may return zeros. |
 | `empty` and its relatives | Hold zeros. |
 | `unique` and `unique_consecutive` along a `dim` | The result is contiguous. |
 
