@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from stepwell.internals.operators import named_arguments
+from stepwell.internals.operators import has_kernel, named_arguments
 
 ENCODER_LAYER = torch.ops.aten._transformer_encoder_layer_fwd.default
 
@@ -47,3 +47,8 @@ def encoder_layer(*args: Any, **kwargs: Any) -> Tensor:
         else:
             x = F.layer_norm(block(x, given) + x, *norm)
     return x
+
+
+# torch 2.11 cannot trace the operator with symbolic sizes, and Dynamo would leave the layer to eager.
+if not has_kernel(ENCODER_LAYER, "Meta"):
+    torch.library.register_fake(ENCODER_LAYER, encoder_layer)

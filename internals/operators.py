@@ -56,7 +56,11 @@ def overloads_of(operator: Any) -> list[Any]:
     return [overload] if isinstance(overload, OpOverload) else []
 
 
+def has_kernel(overload: Any, dispatch_key: str) -> bool:
+    return torch._C._dispatch_has_kernel_for_dispatch_key(overload.name(), dispatch_key)
+
+
 def is_composite(overload: Any) -> bool:
     """Whether autograd splits the operator into others, or no dispatcher knows it. No graph then holds it."""
-    name, has = overload.name(), torch._C._dispatch_has_kernel_for_dispatch_key
-    return not torch._C._dispatch_has_kernel(name) or has(name, "CompositeImplicitAutograd")
+    is_known = torch._C._dispatch_has_kernel(overload.name())
+    return not is_known or has_kernel(overload, "CompositeImplicitAutograd")

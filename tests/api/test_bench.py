@@ -77,7 +77,8 @@ def test_the_table_has_times_a_ratio_the_kernels_and_the_check(bench, build):
     result = bench(small=build)
     assert result.exit_code == 0, result.output
     assert re.search(r"small +eager +[\d.]+ +[\d.]+ +[\d.]+x", result.stdout)
-    assert re.search(r"stepwell +[\d.]+ +[\d.]+ +[1-9]\d* +ok \(error", result.stdout)
+    peak = r"\d+ +" if torch.cuda.is_available() else ""
+    assert re.search(rf"stepwell +[\d.]+ +[\d.]+ +{peak}[1-9]\d* +ok \(error", result.stdout)
     assert "inductor" not in result.stdout
 
 
