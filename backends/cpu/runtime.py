@@ -14,7 +14,7 @@ from stepwell.backends.cpu.arenas import shared_arenas
 from stepwell.backends.cpu.arithmetic import SLEEF_PREFIX
 from stepwell.backends.cpu.emit import FAULTS, OUT_OF_MEMORY
 from stepwell.backends.llvm import machine
-from stepwell.backends.llvm.code import I32, POINTER, Code
+from stepwell.backends.llvm.code import F32, F64, I32, POINTER, Code
 from stepwell.backends.segment import SEGMENT_SYMBOL, FrameReader, Run, Segment
 from stepwell.dialects.core.errors import StepwellError
 from stepwell.dialects.core.origins import describe
@@ -45,8 +45,15 @@ def _imports(kernels: Sequence[bytes]) -> dict[str, int]:
     return {name: _in_torch(name) for name in names} | {"GOMP_parallel": _parallel_region() or 1}
 
 
+def _emit_narrowing(module: ir.Module) -> None:
+    """LLVM may join two casts into this call to its runtime library, which a process need not have."""
+    code = Code(module, "__truncdfhf2", ir.HalfType(), [F64])
+    code.ret(code.fptrunc(code.fptrunc(*code.function.args, F32), ir.HalfType()))
+
+
 def _emit_segment(segment: Segment) -> ir.Module:
     module = ir.Module()
+    _emit_narrowing(module)
     code = Code(module, SEGMENT_SYMBOL, I32, [POINTER, I32])
     frame, threads = code.function.args
     reader = FrameReader(segment, code, frame)

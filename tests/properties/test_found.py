@@ -239,3 +239,20 @@ def test_causal_attention_whose_later_rows_are_overwritten(device):
     q, k, v = (Input((1, 3, n, 8), torch.float64, "transposed", "fine") for n in (2, 7, 7))
     statements = "v0 = F.scaled_dot_product_attention(x0, x1, x2, is_causal=True) * 2", "v0[:, :, 1:] = 1"
     check_levels(Program((q, k, v), statements, ("v0",), by=(0, 1, 2)), (), device)
+
+
+@pytest.mark.parametrize("shape", [(), (40,)])
+@pytest.mark.parametrize(
+    "signed",
+    [
+        lambda x: x.half().erf(),
+        lambda x: x.float().sum().half().erf(),
+        lambda x: x.abs().half().copysign(x.half()),
+    ],
+    ids=["erf", "sum", "copysign"],
+)
+def test_a_float16_result_takes_its_sign_from_float64(signed, shape):
+    """LLVM then rounds the float64 in one step, by a call to its runtime library."""
+    torch.manual_seed(0)
+    x = torch.randn(shape, dtype=torch.float64) / 9 - 0.02
+    torch.testing.assert_close(compile_recording(signed, "cpu")[0](x), signed(x))
