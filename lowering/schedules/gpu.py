@@ -27,8 +27,7 @@ SELF_FED_DEPTH, LIGHT_LINK = 768, 32
 """A chain gains from wide steps over this depth, if no more ops than these lie between its products."""
 PRECISE_DEPTH = 128
 """The tensor cores cut sums off towards zero. Over this depth, that errs less than rounding a long sum."""
-THIN_SIDE, LONGEST_RUN = 64, 512
-"""With a side below the first or a depth above the second, eager's split sum errs less than one run."""
+THIN_SIDE, LONGEST_RUN, EAGERS_TILE = 64, 512, 128 * 128
 SHORTEST_PARTIAL_SUM = 32
 
 
@@ -303,13 +302,23 @@ class _Products:
                     own, block=self.partial_sums(own), warps=warps, stages=2 if is_chain(products) else 3
                 )
 
+    @property
+    def is_one_run(self) -> bool:
+        """Eager may split any sum, and then errs less, except in a shallow product that fills the machine."""
+        shape, first = self.shape, self.products[0]
+        return (
+            all(map(shape.is_fixed, shape.axes))
+            and len(first.contraction.stage.reduce) == 1
+            and shape.size[first.depth] <= LONGEST_RUN
+            and min(shape.size[self.rows], shape.size[first.columns]) >= THIN_SIDE
+            and shape.volume(shape.free) >= self.gpu.multiprocessors * EAGERS_TILE
+        )
+
     def partial_sums(self, tiles: Tiles) -> dict[str, int]:
-        """For a thin or a deep product. Runs of about the root of the depth err least."""
+        """Runs of about the root of the depth err least."""
         shape, first = self.shape, self.products[0]
         axes, inner = first.contraction.stage.reduce, 1
-        is_thin = min(shape.size[self.rows], shape.size[first.columns]) < THIN_SIDE
-        may_be_deep = shape.volume(axes) > LONGEST_RUN or not all(map(shape.is_fixed, axes))
-        if is_chain(self.products) or not (is_thin or may_be_deep):
+        if is_chain(self.products) or self.is_one_run:
             return {}
         steps = max(SHORTEST_PARTIAL_SUM, math.isqrt(shape.volume(axes))) // tiles[first.depth]
         for axis in reversed(axes):

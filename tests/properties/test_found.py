@@ -168,6 +168,33 @@ def test_a_deep_product_on_a_gpu_gets_partial_sums(target):
     torch.testing.assert_close(got, (x.double() @ x.double().mT).float(), rtol=1e-6, atol=0)
 
 
+@pytest.mark.parametrize("target", GPU_TARGETS)
+@pytest.mark.parametrize(
+    ("product", "shapes"),
+    [(torch.mm, [(72, 500), (500, 125)]), (F.conv_transpose2d, [(1, 33, 8, 8), (33, 72, 5, 3)])],
+    ids=["mm", "conv_transpose2d"],
+)
+def test_a_small_product_on_a_gpu_gets_partial_sums(product, shapes, target):
+    """Where TF32 is allowed, it stays exact but is not split. One run errs by 1.9e-7 in the emulator."""
+    torch.manual_seed(0)
+    operands = [torch.randn(shape).to(device_of(target)) for shape in shapes]
+    exact = product(*(x.double() for x in operands))
+    got = compile_recording(lambda *xs: product(*xs), target, skip=["split-products"])[0](*operands)
+    assert (got - exact).norm() < 1.6e-7 * exact.norm()
+
+
+@on_each_device
+def test_a_strided_transposed_convolution_of_equal_rows(device):
+    inputs = (
+        Input((1, 33, 24, 5), torch.float32, values="fine"),
+        Input((33, 1, 5), torch.float32, "stepped", "fine"),
+        Input((33, 72, 5, 3), torch.float32, values="fine"),
+        Input((72,), torch.float32, "expanded", "fine"),
+    )
+    statements = "v0 = F.conv_transpose2d(x0.copy_(x1), x2, x3, stride=2, padding=2)", "v1 = v0.sin()"
+    check_levels(Program(inputs, statements, ("v0", "v1")), (), device)
+
+
 def test_a_thin_and_shallow_product_on_a_cpu_sums_in_short_runs():
     """Runs of 64 terms err by 1.4e-7."""
     torch.manual_seed(0)
