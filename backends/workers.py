@@ -64,6 +64,9 @@ def stop() -> None:
     if _are_started():
         pool = _pool(os.getpid())
         _pool.cache_clear()
+        # Killing forgets the waiting jobs but not their numbers, and loky's thread dies looking one up.
+        with pool._work_ids.mutex:
+            pool._work_ids.queue.clear()
         pool.shutdown(kill_workers=True)
 
 

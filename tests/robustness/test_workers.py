@@ -96,6 +96,18 @@ def test_ctrl_c_in_a_compile_leaves_the_function_usable(folder, monkeypatch):
     assert len(list((folder / "kernels").iterdir())) >= 3
 
 
+def test_ctrl_c_with_many_jobs_waiting_ends_the_pool_cleanly(monkeypatch):
+    def press_ctrl_c(*_):
+        raise KeyboardInterrupt
+
+    crashes, before = [], set(threading.enumerate())
+    monkeypatch.setattr(threading, "excepthook", crashes.append)
+    with pytest.raises(KeyboardInterrupt):
+        workers.run_all(dict.fromkeys(range(5000), partial(time.sleep, 0.001)), press_ctrl_c)
+    assert (crashes, workers_of()) == ([], [])
+    wait_until(lambda: set(threading.enumerate()) <= before)
+
+
 def test_a_small_backward_graph_is_compiled_before_it_is_needed(folder, monkeypatch):
     def function(x, w):
         return (x @ w).tanh().cumsum(0)
