@@ -12,6 +12,7 @@ import sys
 import time
 import warnings
 from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import patch
 
 import torch
 from hypothesis import HealthCheck, Phase, assume, given, seed, settings
@@ -19,6 +20,7 @@ from hypothesis import HealthCheck, Phase, assume, given, seed, settings
 from stepwell.dialects.core.collector import collecting_rarely
 from stepwell.testing.levels import check_levels
 from stepwell.testing.operations import FAMILIES
+from stepwell.testing.programs import Program
 from stepwell.testing.strategies import programs
 from support.workers import Workers, restart_the_clock
 
@@ -61,9 +63,12 @@ def _try(name, family, gradients, given):
             faults[program] = f"{type(error).__name__}: {str(error)[:1500]}\n{program!r}"
         if given.device != "cpu":
             torch.cuda.synchronize()
-        restart_the_clock()
 
-    with collecting_rarely():
+    def observe(*arguments, run=Program.observe):
+        restart_the_clock()  # The emulator can take a minute over one run, and there is a run for each step.
+        return run(*arguments)
+
+    with collecting_rarely(), patch.object(Program, "observe", observe):
         for_each_program(check, PROGRAMS_IN_A_TASK, name, family, gradients, given.device)
     return faults
 
