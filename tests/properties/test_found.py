@@ -3,9 +3,10 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from support.backends import on_each_device
+from support.backends import compiled, on_each_device
 from support.lowered import GPU_TARGETS, TARGETS, compile_recording, device_of, run_and_check
 
+from stepwell.accuracy import Accuracy
 from stepwell.testing.levels import check_levels
 from stepwell.testing.programs import Input, Program
 from stepwell.testing.strategies import _is_small
@@ -193,6 +194,17 @@ def test_a_strided_transposed_convolution_of_equal_rows(device):
     )
     statements = "v0 = F.conv_transpose2d(x0.copy_(x1), x2, x3, stride=2, padding=2)", "v1 = v0.sin()"
     check_levels(Program(inputs, statements, ("v0", "v1")), (), device)
+
+
+@on_each_device
+def test_a_shallow_convolution_that_fills_the_machine(device):
+    """On an H100, one run over its 288 terms breaks the accuracy rule."""
+    torch.manual_seed(0)
+    x, w = torch.randn(8, 32, 56, 56, device=device), torch.randn(128, 32, 3, 3, device=device)
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        got = compiled(lambda x, w: F.conv2d(x, w, padding=1))(x, w)
+        eager, exact = F.conv2d(x, w, padding=1), F.conv2d(x.double(), w.double(), padding=1)
+    assert Accuracy.of(got, eager, exact).holds
 
 
 def test_a_thin_and_shallow_product_on_a_cpu_sums_in_short_runs():
