@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from stepwell.dialects.core.index import Symbol, is_multiple, round_up
+from stepwell.dialects.core.index import Symbol, is_multiple, round_up, stride_along
 from stepwell.dialects.gpu.machine import GPUS, WARPGROUP, WGMMA_ROWS, Gpu
 from stepwell.dialects.loop.analysis import is_triangular
 from stepwell.dialects.loop.costs import LARGEST_HANDED_OVER, ProductSize
@@ -27,7 +27,10 @@ SELF_FED_DEPTH, LIGHT_LINK = 768, 32
 """A chain gains from wide steps over this depth, if no more ops than these lie between its products."""
 PRECISE_DEPTH = 128
 """The tensor cores cut sums off towards zero. Over this depth, that errs less than rounding a long sum."""
-THIN_SIDE, LONGEST_RUN, EAGERS_TILE = 64, 512, 128 * 128
+LONGEST_PART = 192
+"""A float32 sum of several parts of this depth errs by less than the accuracy rule's four ulps."""
+MANY_RESULTS = 128 * 64
+"""For each multiprocessor."""
 SHORTEST_PARTIAL_SUM = 32
 
 
@@ -304,18 +307,22 @@ class _Products:
 
     @property
     def is_one_run(self) -> bool:
-        """Eager may split any sum, and then errs less, except in a shallow product that fills the machine."""
+        """A short part of a split sum needs no second split, whose registers a large product would miss."""
         shape, first = self.shape, self.products[0]
-        return (
-            all(map(shape.is_fixed, shape.axes))
-            and len(first.contraction.stage.reduce) == 1
-            and shape.size[first.depth] <= LONGEST_RUN
-            and min(shape.size[self.rows], shape.size[first.columns]) >= THIN_SIDE
-            and shape.volume(shape.free) >= self.gpu.multiprocessors * EAGERS_TILE
-        )
+        stage, depth = first.contraction.stage, shape.size[first.depth]
+        if not all(map(shape.is_fixed, shape.axes)) or len(stage.reduce) > 1 or depth > LONGEST_PART:
+            return False
+        loads = [load for load in stage.body.find(Load) if first.depth in load.symbols]
+
+        def counts_parts(axis: Symbol) -> bool:
+            strides = [(stride_along(x.offset, axis), stride_along(x.offset, first.depth)) for x in loads]
+            return len(strides) > 1 and all(step and part == step * depth for part, step in strides)
+
+        results = len(self.products) * shape.volume(shape.free)
+        return results > self.gpu.multiprocessors * MANY_RESULTS and any(map(counts_parts, shape.free))
 
     def partial_sums(self, tiles: Tiles) -> dict[str, int]:
-        """Runs of about the root of the depth err least."""
+        """Eager may split any sum, whatever its shape. Runs of about the root of the depth err least."""
         shape, first = self.shape, self.products[0]
         axes, inner = first.contraction.stage.reduce, 1
         if is_chain(self.products) or self.is_one_run:

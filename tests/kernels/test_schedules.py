@@ -144,3 +144,19 @@ def test_strips_cover_the_whole_grid(target, monkeypatch):
 def test_only_operands_that_both_outgrow_the_cache_are_read_in_strips(rows, has_strips):
     operands = torch.empty(rows, 4096, dtype=torch.float16), torch.empty(4096, 4096, dtype=torch.float16)
     assert ("strip = " in stepwell.inspect(F.linear, operands, target="sm_90").ir("loop")) == has_strips
+
+
+@pytest.mark.parametrize(
+    ("rows", "depth", "columns", "has_partial_sums"),
+    [
+        (128, 3072, 768, False),
+        (128, 8192, 768, True),
+        (128, 256, 128, True),
+        (64, 512, 34000, True),
+        (20000, 128, 128, True),
+    ],
+    ids=["short-parts", "long-parts", "few-results", "thin", "shallow"],
+)
+def test_only_the_short_parts_of_a_large_split_product_sum_in_one_run(rows, depth, columns, has_partial_sums):
+    product = stepwell.inspect(torch.mm, (torch.empty(rows, depth), torch.empty(depth, columns))).kernels[0]
+    assert bool(product.schedule["block"]) == has_partial_sums

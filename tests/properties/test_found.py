@@ -207,6 +207,17 @@ def test_a_shallow_convolution_that_fills_the_machine(device):
     assert Accuracy.of(got, eager, exact).holds
 
 
+@on_each_device
+@pytest.mark.parametrize("sizes", [(64, 512, 34000), (128, 768, 3072), (128, 3072, 768)])
+def test_a_float32_product_that_fills_the_machine(sizes, device):
+    """On an H100, one run over the first's depth errs up to 2.4 times as much as eager."""
+    multiply = compiled(lambda x, y: x @ y)
+    for seed in range(5):
+        torch.manual_seed(seed)
+        x, y = torch.randn(sizes[:2], device=device), torch.randn(sizes[1:], device=device)
+        assert Accuracy.of(multiply(x, y), x @ y, x.double() @ y.double()).holds
+
+
 def test_a_thin_and_shallow_product_on_a_cpu_sums_in_short_runs():
     """Runs of 64 terms err by 1.4e-7."""
     torch.manual_seed(0)
