@@ -15,6 +15,7 @@ from stepwell.dialects.loop.analysis import is_triangular
 from stepwell.dialects.loop.costs import LARGEST_HANDED_OVER, ProductSize
 from stepwell.dialects.loop.ops import Access, Load, Store
 from stepwell.dialects.loop.schedule import Schedule
+from stepwell.dialects.loop.splitting import PRODUCT_TILE
 from stepwell.lowering.schedules.shape import KernelShape, Product, Tiles, by_name, is_chain, names
 from stepwell.lowering.schedules.streaming import streaming
 
@@ -27,8 +28,8 @@ SELF_FED_DEPTH, LIGHT_LINK = 768, 32
 """A chain gains from wide steps over this depth, if no more ops than these lie between its products."""
 PRECISE_DEPTH = 128
 """The tensor cores cut sums off towards zero. Over this depth, that errs less than rounding a long sum."""
-LONGEST_PART = 192
-"""A float32 sum of several parts of this depth errs by less than the accuracy rule's four ulps."""
+LONGEST_PART, FEWEST_PARTS = 192, 4
+"""Such a float32 sum errs by about the accuracy rule's four ulps. With fewer parts, its worst case grows."""
 MANY_RESULTS = 128 * 64
 """For each multiprocessor."""
 SHORTEST_PARTIAL_SUM = 32
@@ -318,8 +319,11 @@ class _Products:
             strides = [(stride_along(x.offset, axis), stride_along(x.offset, first.depth)) for x in loads]
             return len(strides) > 1 and all(step and part == step * depth for part, step in strides)
 
-        results = len(self.products) * shape.volume(shape.free)
-        return results > self.gpu.multiprocessors * MANY_RESULTS and any(map(counts_parts, shape.free))
+        parts = max((shape.size[axis] for axis in shape.free if counts_parts(axis)), default=1)
+        share = self.gpu.multiprocessors / len(self.products)
+        # Attention's heads are laid out like parts, but a split never gives a multiprocessor two tiles.
+        tiles = shape.tile_count(shape.free, dict.fromkeys((self.rows, first.columns), PRODUCT_TILE))
+        return parts >= FEWEST_PARTS and tiles <= share < shape.volume(shape.free) / MANY_RESULTS
 
     def partial_sums(self, tiles: Tiles) -> dict[str, int]:
         """Eager may split any sum, whatever its shape. Runs of about the root of the depth err least."""
