@@ -22,7 +22,8 @@ MOST_FOR_CPU_TILES = 1000
 def interpreted_targets(program, device):
     if device != "cpu" or (program.by and not IS_SWEEP):
         return ()
-    elements = sum(math.prod(recipe.shape) for recipe in program.inputs)
+    runs = [program, program.resized(*program.resize)] if program.resize else [program]
+    elements = max(sum(math.prod(recipe.shape) for recipe in run.inputs) for run in runs)
     return ("cpu", "emulator") if elements <= MOST_FOR_CPU_TILES else ("emulator",)
 
 
