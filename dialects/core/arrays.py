@@ -52,6 +52,13 @@ def convert(array: Any, dtype: DType) -> Array:
         return source.astype(NUMPY[dtype])
 
 
+def with_more_digits(array: Array, dtype: DType) -> Array:
+    """Values of `dtype`, held so that a long sum of them need round only once."""
+    if dtype is DType.F64:
+        return np.asarray(array, np.longdouble)
+    return convert(array, DType.F64) if dtype.is_float else array
+
+
 def span_of(tensor: "torch.Tensor") -> int:
     """The elements of memory from a tensor's first to its last."""
     reach = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))

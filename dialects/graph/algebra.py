@@ -1,6 +1,6 @@
 """Graph ops that combine many elements into each result.
 
-Their references compute floats in float64 and round once.
+Their references compute floats with more digits and round once.
 """
 
 from collections.abc import Sequence
@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from stepwell.dialects.core.arrays import NUMPY, Array, convert
+from stepwell.dialects.core.arrays import NUMPY, Array, with_more_digits
 from stepwell.dialects.core.index import Index
 from stepwell.dialects.core.ir import Value, op
 from stepwell.dialects.core.types import DType, Tensor
@@ -18,7 +18,7 @@ from stepwell.dialects.scalar.functions import FLOATS, Combiner
 
 
 def _exact(array: Array, value: Value) -> Array:
-    return convert(array, DType.F64) if value.dtype.is_float else array
+    return with_more_digits(array, value.dtype)
 
 
 def _collapsed(x: Value, dims: tuple[int, ...]) -> Tensor:
@@ -77,7 +77,7 @@ class Moments(TensorOp):
         x = _exact(operands[0], self.x)
         count = np.prod([x.shape[dim] for dim in self.dims])
         mean = x.sum(self.dims, keepdims=True) / count
-        # What that sum lost in float64, which is all of the spread in a constant row.
+        # What that sum lost, which is all of the spread in a constant row.
         mean = mean + np.nan_to_num((x - mean).sum(self.dims, keepdims=True) / count, posinf=0, neginf=0)
         return mean, np.square(x - mean).sum(self.dims, keepdims=True) / count
 

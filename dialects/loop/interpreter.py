@@ -6,11 +6,10 @@ from typing import Any
 import numpy as np
 
 from stepwell.dialects.core import points
-from stepwell.dialects.core.arrays import Array, convert
+from stepwell.dialects.core.arrays import Array, convert, with_more_digits
 from stepwell.dialects.core.index import Symbol, evaluate
 from stepwell.dialects.core.ir import Block, Value, Yield
 from stepwell.dialects.core.masks import holds
-from stepwell.dialects.core.types import DType
 from stepwell.dialects.loop.ops import Load, Read, Stage, Store, stages_of
 from stepwell.dialects.scalar.ops import Bind, Check, Elementwise
 
@@ -57,7 +56,7 @@ def interpret(body: Block, sizes: Mapping[Symbol, int], memory: Mapping[Value, A
 def _combined(stage: Stage, terms: Array, space: points.Space, symbols: Mapping[Symbol, Any]) -> Array:
     assert stage.combiner is not None
     dtype, ufunc = stage.result.dtype, stage.combiner.ufunc
-    terms = convert(terms, DType.F64) if dtype.is_float else terms
+    terms = with_more_digits(terms, dtype)
     if stage.scan:
         return convert(stage.combiner.scan(terms, space.dims[stage.scan]), dtype)
     initial = stage.combiner.identity(dtype) if stage.initial is None else stage.initial
