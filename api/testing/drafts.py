@@ -27,6 +27,13 @@ KINKS = re.compile(r"\b(abs|relu_?|clamp|maximum|minimum|amax|amin)\(")
 """Ops whose gradient has a jump."""
 
 
+def run_on_shapes(program: Program) -> list[torch.Tensor]:
+    """Its inputs and outputs, as tensors without data."""
+    with torch.device("meta"):
+        arguments = [torch.empty(recipe.shape, dtype=recipe.dtype) for recipe in program.inputs]
+        return [*arguments, *program.function()(*arguments)]
+
+
 class Unsuitable(Exception):
     """The statement being drawn does not fit the program so far."""
 
@@ -166,6 +173,8 @@ class Draft:
         everything = replace(program, outputs=(*self.variables, name))
         try:
             eager, wide = everything.run(), everything.run(floats=torch.float64)
+            if not all(v.tensor.numel() for v in self._operands):
+                run_on_shapes(everything)  # torch cannot trace all that eager does with empty tensors.
         except (RuntimeError, IndexError) as error:
             raise Unsuitable from error
         tensor = eager[name]

@@ -6,7 +6,7 @@ import torch
 from hypothesis import assume
 from hypothesis import strategies as st
 
-from stepwell.testing.drafts import LARGEST_FLOAT, MOST_ELEMENTS, SIZES, Draft
+from stepwell.testing.drafts import LARGEST_FLOAT, MOST_ELEMENTS, SIZES, Draft, run_on_shapes
 from stepwell.testing.expectations import SAMPLES
 from stepwell.testing.operations import FAMILIES
 from stepwell.testing.programs import Program
@@ -26,13 +26,10 @@ def _is_tame(program: Program, device: str = "cpu", floats: torch.dtype | None =
 
 def _is_small(program: Program) -> bool:
     """Found from the shapes alone. Eager would take gigabytes for some resized programs."""
-    arguments = [torch.empty(recipe.shape, dtype=recipe.dtype, device="meta") for recipe in program.inputs]
     try:
-        with torch.device("meta"):
-            values = program.function()(*arguments)
+        return all(value.numel() <= MOST_ELEMENTS for value in run_on_shapes(program))
     except (RuntimeError, IndexError):
         return False
-    return all(value.numel() <= MOST_ELEMENTS for value in (*arguments, *values))
 
 
 def _resize(draft: Draft, program: Program) -> tuple[int, int] | None:

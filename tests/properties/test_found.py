@@ -3,10 +3,14 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from hypothesis import find
 from support.backends import compiled, on_each_device
 from support.lowered import GPU_TARGETS, TARGETS, compile_recording, device_of, run_and_check
 
+import stepwell
 from stepwell.accuracy import Accuracy
+from stepwell.backends.compiler import interpret_module
+from stepwell.testing.drafts import Draft
 from stepwell.testing.levels import check_levels
 from stepwell.testing.programs import Input, Program
 from stepwell.testing.strategies import _is_small
@@ -238,6 +242,22 @@ def test_the_weight_gradient_of_a_convolution_with_few_channels(device):
 def test_attention_with_an_empty_result(shape, device):
     statements = ("v0 = F.scaled_dot_product_attention(x0, x1, x2, is_causal=True)",)
     check_levels(Program((Input(shape, torch.bfloat16),) * 3, statements, ("v0",)), (), device)
+
+
+@pytest.mark.parametrize("step", ["graph", "loop"])
+def test_the_interpreters_round_a_long_float64_sum_once(step):
+    terms = torch.tensor([1.0] + [2.0**-54] * 1024, dtype=torch.float64).repeat(2, 1).mT.contiguous()
+    module = stepwell.parse(stepwell.inspect(lambda x: x.sum(0), (terms,), target="cpu").ir(step))
+    (total,), _ = interpret_module(module)([], [terms])
+    assert total.tolist() == [1 + 2.0**-44] * 2
+
+
+def test_what_torch_cannot_trace_is_not_drawn():
+    def convolve(draft):
+        x, weight = draft.input((0, 4, 0), torch.float16), draft.input((4, 3, 2), torch.float16)
+        draft.assign(f"F.conv_transpose1d({x.name}, {weight.name}, stride=2)")
+
+    assert not Draft(lambda strategy: find(strategy, lambda _: True)).extend(convolve)
 
 
 def test_the_interpreters_round_a_function_as_well_as_eager_does():
