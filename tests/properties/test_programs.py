@@ -2,10 +2,12 @@
 
 import math
 import os
+import signal
 
 import pytest
 from support.backends import on_each_device
-from support.program_sweep import for_each_program
+from support.program_sweep import for_each_program, timing_each_run
+from support.workers import SECONDS_FOR_A_TASK
 
 from stepwell.testing.levels import check_levels
 from stepwell.testing.operations import FAMILIES
@@ -28,7 +30,7 @@ def interpreted_targets(program, device):
 
 
 @pytest.mark.filterwarnings("ignore:.*degrees of freedom")
-@pytest.mark.timeout(600 + 10 * EXAMPLES)
+@pytest.mark.timeout(SECONDS_FOR_A_TASK, method="signal")
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize("gradients", [False, True], ids=["values", "gradients"])
 @on_each_device
@@ -36,4 +38,6 @@ def test_every_step_agrees_with_eager(device, family, gradients):
     def check(program):
         check_levels(program, interpreted_targets(program, device), device)
 
-    for_each_program(check, EXAMPLES if IS_SWEEP or not gradients else 2, SEED, family, gradients, device)
+    count = EXAMPLES if IS_SWEEP or not gradients else 2
+    with timing_each_run(lambda: signal.setitimer(signal.ITIMER_REAL, SECONDS_FOR_A_TASK)):
+        for_each_program(check, count, SEED, family, gradients, device)

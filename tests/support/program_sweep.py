@@ -49,6 +49,16 @@ def for_each_program(check, count, name, family, gradients, device):
     agrees()
 
 
+def timing_each_run(restart):
+    """The emulator can take a minute over one run, and there is a run for each step. Only a hang is wrong."""
+
+    def observe(*arguments, run=Program.observe):
+        restart()
+        return run(*arguments)
+
+    return patch.object(Program, "observe", observe)
+
+
 def _try(name, family, gradients, given):
     """What is wrong with each program, or None."""
     warnings.simplefilter("ignore")
@@ -64,11 +74,7 @@ def _try(name, family, gradients, given):
         if given.device != "cpu":
             torch.cuda.synchronize()
 
-    def observe(*arguments, run=Program.observe):
-        restart_the_clock()  # The emulator can take a minute over one run, and there is a run for each step.
-        return run(*arguments)
-
-    with collecting_rarely(), patch.object(Program, "observe", observe):
+    with collecting_rarely(), timing_each_run(restart_the_clock):
         for_each_program(check, PROGRAMS_IN_A_TASK, name, family, gradients, given.device)
     return faults
 
