@@ -321,7 +321,7 @@ class _Products:
 
         parts = max((shape.size[axis] for axis in shape.free if counts_parts(axis)), default=1)
         share = self.gpu.multiprocessors / len(self.products)
-        # Attention's heads are laid out like parts, but a split never gives a multiprocessor two tiles.
+        # A batch can be laid out like parts, but a split never gives a multiprocessor two tiles.
         tiles = shape.tile_count(shape.free, dict.fromkeys((self.rows, first.columns), PRODUCT_TILE))
         return parts >= FEWEST_PARTS and tiles <= share < shape.volume(shape.free) / MANY_RESULTS
 
