@@ -20,7 +20,7 @@ from stepwell.dialects.core.tokens import LONGEST_TEXT, TOO_LONG
 def read_module(text: object, file: str = "") -> Module:
     if not isinstance(text, str):
         raise StepwellError(f"parse takes the IR's text as a str, not a {type(text).__name__}")
-    return parse_module(text, file)
+    return parse_module(text, file, has_limits=True)
 
 
 def read_stream(stream: BinaryIO, name: str) -> str:

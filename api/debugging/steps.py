@@ -53,7 +53,7 @@ class Step:
 
     def interpreted(self) -> Executable:
         with blaming(lambda: self.name):
-            parsed = parse_module(self.text)
+            parsed = parse_module(self.text, has_limits=True)
             if str(parsed) != self.text:
                 raise WrongStep(self.name, "its text parses to another program")
             return interpret_step(parsed, self.has_barriers)

@@ -18,7 +18,15 @@ from stepwell.dialects.core.index import CALLS, Expr, Index, Symbol, lowest, ter
 from stepwell.dialects.core.ir import OPS, Block, Declared, Op, Value, kind_of
 from stepwell.dialects.core.masks import Bound
 from stepwell.dialects.core.text import FORMAT_VERSION, IDENTIFIER, Module, braced_fields, is_optional
-from stepwell.dialects.core.tokens import DEEPEST_NESTING, END_OF_LINE, END_OF_TEXT, TOKEN, Place, Tokens
+from stepwell.dialects.core.tokens import (
+    DEEPEST_NESTING,
+    END_OF_LINE,
+    END_OF_TEXT,
+    TOKEN,
+    TOO_DEEP,
+    Place,
+    Tokens,
+)
 from stepwell.dialects.core.types import DType, Tensor, Tile, Type
 from stepwell.dialects.core.verifier import verify
 
@@ -29,7 +37,8 @@ TYPE_SYNTAX: dict[str, Callable[["Parser"], Type]] = {}
 
 MOST_DIMENSIONS = 64
 MOST_DIGITS = 40
-LONGEST_INDEX = 4096
+_LONG_NUMBER = re.compile(rf"\b\d{{{MOST_DIGITS + 1}}}")
+LONGEST_INDEX = 65536
 """In characters, once multiplied out."""
 MOST_TERMS = 1024
 
@@ -37,13 +46,16 @@ MOST_TERMS = 1024
 @collecting_rarely()
 def parse_unverified(text: str) -> Module:
     """For ops that were printed from a valid module, and may refer to others of it."""
-    return Parser(text, "").module()
+    return Parser(text, "", has_limits=False).module()
 
 
 @collecting_rarely()
-def parse_module(text: str, file: str = "") -> Module:
-    """With the name of a `file`, errors name that, and its lines are the ops' sources."""
-    parser = Parser(text, file)
+def parse_module(text: str, file: str = "", has_limits: bool = False) -> Module:
+    """With the name of a `file`, errors name that, and its lines are the ops' sources.
+
+    The limits are for text from users. What the compiler printed must be read whatever its size.
+    """
+    parser = Parser(text, file, has_limits)
     module = parser.module()
     try:
         verify(module)
@@ -71,8 +83,8 @@ def _required_fields(kind: Any) -> list[str]:
 
 
 class Parser(Tokens):
-    def __init__(self, text: str, file: str = "") -> None:
-        super().__init__(text, file)
+    def __init__(self, text: str, file: str = "", has_limits: bool = True) -> None:
+        super().__init__(text, file, has_limits)
         self.scope: ChainMap[str, Any] = ChainMap()
         self.place_of: dict[object, Place] = {}
         self.readers: dict[object, Callable[[], object]] = {
@@ -257,7 +269,7 @@ class Parser(Tokens):
         if not re.match(r"\d|(inf|nan)$", self.peek()):
             self.unexpected("a number")
         if len(self.peek()) > MOST_DIGITS:
-            self.fail(f"this number is past the limit of {MOST_DIGITS} digits")
+            self.past_limit(f"this number is past the limit of {MOST_DIGITS} digits")
         word = self.take()
         return sign * (int(word) if word.isdecimal() else float(word))
 
@@ -289,21 +301,23 @@ class Parser(Tokens):
         return index
 
     def term(self) -> Index:
-        term = self.factor()
-        for _ in range(DEEPEST_NESTING):
-            if self.peek() not in ("*", "//", "%"):
-                return term
+        term, factors = self.factor(), 1
+        while self.peek() in ("*", "//", "%"):
+            if (factors := factors + 1) > DEEPEST_NESTING:
+                self.past_limit(TOO_DEEP)
             function, right = self.take(), self.factor()
             if function != "*" and right == 0:
                 self.fail("division by zero", (self.line, self.position - 1))
             if len(terms_of(term)) * len(terms_of(right)) > MOST_TERMS:
-                self.fail(f"this product has more terms than the limit of {MOST_TERMS}")
+                self.past_limit(f"this product has more terms than the limit of {MOST_TERMS}")
             term = self.bounded(term * right if function == "*" else CALLS[function](term, right))
-        self.fail(f"this is nested deeper than the limit of {DEEPEST_NESTING}")
+        return term
 
     def bounded(self, index: Index) -> Index:
-        if len(str(index)) > (MOST_DIGITS if isinstance(index, int) else LONGEST_INDEX):
+        if self.has_limits and (len(text := str(index)) > LONGEST_INDEX or _LONG_NUMBER.search(text)):
             self.fail(f"this index is past the limit of {MOST_DIGITS} digits or {LONGEST_INDEX} characters")
+        if len(terms_of(index)) > MOST_TERMS:
+            self.past_limit(f"this index has more terms than the limit of {MOST_TERMS}")
         return index
 
     def factor(self) -> Index:
@@ -331,7 +345,7 @@ class Parser(Tokens):
             return Tile(dtype, self.items(partial(self.lookup, Symbol), ">") if self.accept("<") else ())
         shape = self.items(self.index, "]")
         if len(shape) > MOST_DIMENSIONS:
-            self.fail(f"this tensor has more dimensions than the limit of {MOST_DIMENSIONS}")
+            self.past_limit(f"this tensor has more dimensions than the limit of {MOST_DIMENSIONS}")
         strides = self.items(self.index, "}") if self.peek(1) != END_OF_LINE and self.accept("{") else None
         if strides is not None and len(strides) != len(shape):
             self.fail(f"a tensor with {len(shape)} dimensions needs {len(shape)} strides")

@@ -15,6 +15,7 @@ LONGEST_TEXT = 32 << 20
 TOO_LONG = f"the text is longer than the limit of {LONGEST_TEXT >> 20} MiB"
 DEEPEST_NESTING = 64
 """Of regions and of brackets in an index, together."""
+TOO_DEEP = f"this is nested deeper than the limit of {DEEPEST_NESTING}"
 
 TOKEN = re.compile(
     r"""\s*+ (?: \#.* | (
@@ -36,9 +37,9 @@ Place = tuple[int, int]
 class Tokens:
     """Lines are split as they are reached, so an early mistake is refused at once."""
 
-    def __init__(self, text: str, file: str = "") -> None:
-        self.file, self.depth = file, 0
-        if len(text) > LONGEST_TEXT:
+    def __init__(self, text: str, file: str, has_limits: bool) -> None:
+        self.file, self.has_limits, self.depth = file, has_limits, 0
+        if has_limits and len(text) > LONGEST_TEXT:
             where = f"{file}:1:1" if file else "line 1"
             raise IRError(f"{where}: {TOO_LONG}")
         self.lines = LINE_BREAK.split(text.removeprefix("\ufeff").rstrip())
@@ -91,7 +92,7 @@ class Tokens:
     def nested(self) -> Iterator[None]:
         self.depth += 1
         if self.depth > DEEPEST_NESTING:
-            self.fail(f"this is nested deeper than the limit of {DEEPEST_NESTING}")
+            self.past_limit(TOO_DEEP)
         yield
         self.depth -= 1
 
@@ -107,6 +108,10 @@ class Tokens:
         found = self.peek()
         shown = found if found in (END_OF_LINE, END_OF_TEXT) else f"`{_printable(found[:_EXCERPT])}`"
         self.fail(f"expected {wanted}, found {shown}")
+
+    def past_limit(self, message: str) -> None:
+        if self.has_limits:
+            self.fail(message)
 
     def fail(self, message: str, place: Place | None = None) -> NoReturn:
         number, position = place or self.place

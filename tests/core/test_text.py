@@ -3,6 +3,7 @@
 import os
 import random
 import re
+from functools import reduce
 from pathlib import Path
 
 import pytest
@@ -96,6 +97,10 @@ def loading(index):
     return KERNEL.replace("sizes(n)", "sizes(n, a, b, c, d)").replace("%x[i]", f"%x[{index}]")
 
 
+def doubled_in_length(times):
+    return reduce(lambda index, _: f"(({index})*(a + b) // c)", range(times), "i")
+
+
 PAST_A_LIMIT = {
     "regions": (
         lambda: "stepwell 1\n" + "loop.nest {\n" * 100_000,
@@ -106,7 +111,10 @@ PAST_A_LIMIT = {
     "divisions": (lambda: loading("i" + " % a // b" * 10_000), "nested deeper"),
     "digits": (lambda: loading("9" * 100_000), "limit of 40 digits"),
     "product": (lambda: loading(" * ".join(["9" * 30] * 9)), "limit of 40 digits"),
+    "coefficient": (lambda: loading(f"(i{f' * {10**39}' * 60}) * (n{f' * {10**39}' * 60})"), "40 digits"),
     "terms": (lambda: loading(" * ".join(["(n + a + b + c + d)"] * 40)), "more terms than the limit"),
+    "sum": (lambda: loading(" + ".join(f"n // {k}" for k in range(2, 100_000))), "more terms than the limit"),
+    "index": (lambda: loading(doubled_in_length(14)), "or 65536 characters"),
     "rank": (lambda: KERNEL.replace("f32[n]", f"f32[{'1, ' * 10_000}n]"), "dimensions than the limit of 64"),
     "size": (lambda: KERNEL + "#" * (32 << 20), "longer than the limit of 32 MiB"),
 }
@@ -117,6 +125,26 @@ def test_what_is_past_a_limit_is_refused(limit):
     text, message = PAST_A_LIMIT[limit]
     with pytest.raises(IRError, match=message):
         stepwell.parse(text())
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        lambda: loading(doubled_in_length(14)),
+        lambda: loading("i" + " % a // b" * 40),
+        lambda: loading("(" * 100 + "i" + ")" * 100),
+        PAST_A_LIMIT["size"][0],
+    ],
+    ids=["index", "divisions", "brackets", "size"],
+)
+def test_the_compiler_reads_its_own_text_past_the_limits(text):
+    with pytest.raises(IRError, match="limit"):
+        stepwell.parse(text())
+    assert "loop.store" in str(parse_module(text()))
+
+
+def test_a_file_may_have_an_index_as_long_as_a_reshape_of_dynamic_sizes_makes():
+    assert 10_000 < len(str(stepwell.parse(loading(doubled_in_length(10))))) < 20_000
 
 
 ODD = [*'"\\{}([]\n\0%\u00b2\u0663', "-1", "0", "1e999", "nan", "none", "%0", "true", "9" * 30]
@@ -141,7 +169,7 @@ def test_a_mutated_file_is_refused_with_its_place_or_prints_back(path):
         chosen = [chance.choice(functions)]
         text = mutated("\n".join([header, *(functions if "host.launch" in chosen[0] else chosen)]), chance)
         try:
-            printed = str(parse_module(text, "m.sw"))
+            printed = str(parse_module(text, "m.sw", has_limits=True))
         except IRError as error:
             assert re.match(r"m\.sw:\d+:\d+: ", str(error))
             refused += 1

@@ -252,6 +252,14 @@ def test_the_interpreters_round_a_long_float64_sum_once(step):
     assert total.tolist() == [1 + 2.0**-44] * 2
 
 
+@on_each_device
+def test_an_index_of_ten_thousand_characters(device):
+    """The gradient is read through a reshape, in sizes that are polynomials of five symbols."""
+    inputs = Input((2, 3, 4, 7), torch.float32), Input((3, 3, 5, 5), torch.float32)
+    statements = ("v0 = F.conv_transpose2d(x0, x1, padding=1, groups=3).reshape(-1, 18)",)
+    check_levels(Program(inputs, statements, ("v0",), dynamic=True, by=(0,)), (), device)
+
+
 def test_what_torch_cannot_trace_is_not_drawn():
     def convolve(draft):
         x, weight = draft.input((0, 4, 0), torch.float16), draft.input((4, 3, 2), torch.float16)
