@@ -3,10 +3,11 @@
 from collections import Counter
 from dataclasses import dataclass
 
+from stepwell.dialects.core.index import Symbol, symbols_of
 from stepwell.dialects.core.ir import Op, Value
 from stepwell.dialects.core.types import DType
 from stepwell.dialects.graph.algebra import AttentionGradient, Convolution, Matmul, Scored
-from stepwell.dialects.graph.movement import Concat, Gather, Iota, Pad, Scatter, View
+from stepwell.dialects.graph.movement import Concat, Gather, Iota, Pad, Reshape, Scatter, View
 from stepwell.dialects.graph.ops import Func, Materialize, Update
 from stepwell.dialects.loop.merging import LONG_ROW
 from stepwell.dialects.scalar.functions import FUNCTIONS
@@ -21,6 +22,7 @@ _WORTH_REPEATING = 8
 _SHORT_VECTOR = 4096
 _LONGEST_EXPRESSION = 100
 _DEEPEST_EXPRESSION = 100
+_MOST_INDEX_COPIES = 256
 _MOST_PARTS_TRIED = 4
 """An element of a concatenation that has no buffer costs as much as one of each part."""
 
@@ -32,6 +34,8 @@ class _Expression:
     cost: int
     depth: int
     sources: frozenset[Value]
+    index_copies: int = 1
+    """How often the element's index may stand in one address. Reshapes in a row multiply this."""
 
 
 def is_inlinable(op: Op) -> bool:
@@ -50,6 +54,15 @@ def _cost(op: Op) -> int:
     if isinstance(op, Gather) or (isinstance(op, Apply) and op.function not in _CHEAP_FUNCTIONS):
         return _DEAR
     return 0 if is_free(op) else 1
+
+
+def _index_copies(op: Op) -> int:
+    """A reshape that merges two dimensions reads `x[i // n, i % n]`, which has two."""
+    if not isinstance(op, Reshape):
+        return 1
+    index = [Symbol(f"d{dim}", size) for dim, size in enumerate(op.result.shape)]
+    mentions = [symbols_of(position) for position in op.source_index(index)]
+    return max([1, *(sum(axis in symbols for symbols in mentions) for axis in index)])
 
 
 def reused_operands(op: Op) -> list[Value]:
@@ -101,6 +114,7 @@ def values_to_store(func: Func) -> set[Value]:
             _cost(op) + sum(part.cost for part in parts),
             1 + max((part.depth for part in parts), default=0),
             frozenset().union(*(part.sources for part in parts)),
+            _index_copies(op) * max((part.index_copies for part in parts), default=1),
         )
         traffic = sum(size(source) * source.dtype.bytes for source in expression.sources)
         if value.rank and (row := func.hint(value.shape[-1])) > LONG_ROW:
@@ -118,7 +132,8 @@ def values_to_store(func: Func) -> set[Value]:
             or (reads.get(value, 0) > 1 and not repeatable)
             or (len(value.users) > 1 and any(isinstance(user, Materialize) for user in value.users))
         )
-        if (worth_storing and not is_free(op)) or expression.depth > _DEEPEST_EXPRESSION:
+        is_unwieldy = expression.depth > _DEEPEST_EXPRESSION or expression.index_copies > _MOST_INDEX_COPIES
+        if (worth_storing and not is_free(op)) or is_unwieldy:
             stored.add(value)
         else:
             expressions[value] = expression

@@ -152,3 +152,15 @@ def test_a_float32_weight_is_cut_into_pieces_only_when_it_is_needed():
         return int(re.search(r"host.arena : u8\[(\d+)", text)[1])
 
     assert scratch_bytes(6) == scratch_bytes(3)
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_addresses_stay_short_through_a_run_of_reshapes(target):
+    """Each step doubles an address, so all of them in one would take two megabytes."""
+
+    def shuffled(x):
+        return reduce(lambda x, _: -x.T.reshape(x.shape), range(16), x)
+
+    x = torch.randn(7, 11)
+    assert len(stepwell.inspect(shuffled, (x,)).ir("loop")) < 50_000
+    run_and_check(shuffled, (x,), target)
