@@ -314,10 +314,12 @@ class Parser(Tokens):
         return term
 
     def bounded(self, index: Index) -> Index:
-        if self.has_limits and (len(text := str(index)) > LONGEST_INDEX or _LONG_NUMBER.search(text)):
+        if not self.has_limits:
+            return index
+        if len(text := str(index)) > LONGEST_INDEX or _LONG_NUMBER.search(text):
             self.fail(f"this index is past the limit of {MOST_DIGITS} digits or {LONGEST_INDEX} characters")
         if len(terms_of(index)) > MOST_TERMS:
-            self.past_limit(f"this index has more terms than the limit of {MOST_TERMS}")
+            self.fail(f"this index has more terms than the limit of {MOST_TERMS}")
         return index
 
     def factor(self) -> Index:

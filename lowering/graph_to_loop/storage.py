@@ -3,9 +3,9 @@
 from collections import Counter
 from dataclasses import dataclass
 
-from stepwell.dialects.core.index import Symbol, symbols_of
+from stepwell.dialects.core.index import symbols_of
 from stepwell.dialects.core.ir import Op, Value
-from stepwell.dialects.core.types import DType
+from stepwell.dialects.core.types import DType, index_over
 from stepwell.dialects.graph.algebra import AttentionGradient, Convolution, Matmul, Scored
 from stepwell.dialects.graph.movement import Concat, Gather, Iota, Pad, Reshape, Scatter, View
 from stepwell.dialects.graph.ops import Func, Materialize, Update
@@ -60,7 +60,7 @@ def _index_copies(op: Op) -> int:
     """A reshape that merges two dimensions reads `x[i // n, i % n]`, which has two."""
     if not isinstance(op, Reshape):
         return 1
-    index = [Symbol(f"d{dim}", size) for dim, size in enumerate(op.result.shape)]
+    index = index_over(op.result.shape, "d")
     mentions = [symbols_of(position) for position in op.source_index(index)]
     return max([1, *(sum(axis in symbols for symbols in mentions) for axis in index)])
 
