@@ -16,6 +16,7 @@ from typing import Any, TypeAlias, TypeVar, overload
 from weakref import WeakValueDictionary
 
 LARGEST_SIZE = 2**62
+_LONGEST_FOLLOWED = 4096
 E = TypeVar("E", bound="Expr")
 
 _interned = WeakValueDictionary[object, Any]()
@@ -198,6 +199,11 @@ def highest(index: Index) -> int:
 
 def constant_part(index: Index) -> int:
     return terms_of(index).get((), 0)
+
+
+def is_too_long_to_follow(index: Index) -> bool:
+    """Each reshape in a row can double an index, so an analysis must give up somewhere."""
+    return len(str(index)) > _LONGEST_FOLLOWED
 
 
 def calls_in(index: Index) -> Iterator[Call]:

@@ -3,7 +3,7 @@
 Relative positions are the usual case: each pair of positions picks one of a few dozen embeddings.
 """
 
-from stepwell.dialects.core.index import Symbol, highest, lowest, symbols_of
+from stepwell.dialects.core.index import Symbol, highest, is_too_long_to_follow, lowest, symbols_of
 from stepwell.dialects.core.ir import Value
 from stepwell.dialects.core.rewriter import Rules
 from stepwell.dialects.core.types import Shape
@@ -20,7 +20,7 @@ LONGEST_TABLE = 512
 def _through_views(x: Value, index: Shape) -> tuple[Value, Shape, list[View]]:
     """What `x` views, the index there, and the views in the order that they apply."""
     views: list[View] = []
-    while view := x.defined_by(View):
+    while (view := x.defined_by(View)) and not any(map(is_too_long_to_follow, index)):
         x, index = view.x, view.source_index(index)
         views.insert(0, view)
     return x, index, views

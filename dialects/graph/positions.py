@@ -12,6 +12,7 @@ from stepwell.dialects.core.index import (
     Index,
     Symbol,
     is_less,
+    is_too_long_to_follow,
     is_within,
     stride_along,
     substitute,
@@ -56,7 +57,9 @@ class _Formulas:
         if op.result.dtype not in (DType.I64, DType.BOOL) or 0 in op.result.shape:
             return None
         formula = self._derive(op, _axes(op.result.shape))
-        if formula is None or max(map(abs, terms_of(formula).values())) > _LARGEST_COEFFICIENT:
+        if formula is None or is_too_long_to_follow(formula):
+            return None
+        if max(map(abs, terms_of(formula).values())) > _LARGEST_COEFFICIENT:
             return None
         self._known[op.result] = formula
         return formula

@@ -164,3 +164,20 @@ def test_addresses_stay_short_through_a_run_of_reshapes(target):
     x = torch.randn(7, 11)
     assert len(stepwell.inspect(shuffled, (x,)).ir("loop")) < 50_000
     run_and_check(shuffled, (x,), target)
+
+
+@pytest.mark.timeout(60)
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, shuffled: x.T @ shuffled(x),
+        lambda x, shuffled: torch.where(shuffled(torch.arange(77).view(7, 11)) < 30, x, -x),
+    ],
+    ids=["factor", "mask"],
+)
+def test_graph_passes_stop_following_a_run_of_reshapes(function):
+    def shuffled(x):
+        return reduce(lambda x, _: x.T.reshape(x.shape), range(40), x)
+
+    torch.manual_seed(0)
+    run_and_check(lambda x: function(x, shuffled), (torch.randn(7, 11),), "cpu")
