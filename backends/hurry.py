@@ -1,12 +1,12 @@
 """What shortens a first call, apart from doing less."""
 
-import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 
 from stepwell.backends import workers
 from stepwell.backends.kernels import load_toolchain
+from stepwell.dialects.core.collector import collecting_rarely
 
 LARGE_GRAPH = 100
 """Nodes, as Dynamo counts them."""
@@ -14,19 +14,12 @@ LARGE_GRAPH = 100
 
 @contextmanager
 def hurrying(nodes: int, on_gpu: bool) -> Iterator[None]:
-    """Workers start while a large graph is traced.
-
-    Cycles are collected only afterwards: each collection would walk all of torch and transformers.
-    """
+    """Workers start while a large graph is traced."""
     if nodes >= LARGE_GRAPH:
         workers.start(partial(load_toolchain, on_gpu))
-    was_collecting = gc.isenabled()
-    gc.disable()
     try:
-        yield
+        with collecting_rarely():
+            yield
     except KeyboardInterrupt:
         workers.stop()
         raise
-    finally:
-        if was_collecting:
-            gc.enable()

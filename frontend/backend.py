@@ -33,7 +33,7 @@ from stepwell.frontend.reflections import widen_reflections
 from stepwell.frontend.variants import Variant, specialised, tf32_flags
 from stepwell.frontend.watching import compile_watched
 from stepwell.internals.dynamo import first_call_is_fake
-from stepwell.internals.modes import determinism, outside_tracing, seen_as_compiling, without_autocast
+from stepwell.internals.modes import outside_tracing, seen_as_compiling, without_autocast
 from stepwell.internals.tracing import BoxedCall, Traced, trace_to_aten
 from stepwell.lowering.settings import EMULATORS, Settings
 
@@ -78,8 +78,8 @@ def _importer(graph: fx.GraphModule, kind: str) -> Callable[[], Portable]:
 
     @cache
     def imported() -> Portable:
-        with outside_tracing(), determinism(deterministic), leaving_script_on_crash(graph):
-            return Portable(import_graph(graph, kind))
+        with outside_tracing(), leaving_script_on_crash(graph):
+            return Portable(import_graph(graph, kind, deterministic))
 
     return imported
 

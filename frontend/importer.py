@@ -34,9 +34,11 @@ from stepwell.internals.tracing import fill_in_examples
 aten = torch.ops.aten
 
 
-def import_graph(graph: fx.GraphModule, kind: str) -> Imported:
+def import_graph(graph: fx.GraphModule, kind: str, deterministic: bool | None = None) -> Imported:
+    if deterministic is None:
+        deterministic = torch.are_deterministic_algorithms_enabled()
     fill_in_examples(graph.graph)
-    return _Importer(graph).run(kind)
+    return _Importer(graph, deterministic).run(kind)
 
 
 def _is_used(node: fx.Node, result: int) -> bool:
@@ -44,13 +46,13 @@ def _is_used(node: fx.Node, result: int) -> bool:
 
 
 class _Importer:
-    def __init__(self, graph: fx.GraphModule) -> None:
+    def __init__(self, graph: fx.GraphModule, deterministic: bool) -> None:
         self.graph = graph
         self.placeholders = [node for node in graph.graph.nodes if node.op == "placeholder"]
         self.body = Block()
         self.sizes = Sizes([example_of(node) for node in self.placeholders])
         self.memory = Memory(self.body, self.sizes, main_device(graph.graph.nodes))
-        self.state = GraphState(self.body, self.memory)
+        self.state = GraphState(self.body, self.memory, deterministic)
         self.values = self.memory.values
         self.inputs: list[int] = []
         self.constants: list[Any] = []

@@ -17,19 +17,11 @@ without_autocast = torch._C._DisableAutocast
 
 
 @contextmanager
-def determinism(wanted: bool) -> Iterator[None]:
-    before = torch.are_deterministic_algorithms_enabled()
-    warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
-    torch._C._set_deterministic_algorithms(wanted, warn_only=warn_only)
-    try:
-        yield
-    finally:
-        torch._C._set_deterministic_algorithms(before, warn_only=warn_only)
-
-
-@contextmanager
 def seen_as_compiling() -> Iterator[None]:
-    """Before 2.13, torch refuses other threads' compiled calls while FX traces, unless this flag is up."""
+    """Before 2.13, torch refuses other threads' compiled calls while FX traces, unless this flag is up.
+
+    It is meant to reach those threads. From 2.13 on, Dynamo itself holds it up for the whole of a compile.
+    """
     before, torch.compiler._is_compiling_flag = torch.compiler._is_compiling_flag, True
     try:
         yield

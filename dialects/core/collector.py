@@ -10,7 +10,10 @@ RARELY = 50_000
 
 @contextmanager
 def collecting_rarely() -> Iterator[None]:
-    """Only the first of several threads changes the threshold, and so only that one puts it back."""
+    """The collector serves the whole process, so it stays on, and other threads' cycles are still freed.
+
+    Only the first of several threads changes the threshold, and so only that one puts it back.
+    """
     usual = gc.get_threshold()[0]
     if is_ours := 0 < usual < RARELY:
         gc.set_threshold(RARELY)

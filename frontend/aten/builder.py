@@ -33,6 +33,8 @@ class GraphState:
 
     body: Block
     memory: Memory
+    deterministic: bool
+    """Whether `torch.use_deterministic_algorithms` was on when the graph was traced."""
     floats: dict[Any, Value] = field(default_factory=dict)
     """For each float symbol, the tensor that holds its value."""
     seeds: dict[bool, Value] = field(default_factory=dict)

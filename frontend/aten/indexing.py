@@ -2,8 +2,6 @@
 
 from collections.abc import Sequence
 
-import torch
-
 from stepwell.dialects.core.index import Index, maximum
 from stepwell.dialects.core.ir import Value
 from stepwell.dialects.core.types import DType, Shape, row_major_strides
@@ -45,8 +43,9 @@ class Selection:
             target, updates = b.widen(target), b.widen(updates)
         updates = b.broadcast(updates, self.domain)
         scatter = Scatter(target, self.indices, self.dims, updates, combiner)
-        must_repeat = torch.are_deterministic_algorithms_enabled()
-        return b.reshape(repeatable_scatter(b, scatter) if must_repeat else b.emit(scatter), x.shape)
+        return b.reshape(
+            repeatable_scatter(b, scatter) if b.state.deterministic else b.emit(scatter), x.shape
+        )
 
     def reduce(self, x: Value, updates: Operand, reduction: str, include_self: bool) -> Value:
         b, combiner = self.b, _COMBINERS[reduction]
