@@ -29,7 +29,6 @@ from stepwell.frontend.options import Options
 from stepwell.frontend.overrides import decline, declines_attention, overridden
 from stepwell.frontend.partition import partition, seed_dropouts
 from stepwell.frontend.program import Imported
-from stepwell.frontend.reflections import widen_reflections
 from stepwell.frontend.variants import Variant, specialised, tf32_flags
 from stepwell.frontend.watching import compile_watched
 from stepwell.internals.dynamo import first_call_is_fake
@@ -53,7 +52,6 @@ def _rewrite_before_autograd(graph: fx.GraphModule, declined: Mapping[str, str])
     for module in graph.modules():  # A checkpointed region is a graph of its own.
         if isinstance(module, fx.GraphModule):
             rewrite_assignments(module.graph)
-            widen_reflections(module.graph)
             if not declines_attention(declined):
                 fuse_attention(module.graph)
             module.recompile()

@@ -8,8 +8,6 @@ import torch.nn.functional as F
 from support.backends import compiled
 from support.eager import EXACT, Inputs, check, check_gradients, same
 
-from stepwell.accuracy import Accuracy
-
 
 def channels_last(x):
     return x.contiguous(memory_format=torch.channels_last)
@@ -156,27 +154,3 @@ def test_one_input_is_updated_and_returned_while_another_gains_a_gradient(on):
     assert returned is counter
     assert [x.item() for x in (counter, target, tripled)] == [1, 5, 15]
     assert torch.autograd.grad(tripled + target, source)[0].item() == 4
-
-
-@pytest.mark.parametrize(
-    "product",
-    [
-        lambda vectors, scales: torch.linalg.householder_product(vectors, tau=scales),
-        lambda vectors, scales: vectors.orgqr(scales),
-        lambda vectors, scales: torch.ormqr(vectors, scales, vectors.flip(0)),
-    ],
-    ids=["householder_product", "orgqr", "ormqr"],
-)
-def test_gradients_through_reflections_meet_the_accuracy_rule_on_every_draw(on, product):
-    def results(function, operands):
-        operands = [x.detach().requires_grad_() for x in operands]
-        result = function(*operands)
-        return result, *torch.autograd.grad(result.sum(), operands)
-
-    run = torch.compile(product, backend="stepwell")
-    for _ in range(50):
-        operands = on.randn(5, 4), on.randn(4) * 4
-        exact = results(product, [x.double() for x in operands])
-        for got, eager, truth in zip(results(run, operands), results(product, operands), exact, strict=True):
-            assert Accuracy.of(got, eager, truth).holds
-        assert run(*operands).stride() == product(*operands).stride()

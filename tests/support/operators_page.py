@@ -30,7 +30,6 @@ source line. These always fall back:
 | Random numbers | Eager's distributions, but not its stream. `torch.manual_seed` repeats a run. |
 | `topk`, `kthvalue`, `median` | Equal elements come in the order of a stable sort. Eager promises none. |
 | `var` and `std` of over 16,384 elements | A constant row may have a variance of 1e-16 times its square. |
-| `householder_product`, `orgqr`, `ormqr` | With gradients they work in float64: slower, and more exact. |
 | Convolutions, transposed too | An infinite weight times padding is NaN. Eager's kernels differ on this. |
 | `nn.TransformerEncoder` | As with any backend, padded positions are computed. Eager may return zeros. |
 | `empty` and its relatives | Hold zeros. |
