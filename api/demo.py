@@ -10,7 +10,7 @@ import torch
 import transformers as hf
 from huggingface_hub import snapshot_download
 
-from stepwell.accuracy import Accuracy
+from stepwell.accuracy import Accuracy, Sample, judge
 from stepwell.counting import CountingCompiler
 from stepwell.dialects.core.errors import StepwellError
 from stepwell.terminal import console, describe_device, progress
@@ -67,14 +67,24 @@ def generate(forward: Callable[..., Any], cache: Any, prompt: torch.Tensor, coun
     return Generation(tokens, logits, time.perf_counter() - start)
 
 
-def _accuracy(model: Any, prompt: torch.Tensor, ours: Generation) -> Accuracy:
+def _accuracy(
+    model: Any, prompt: torch.Tensor, first: Generation, write: Callable[[torch.Tensor], Generation]
+) -> Accuracy:
     """Eager reads our tokens, since after one near tie two correct runs would write different texts."""
-    ids = torch.cat([prompt, prompt.new_tensor([ours.tokens[:-1]])], dim=1)
-    eager, exact = (
-        each(ids, use_cache=False, logits_to_keep=len(ours.tokens)).logits[0]
-        for each in (model, copy.deepcopy(model).double())
-    )
-    return Accuracy.of(ours.logits, eager, exact)
+    wide = copy.deepcopy(model).double()
+
+    def draw(number: int) -> Sample:
+        given = prompt.clone()
+        if number:  # Another first token changes every value after it.
+            given[0, 0] = (given[0, 0] + number) % model.config.vocab_size
+        ours = write(given) if number else first
+        ids = torch.cat([given, given.new_tensor([ours.tokens[:-1]])], dim=1)
+        eager, exact = (
+            each(ids, use_cache=False, logits_to_keep=len(ours.tokens)).logits[0] for each in (model, wide)
+        )
+        return Sample(ours.logits, eager, exact)
+
+    return judge(draw)
 
 
 def _encode(tokenizer: Any, text: str, count: int, context: int) -> list[int]:
@@ -109,7 +119,7 @@ def run(text: str, count: int, device: str) -> bool:
         announce("generating with Stepwell")
         ours = generate(compiled, cache, prompt, count)
         announce("checking against eager")
-        accuracy = _accuracy(model, prompt, ours)
+        accuracy = _accuracy(model, prompt, ours, lambda given: generate(compiled, cache, given, count))
     same = next((n for n in range(count) if ours.tokens[n] != eager.tokens[n]), count)
     out.print(f"\n{text}{tokenizer.decode(ours.tokens)}\n")
     out.print(f"device    {describe_device(device)}, {str(model.dtype).removeprefix('torch.')}")

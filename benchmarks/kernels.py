@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 import torch.nn.functional as F
 
-from stepwell.accuracy import Accuracy
+from stepwell.accuracy import Sample, in_float64, judge, perturbed
 
 ROUNDS = 15
 REPLAYS_IN_A_ROUND = 10
@@ -62,8 +62,13 @@ def contest(name, function, peer, operands):
         options={"fallback": "error"},
     )
     ours, result = captured(compiled, operands)
-    exact = function(*(operand.double() for operand in operands[0]))
-    if not Accuracy.of(result, function(*operands[0]), exact).holds:
+
+    def draw(number):
+        group = perturbed(operands[0], number)
+        got = compiled([group, *operands[1:]])[0] if number else result
+        return Sample(got, function(*group), function(*in_float64(group)))
+
+    if not judge(draw).holds:
         raise SystemExit(f"{name} differs from eager")
     theirs, _ = captured(lambda groups: [peer(*group) for group in groups], operands)
     return Contest(name, theirs, ours, operands)

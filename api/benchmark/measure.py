@@ -5,12 +5,12 @@ import statistics
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from typing import Any
 
 import torch
 
-from stepwell.accuracy import Accuracy
+from stepwell.accuracy import Sample, judge, perturbed
 from stepwell.benchmark.choosing import Choice
 from stepwell.benchmark.results import EAGER, STEPWELL, Figures
 from stepwell.benchmark.steps import Step, Workload, Wrap
@@ -78,6 +78,32 @@ def _warm_results(step: Step, steps_so_far: int = 0) -> torch.Tensor:
     return _as_vector(step())
 
 
+class _Draws:
+    """A workload's results for the accuracy rule. Perturbing it in place needs no new compilation."""
+
+    def __init__(self, workload: Workload, wrap: Wrap, results: torch.Tensor, device: str) -> None:
+        self.workload, self.wide = workload, workload.in_float64()
+        self.wrap, self.results, self.device = wrap, results, device
+        self.originals = [x.data for x in workload.floats()]
+
+    @cached_property
+    def steps(self) -> list[Step]:
+        """They advance together, as a step may depend on the ones before it."""
+        return [
+            self.workload.make_step(self.wrap),
+            *(x.make_step(_eager) for x in (self.workload, self.wide)),
+        ]
+
+    def __call__(self, number: int) -> Sample:
+        if not number:
+            references = (_warm_results(each.make_step(_eager)) for each in (self.workload, self.wide))
+            return Sample(*(each.to(self.device) for each in (self.results, *references)))
+        moved = perturbed(self.originals, number)
+        for x, wide, values in zip(self.workload.floats(), self.wide.floats(), moved, strict=True):
+            x.data, wide.data = values, values.double()
+        return Sample(*(_as_vector(step()).to(self.device) for step in self.steps))
+
+
 class Trial:
     def __init__(self, job: Job, has_own_process: bool) -> None:
         self.job, self.has_own_process, self.figures = job, has_own_process, Figures()
@@ -141,8 +167,7 @@ class Trial:
             return
         if checked is not self.workload:
             results = _warm_results(checked.make_step(self.wrap))
-        eager, exact = (_warm_results(each.make_step(_eager)) for each in (checked, checked.in_float64()))
-        accuracy = Accuracy.of(*(each.to(self.job.device) for each in (results, eager, exact)))
+        accuracy = judge(_Draws(checked, self.wrap, results, self.job.device))
         self.figures.error, self.figures.eager_error = accuracy.error, accuracy.eager_error
         self.figures.accurate = accuracy.holds
 

@@ -7,17 +7,13 @@ from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any, Self
 
 import torch
-from torch.fx.node import map_aggregate
 
+from stepwell.accuracy import in_float64
 from stepwell.internals.tensors import leaves
 
 Step = Callable[[], list[torch.Tensor]]
 Wrap = Callable[[Any], Callable[..., Any]]
 """Compiles a model, or gives it back."""
-
-
-def _in_float64(inputs: Any) -> Any:
-    return map_aggregate(inputs, lambda x: x.double() if torch.is_tensor(x) and x.is_floating_point() else x)
 
 
 @dataclass(frozen=True)
@@ -42,7 +38,15 @@ class Workload:
         return self
 
     def in_float64(self) -> Self:
-        return replace(self, model=copy.deepcopy(self.model).double(), inputs=_in_float64(self.inputs))
+        return replace(self, model=copy.deepcopy(self.model).double(), inputs=in_float64(self.inputs))
+
+    def floats(self) -> list[torch.Tensor]:
+        """The weights and the inputs that are floats. A model of tokens has only weights to perturb."""
+        tensors = (*self.model.parameters(), *leaves(self._given()))
+        return [x for x in tensors if torch.is_tensor(x) and x.is_floating_point()]
+
+    def _given(self) -> Any:
+        return self.inputs
 
     @staticmethod
     def _inference(forward: Callable[..., Any], inputs: dict[str, Any]) -> Step:
@@ -70,7 +74,10 @@ class UsersModel(Workload):
         return step
 
     def in_float64(self) -> Self:
-        return replace(super().in_float64(), arguments=_in_float64(self.arguments))
+        return replace(super().in_float64(), arguments=in_float64(self.arguments))
+
+    def _given(self) -> Any:
+        return self.arguments, self.inputs
 
 
 @dataclass(frozen=True)

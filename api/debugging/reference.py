@@ -1,17 +1,20 @@
-"""What a case must give: the accuracy rule, widened by what rounding alone could do to this very input."""
+"""What a case must give, by the accuracy rule. A near miss is judged again on perturbed inputs."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
+from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 
-from stepwell.accuracy import EAGER_FACTOR, allowed_error, distance, same_special_values
+from stepwell.accuracy import Sample, distance, judge_each, perturbed
 from stepwell.debugging.cases import Case, Eager
 from stepwell.frontend.memory import example_of
 
 NOISY_RUNS = 3
+
+Results = Mapping[fx.Node, Tensor]
 
 
 def _map(function: Any, tree: Any, examples: Any) -> Any:
@@ -20,6 +23,10 @@ def _map(function: Any, tree: Any, examples: Any) -> Any:
         return [_map(function, *pair) for pair in zip(tree, paired, strict=True)]
     is_float = isinstance(tree, Tensor) and tree.is_floating_point() and isinstance(examples, Tensor)
     return function(tree, examples.dtype) if is_float and tree.layout is torch.strided else tree
+
+
+def _arguments(case: Case, number: int) -> list[Any]:
+    return list(perturbed(case.arguments(), number))
 
 
 class _Wide(fx.Interpreter):
@@ -52,8 +59,8 @@ class _Wide(fx.Interpreter):
         # A short number, such as a mask's 1.0, is exact in every dtype.
         return x * (1 + shake * torch.finfo(dtype).eps * (x.bfloat16() != x))
 
-    def results(self, case: Case) -> dict[fx.Node, Any]:
-        pairs = zip(case.arguments(), map(example_of, case.inputs), strict=True)
+    def results(self, case: Case, number: int) -> dict[fx.Node, Any]:
+        pairs = zip(_arguments(case, number), map(example_of, case.inputs), strict=True)
         return case.observe(lambda given: self.run(*given), [_map(self._widened, *pair) for pair in pairs])
 
 
@@ -63,27 +70,40 @@ def _comparable(x: Tensor) -> Tensor:
 
 class Reference:
     def __init__(self, case: Case, eager: Eager) -> None:
-        self.eager = {node: _comparable(eager.env[node]) for node in (*case.outputs, *case.updates)}
-        noise = torch.Generator().manual_seed(0)
-        exact, *noisy = (_Wide(case.graph, each).results(case) for each in (None, *[noise] * NOISY_RUNS))
-        self.centre, self.allowed = {}, {}
-        for node, want in self.eager.items():
-            wide = _comparable(exact[node])
-            spread = EAGER_FACTOR * max(distance(_comparable(run[node]), wide) for run in noisy)
-            is_float = want.is_floating_point()
-            self.centre[node] = wide if is_float else want
-            self.allowed[node] = max(spread, allowed_error(want, wide) if is_float else distance(want, wide))
+        self.case = case
+        self.eager = {node: eager.env[node] for node in (*case.outputs, *case.updates)}
+        self.exact = _Wide(case.graph, None).results(case, 0)
 
-    def first_difference(self, results: Mapping[fx.Node, Tensor]) -> tuple[fx.Node, str] | None:
-        for node, want in self.eager.items():
-            got = _comparable(results[node]).to(want.device)
-            if (got.dtype, got.shape) != (want.dtype, want.shape):
-                return (
-                    node,
-                    f"it gives {got.dtype}{list(got.shape)}, and eager {want.dtype}{list(want.shape)}",
-                )
-            if not same_special_values(got, want):
-                return node, "it has NaN or inf in other places than eager"
-            if (error := distance(got, self.centre[node])) > self.allowed[node]:
-                return node, f"its error is {error:.3g}, and rounding explains {self.allowed[node]:.3g}"
-        return None
+    def first_difference(self, run: Callable[[list[Any]], Results]) -> tuple[fx.Node, str] | None:
+        """`run` gives our results for some arguments of the case."""
+        results = run(self.case.arguments())
+        judged = [node for node in self.eager if not self._is_near_tie(node, results[node])]
+
+        def draw(number: int) -> dict[fx.Node, Sample]:
+            runs: tuple[Results, ...] = (results, self.eager, self.exact)
+            if number:
+                eager = self.case.observe(lambda xs: self.case.graph(*xs), _arguments(self.case, number))
+                exact = _Wide(self.case.graph, None).results(self.case, number)
+                runs = (run(_arguments(self.case, number)), eager, exact)
+            return {
+                node: Sample(*(_comparable(each[node]).to(self.eager[node].device) for each in runs))
+                for node in judged
+            }
+
+        wrong = ((node, each.problem) for node, each in judge_each(draw).items() if not each.holds)
+        return next(((node, f"its result {problem}") for node, problem in wrong), None)
+
+    @cached_property
+    def _noisy(self) -> list[Results]:
+        noise = torch.Generator().manual_seed(0)
+        return [_Wide(self.case.graph, noise).results(self.case, 0) for _ in range(NOISY_RUNS)]
+
+    def _is_near_tie(self, node: fx.Node, got: Tensor) -> bool:
+        """Whether integers or bools, such as an argmax, differ by no more than rounding could move them."""
+        got, want, exact = map(_comparable, (got, self.eager[node], self.exact[node]))
+        if want.is_floating_point() or (got.dtype, got.shape) != (want.dtype, want.shape):
+            return False
+        if not (error := distance(got.to(want.device), want)):
+            return False
+        moved = (distance(_comparable(each[node]), exact) for each in (self.eager, *self._noisy))
+        return error <= 2 * max(moved)

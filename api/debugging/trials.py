@@ -84,11 +84,17 @@ class Trial:
 
     def fault(self, *skipped: str) -> Fault | None:
         options = replace(self.options, skip_passes=self.options.skip_passes | set(skipped))
+
+        def run(arguments: list[Any]) -> dict[fx.Node, Any]:
+            with blaming(lambda: NATIVE):
+                return self.case.observe(call(), arguments)
+
+        call = cache(partial(compiled, self.case, options, self.kind))
         try:
-            results = self.case.observe(compiled(self.case, options, self.kind), self.case.arguments())
-        except Exception as error:
+            difference = self.reference.first_difference(run)
+        except WrongStep as crash:
+            error = crash.__cause__ or crash
             return Fault(type(error).__name__, explained(error))
-        difference = self.reference.first_difference(results)
         return difference and Fault("", difference[1], difference[0])
 
     def first_wrong_step(self) -> str:
@@ -120,9 +126,10 @@ class Trial:
 
     def _check(self, imported: Imported, step: Step) -> None:
         with blaming(lambda: step.name):
-            arguments = [duplicate(x, "cpu") for x in self.case.arguments()]
-            results = self.case.observe(imported.convention.wrap(step.interpreted()), arguments)
-            if difference := self.reference.first_difference(results):
+            call = imported.convention.wrap(step.interpreted())
+            if difference := self.reference.first_difference(
+                lambda arguments: self.case.observe(call, [duplicate(x, "cpu") for x in arguments])
+            ):
                 raise WrongStep(step.name, difference[1])
 
     def _step_that_must_be_skipped(self) -> str:

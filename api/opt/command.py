@@ -132,17 +132,17 @@ def run(request: Request) -> tuple[bool, str]:
 
     module = with_entry(read_module(request.text, request.file))
     trial, settings, level = Trial(module, request.sizes or {}), _machine(request, module), level_of(module)
-    wanted = trial.run(interpret_step(module))
+    reference, device = interpret_step(module), "cpu"
     _transform(request, module, settings)
     if request.to in ("loop", "gpu", "cpu") or (request.passes and not request.to):
-        subject, got = f"the {level_of(module)} IR that results", trial.run(interpret_step(module))
+        subject, executable = f"the {level_of(module)} IR that results", interpret_step(module)
     elif settings.target == "cpu" or settings.device != "cpu":
         subject = f"native code on {settings.device}"
-        got = trial.run(compile_module(module, settings, _observer(request)), settings.device)
+        executable, device = compile_module(module, settings, _observer(request)), settings.device
     else:
         lower_module(module, settings, _observer(request))
-        subject, got = f"the emulator of {settings.target}", trial.run(interpret_step(module))
-    verdicts = list(trial.compare(got, wanted))
+        subject, executable = f"the emulator of {settings.target}", interpret_step(module)
+    verdicts = list(trial.compare(executable, device, reference))
     lines = [f"{subject}, against the interpreter of the file's {level} IR", *(text for _, text in verdicts)]
     return all(agrees for agrees, _ in verdicts), "".join(f"{line}\n" for line in lines)
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from stepwell.accuracy import distance, magnitude, same_special_values
+from stepwell.accuracy import Sample, judge_each, magnitude
 from stepwell.backends.compiler import Executable
 from stepwell.dialects.core.errors import StepwellError
 from stepwell.dialects.core.function import Function, Return
@@ -16,8 +16,6 @@ from stepwell.dialects.core.types import DType, Tensor
 from stepwell.dialects.host.calls import TORCH
 from stepwell.dialects.host.ops import Entry, Launch, Program
 
-ULPS = 32
-"""Of a tensor's largest element, in the narrowest float that the file uses."""
 USUAL_SIZE = 37
 """Small enough to interpret, and no multiple of a tile."""
 
@@ -57,39 +55,60 @@ class Trial:
             t.dtype for t in self.types
         }
         dtypes |= {DType.F16} if any(getattr(op, "tf32", False) for op in module.walk()) else set()
-        self.epsilon = max((torch.finfo(TORCH[d]).eps for d in dtypes if d.is_float), default=0.0)
+        floats = (TORCH[dtype] for dtype in dtypes if dtype.is_float)
+        self.precision = max(floats, key=lambda dtype: torch.finfo(dtype).eps, default=torch.float64)
+        """The narrowest float that the file uses."""
 
-    def _input(self, type: Any, random: torch.Generator, device: str) -> torch.Tensor:
+    def _input(self, type: Any, random: torch.Generator, device: str, nudge: float) -> torch.Tensor:
         if not isinstance(type, Tensor) or type.strides is None:
             raise StepwellError(f"no input can be made up for an argument of type {type}")
         shape, strides = ([evaluate(n, self.sizes) for n in part] for part in (type.shape, type.strides))
         span = [max(evaluate(type.span, self.sizes), 0)]
-        values = torch.randn(span, generator=random)
+        values, signs = torch.randn(span, generator=random), torch.randn(span, generator=random).sign()
+        values = values.double() * (1 + nudge * signs.double())
         memory = (values if type.dtype.is_float else values > 0).to(TORCH[type.dtype])
         return memory.to("cpu" if type.on_host else device).as_strided(shape, strides)
 
-    def run(self, executable: Executable, device: str = "cpu") -> dict[str, torch.Tensor]:
-        """The results, and the arguments that the call changed."""
+    def run(
+        self, executable: Executable, device: str = "cpu", seed: int = 0, nudge: float = 0.0
+    ) -> dict[str, torch.Tensor]:
+        """The results, and the arguments that the call changed. Floats first move by the share `nudge`."""
         inputs, originals = (
-            [self._input(type, random, place) for type in self.types]
-            for place, random in ((each, torch.Generator().manual_seed(0)) for each in (device, "cpu"))
+            [self._input(type, random, place, nudge) for type in self.types]
+            for place, random in ((each, torch.Generator().manual_seed(seed)) for each in (device, "cpu"))
         )
         buffers, ints = executable(list(self.sizes.values()), inputs)
         results = {f"result {n}": torch.as_tensor(x).cpu() for n, x in enumerate([*buffers, *ints])}
         pairs = enumerate(zip(inputs, originals, strict=True))
         return results | {f"argument {n}": x.cpu() for n, (x, old) in pairs if not torch.equal(x.cpu(), old)}
 
-    def compare(
-        self, got: Mapping[str, torch.Tensor], wanted: Mapping[str, torch.Tensor]
-    ) -> Iterator[tuple[bool, str]]:
+    def compare(self, subject: Executable, device: str, reference: Executable) -> Iterator[tuple[bool, str]]:
+        """By the accuracy rule. A file has neither a float64 run nor an eager one, so the reference stands in
+        for the first, and the reference on inputs that are off by an ulp for the second."""
+        got, wanted = self.run(subject, device), self.run(reference)
         for name in {**wanted, **got}:
             if name not in got or name not in wanted:
                 yield False, f"{name}: only {'the reference' if name in wanted else 'the result'} changes it"
-                continue
-            x, want = got[name], wanted[name]
-            allowed = ULPS * self.epsilon * magnitude(want) if want.is_floating_point() else 0.0
-            error = distance(x, want)
-            agrees = error <= allowed and same_special_values(x, want)
+
+        def draw(seed: int) -> dict[str, Sample]:
+            ours = self.run(subject, device, seed) if seed else got
+            exact = self.run(reference, seed=seed) if seed else wanted
+            nudged = self.run(reference, seed=seed, nudge=torch.finfo(self.precision).eps)
+            return {
+                name: Sample(ours[name], _where_finite(nudged.get(name, want), want), want)
+                for name, want in exact.items()
+                if name in ours
+            }
+
+        for name, accuracy in judge_each(draw, self.precision).items():
+            want = wanted[name]
             described = f"{str(want.dtype).removeprefix('torch.')}{list(want.shape)}"
-            figures = f"largest {magnitude(want):.4g}, error {error:.2g}, allowed {allowed:.2g}"
-            yield agrees, f"{name}: {described}, {figures}: {'ok' if agrees else 'MISMATCH'}"
+            figures = f"largest {magnitude(want):.4g}, error {accuracy.error:.2g}"
+            yield accuracy.holds, f"{name}: {described}, {figures}: {'ok' if accuracy.holds else 'MISMATCH'}"
+
+
+def _where_finite(nudged: torch.Tensor, exact: torch.Tensor) -> torch.Tensor:
+    """Integers, NaN and infinities must be those of the true inputs."""
+    if not exact.is_floating_point() or nudged.shape != exact.shape:
+        return exact
+    return torch.where(nudged.isfinite() & exact.isfinite(), nudged, exact)

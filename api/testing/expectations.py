@@ -1,15 +1,14 @@
 """What eager says a program must give."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 import torch
 
-from stepwell.accuracy import allowed_error, distance, same_special_values
+from stepwell.accuracy import Sample, judge_each, same_special_values
 from stepwell.testing.extended import extended_precision
 from stepwell.testing.programs import Program
 
-SAMPLES = 8
-"""On a small tensor eager can be accurate by luck, so its error is its worst over this many inputs."""
+Results = Mapping[str, torch.Tensor]
 
 
 def _described(tensor: torch.Tensor) -> str:
@@ -25,7 +24,7 @@ def layout(tensor: torch.Tensor) -> list[int]:
     ]
 
 
-def _aliases(tensors: Mapping[str, torch.Tensor]) -> list[list[str]]:
+def _aliases(tensors: Results) -> list[list[str]]:
     groups: dict[int, list[str]] = {}
     for name, tensor in tensors.items():
         if tensor.numel():
@@ -36,15 +35,9 @@ def _aliases(tensors: Mapping[str, torch.Tensor]) -> list[list[str]]:
 class Expectation:
     def __init__(self, program: Program, device: str) -> None:
         self.program, self.device = program, device
-        eager = [program.run(seed, device) for seed in range(SAMPLES)]
-        self.eager = eager[0]
-        exact = [self._exact(seed) for seed in range(SAMPLES)]
-        self.exact = exact[0]
-        self.allowed = {
-            name: max(allowed_error(got[name], want[name]) for got, want in zip(eager, exact, strict=True))
-            for name, tensor in self.eager.items()
-            if tensor.is_floating_point()
-        }
+        self.eager = program.run(0, device)
+        self._references: dict[int, tuple[Results, Results]] = {0: (self.eager, self._exact(0))}
+        """Eager's results and the exact ones, by seed. Every step of the compiler asks for the same."""
 
     def _exact(self, seed: int) -> dict[str, torch.Tensor]:
         """The results with more digits than any of them has."""
@@ -55,28 +48,33 @@ class Expectation:
             results = self.program.observe(self.program.function(torch.float64), arguments)
         return {name: tensor.to(self.device) for name, tensor in results.items()}
 
-    def _is_as_on_the_cpu(self, name: str, got: torch.Tensor) -> bool:
-        """cuDNN may spread a NaN further than eager on the CPU does, and than the exact result has it."""
-        return (
-            self.device != "cpu"
-            and same_special_values(got, self.exact[name])
-            and same_special_values(got.cpu(), self.program.run()[name])
-        )
+    def _sample(self, name: str, got: torch.Tensor, seed: int) -> Sample:
+        if seed not in self._references:
+            self._references[seed] = self.program.run(seed, self.device), self._exact(seed)
+        eager, exact = (results[name] for results in self._references[seed])
+        # cuDNN may spread a NaN further than eager on the CPU does, and than the exact result has it.
+        if self.device != "cpu" and not same_special_values(got, eager) and same_special_values(got, exact):
+            eager = self.program.run(seed)[name].to(got.device)
+        return Sample(got, eager, exact)
 
-    def differences(self, results: Mapping[str, torch.Tensor]) -> Iterator[str]:
+    def differences(self, run: Callable[[int], Results]) -> Iterator[str]:
+        """`run` gives the results for the inputs of a seed."""
+        results, alike = run(0), []
         for name, want in self.eager.items():
             got = results[name]
             if _described(got) != _described(want):
                 yield f"{name} is {_described(got)}, and eager's is {_described(want)}"
             elif layout(got) != layout(want):
                 yield f"{name} has the strides {got.stride()}, and eager's has {want.stride()}"
-            elif not want.is_floating_point():
-                if wrong := int((got != want).sum()):
-                    yield f"{name} differs from eager's in {wrong} of {want.numel()} elements"
-            elif not same_special_values(got, want) and not self._is_as_on_the_cpu(name, got):
-                blame = ", but where the exact result has them" * same_special_values(got, self.exact[name])
-                yield f"{name} has NaN or inf in other places than eager's{blame}"
-            elif (error := distance(got, self.exact[name])) > self.allowed[name]:
-                yield f"{name} has an error of {error:.3g}, and {self.allowed[name]:.3g} is allowed"
+            else:
+                alike.append(name)
         if _aliases(results) != _aliases(self.eager):
             yield f"{_aliases(results)} share memory, and in eager {_aliases(self.eager)} do"
+
+        def draw(seed: int) -> dict[str, Sample]:
+            drawn = run(seed) if seed else results
+            return {name: self._sample(name, drawn[name], seed) for name in alike}
+
+        for name, accuracy in judge_each(draw).items():
+            if not accuracy.holds:
+                yield f"{name} {accuracy.problem}"

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from itertools import zip_longest
 
 import torch
@@ -46,12 +46,12 @@ class _Subject:
     def check(self, step: str) -> None:
         for expectation in self.expectations:
             with blaming(lambda: step):
-                results = self._run(expectation.program)
-            if differences := list(expectation.differences(results)):
+                differences = list(expectation.differences(partial(self._run, expectation.program)))
+            if differences:
                 raise WrongStep(step, "; ".join(differences))
 
-    def _run(self, program: Program) -> dict[str, torch.Tensor]:
-        return program.observe(self._compiled, program.arguments(device=self.device))
+    def _run(self, program: Program, seed: int = 0) -> dict[str, torch.Tensor]:
+        return program.observe(self._compiled, program.arguments(seed, self.device))
 
     def _serves(self, variant: Program) -> bool:
         """Whether the guards of the traced graph admit the sizes of `variant`."""

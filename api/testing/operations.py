@@ -1,6 +1,7 @@
 """The statements that programs are made of. Each function draws one and adds it to the draft."""
 
 import math
+import re
 from collections.abc import Callable, Sequence
 
 import torch
@@ -19,6 +20,7 @@ SMOOTH = (
 )  # fmt: skip
 PIECEWISE = ("-{}", "{}.abs()", "{}.relu()", "{}.clamp(0, 2)", "{} * 2", "{} + 1", "{} ** 2", "1 - {}")
 WITH_POLES = ("{}.log()", "{}.sqrt()", "{}.rsqrt()", "{}.reciprocal()")
+SUMS = re.compile(r"@|linear|conv|sum")
 WITH_JUMPS = (
     "{}.floor()",
     "{}.round()",
@@ -75,7 +77,9 @@ def piecewise(draft: Draft) -> None:
 
 def pole(draft: Draft) -> None:
     x = draft.operand(FLOATS, exact=True)
-    draft.assign(draft.choose(WITH_POLES).format(x), rounds=True)
+    # A pole would show the sign of a zero from a sum, which is not compared. Adding 0.0 drops that sign.
+    source = f"({x} + 0.0)" if any(map(SUMS.search, draft.program.statements)) else x
+    draft.assign(draft.choose(WITH_POLES).format(source), rounds=True)
 
 
 def jump(draft: Draft) -> None:

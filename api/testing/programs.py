@@ -33,7 +33,7 @@ class Input:
     values: str = "coarse"
     """Floats are "coarse" (quarters, whose sums are exact), "fine", or coarse with "special" ones."""
     below: int | None = None
-    """Makes integers indices into a dimension of this size."""
+    """Makes integers indices into a dimension of this size. With "highest" values, all are the last one."""
 
     def __repr__(self) -> str:
         given = [
@@ -72,6 +72,8 @@ class Input:
 
         if self.dtype is torch.bool:
             return whole(0, 3) > 0
+        if self.below and self.values == "highest":
+            return whole(self.below - 1, self.below)
         if not self.dtype.is_floating_point:
             return whole(0, self.below) if self.below else whole(-9, 10)
         if self.values == "fine":

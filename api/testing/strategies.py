@@ -7,7 +7,6 @@ from hypothesis import assume
 from hypothesis import strategies as st
 
 from stepwell.testing.drafts import LARGEST_FLOAT, MOST_ELEMENTS, SIZES, Draft, run_on_shapes
-from stepwell.testing.expectations import SAMPLES
 from stepwell.testing.operations import FAMILIES
 from stepwell.testing.programs import Program
 
@@ -15,10 +14,10 @@ MIX = ("pointwise",) * 5 + ("movement",) * 3 + ("reduction", "matmul", *FAMILIES
 """Mostly the ops that fuse into others, as that is where a compiler has the most to get wrong."""
 
 
-def _is_tame(program: Program, device: str = "cpu", floats: torch.dtype | None = None, seed: int = 0) -> bool:
+def _is_tame(program: Program, device: str = "cpu", floats: torch.dtype | None = None) -> bool:
     """Whether eager accepts it, and every tensor that it shows is finite and of moderate size."""
     try:
-        values = program.run(seed, device, floats).values()
+        values = program.run(0, device, floats).values()
     except (RuntimeError, IndexError):
         return False
     return all(v.numel() <= MOST_ELEMENTS and (v.double().abs() <= LARGEST_FLOAT).all() for v in values)
@@ -41,9 +40,10 @@ def _resize(draft: Draft, program: Program) -> tuple[int, int] | None:
     every_value = replace(program, outputs=tuple(draft.variables), by=()).resized(*change)
     if not _is_small(every_value):
         return None
-    # An index may be out of range for some of the inputs only.
-    stays_tame = _is_tame(program.resized(*change)) and all(
-        _is_tame(every_value, seed=seed) for seed in range(SAMPLES)
+    # An index may be out of range for some of the inputs only, so the highest ones are tried too.
+    highest = tuple(replace(each, values="highest") if each.below else each for each in every_value.inputs)
+    stays_tame = all(
+        map(_is_tame, (program.resized(*change), every_value, replace(every_value, inputs=highest)))
     )
     return change if stays_tame else None
 

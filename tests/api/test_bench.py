@@ -7,6 +7,7 @@ import json
 import re
 import time
 from functools import partial
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -91,6 +92,22 @@ def test_decoding_is_also_in_tokens_a_second(bench):
 def test_a_mismatch_is_shown_and_fails_the_run(bench):
     result = bench(drifting=inference(lambda y: y + 1e-4 * torch.compiler.is_compiling()))
     assert result.exit_code == 1 and "MISMATCH" in result.stdout
+
+
+@pytest.mark.parametrize(("later", "verdict"), [(0, "ok (error"), (1, "MISMATCH")])
+def test_a_near_miss_is_judged_again_on_perturbed_weights(bench, monkeypatch, later, verdict):
+    def build(device):
+        def drifting(model, y):
+            share = torch.where(model.linear.bias[0] == 0.5, 1, later)
+            return [y * (1 + 7e-7 * share * torch.compiler.is_compiling())]
+
+        model = Model(drifting).to(device)
+        model.linear.bias.data[0] = 0.5
+        return Workload("a layer", model, {"x": torch.randn(16, 16, device=device)})
+
+    monkeypatch.setattr(measure, "perturbed", Mock(wraps=measure.perturbed))
+    assert verdict in bench(small=build).stdout
+    assert measure.perturbed.call_count >= 32
 
 
 def test_a_failure_to_compile_is_shown_and_the_other_workloads_still_run(bench):

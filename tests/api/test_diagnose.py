@@ -1,5 +1,6 @@
 """Wrong rewrites are caught by the property tests, and named and shrunk by `diagnose`."""
 
+import math
 import runpy
 
 import pytest
@@ -101,7 +102,7 @@ def test_a_fault_in_the_backward_graph():
 @pytest.mark.parametrize(
     ("register", "step", "problem"),
     [
-        (lambda: extend.lowering("aten.tanh")(lambda b, x: x), "graph/import", "its error is"),
+        (lambda: extend.lowering("aten.tanh")(lambda b, x: x), "graph/import", "its result has an error of"),
         (lambda: extend.lowering("aten.tanh")(lambda b, x: 1 / 0), "graph/import", "ZeroDivisionError"),
         (
             lambda: extend.rewrite("loop", "tanh", name="r")(lambda op, b: 1 / 0),
@@ -130,6 +131,26 @@ def test_a_right_program_has_no_diagnosis_and_runs_once(dtype):
     x, weight = torch.randn(2, 16, 16, dtype=dtype)
     assert stepwell.diagnose(function, (x, weight, count := torch.zeros(1))) is None
     assert count.item() == 1
+
+
+def centred_sum(y):
+    return (y - y.mean()).sum()
+
+
+@pytest.mark.parametrize("seed", [73, 88])
+def test_a_sum_that_is_all_rounding_error_is_not_blamed(seed):
+    """On these inputs eager happens to err far less than we do."""
+    y = torch.randn(16, 16, generator=torch.Generator().manual_seed(seed))
+    assert stepwell.diagnose(centred_sum, (y,)) is None
+
+
+def test_a_small_fault_is_found_by_perturbing_the_input():
+    def slightly_off(op, b):
+        return b.apply("mul", b.apply("exp2", b.apply("mul", *op.operands, math.log2(math.e))), 1 + 2**-19)
+
+    with extend.rewrite("graph", "exp", name="planted")(slightly_off):
+        found = stepwell.diagnose(torch.exp, (torch.linspace(-1, 1, 50),))
+    assert found.step == "graph/planted" and "over 33 inputs" in found.problem
 
 
 def test_it_does_not_pass_what_it_never_saw():

@@ -1,5 +1,7 @@
 """Attention's backward pass, which computes the weights and the dropout again."""
 
+from functools import partial
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -39,8 +41,7 @@ def masked(q, k, v, bias):
 def test_gradients_match_eager(attend, dtype, target):
     inputs = operands(target, dtype)
     compiled, record = compile_recording(attend, target)
-    for n, got in enumerate(gradients(compiled, *inputs)):
-        assert_as_accurate_as_eager(got, lambda *xs, n=n: gradients(attend, *xs)[n], inputs)
+    assert_as_accurate_as_eager(partial(gradients, compiled), partial(gradients, attend), inputs)
     if attend is causal:
         assert "70, 90]" not in record.text["loop"]
 
@@ -72,14 +73,17 @@ def test_dropout_is_drawn_again_and_never_stored(target):
     compiled, record = compile_recording(
         lambda *qkv: F.scaled_dot_product_attention(*qkv, dropout_p=0.25), target
     )
-    got = gradients(compiled, q, k, v)
-    kept = got[0] != 0
+
+    def ours(*qkv):
+        torch.manual_seed(0)
+        return gradients(compiled, *qkv)
+
+    kept = ours(q, k, v)[0] != 0
 
     def thinned(q, k, v):
         return ((q @ k.mT / 40**0.5).softmax(-1) * kept / 0.75) @ v
 
-    for n, each in enumerate(got):
-        assert_as_accurate_as_eager(each, lambda *xs, n=n: gradients(thinned, *xs)[n], [q, k, v])
+    assert_as_accurate_as_eager(ours, partial(gradients, thinned), [q, k, v])
     assert abs(kept.float().mean() - 0.75) < 0.015
     assert "bool[" not in record.text["loop"]
 

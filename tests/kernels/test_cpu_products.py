@@ -28,7 +28,7 @@ def test_blocked_product(name, monkeypatch):
     torch.manual_seed(0)
     for n in (37, 50, 3, 301):
         inputs = [torch.randn(shape) for shape in shapes(n)]
-        assert_as_accurate_as_eager(compiled(*inputs), function, inputs)
+        assert_as_accurate_as_eager(compiled, function, inputs)
     assert "tile.scratch" in record.text["cpu"]
 
 
@@ -60,7 +60,7 @@ def test_attention_in_strips(name):
     torch.manual_seed(0)
     for rows, keys in ((70, 150), (37, 45), (130, 131)):
         inputs = [torch.randn(1, 2, n, width) for n, width in ((rows, 40), (keys, 40), (keys, 22))]
-        assert_as_accurate_as_eager(compiled(*inputs), ATTENTIONS[name], inputs)
+        assert_as_accurate_as_eager(compiled, ATTENTIONS[name], inputs)
         assert "_strip" in record.text["cpu"]
 
 

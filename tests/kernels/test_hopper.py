@@ -103,8 +103,9 @@ def test_chained_products_written_by_hand_are_one_wgmma_kernel(target):
     run = compile_module(stepwell.parse(CHAINED), Settings(target, device_of(target)))
     for rows in (150, 1):
         arguments = [x.to(device_of(target)) for x in halves((rows, 72), (72, 200), (200, 40))]
-        (got,), _ = run([rows], arguments)
-        assert_as_accurate_as_eager(got, lambda a, b, c: (a @ b).relu() @ c, arguments)
+        assert_as_accurate_as_eager(
+            lambda *xs: run([len(xs[0])], xs)[0], lambda a, b, c: (a @ b).relu() @ c, arguments
+        )
     module, record = lower_text(CHAINED)
     assert str(module).count("gpu.wgmma %") == 2
     assert len(record.code["ptx"]) == 1
@@ -145,8 +146,10 @@ def test_a_last_tile_that_ends_within_merged_rows(target, heads, room):
     x, w = (each.to(device_of(target)) for each in halves((21, 3, room, 16), (16, 16)))
     type = f"f16[a, b, {heads}, 16]{{{16 * room}*b, {16 * room}, 16, 1}}"
     module = stepwell.parse(MERGED_ROWS.format(x=type, heads=heads))
-    (got,), _ = compile_module(module, Settings(target, device_of(target)))([21, 3], [x[:, :, :heads], w])
-    assert_as_accurate_as_eager(got, F.linear, (x[:, :, :heads].flatten(0, 2), w))
+    run = compile_module(module, Settings(target, device_of(target)))
+    assert_as_accurate_as_eager(
+        lambda *xs: run([21, 3], xs)[0], lambda x, w: F.linear(x.flatten(0, 2), w), (x[:, :, :heads], w)
+    )
 
 
 @pytest.mark.parametrize("target", GPU_TARGETS[:2])
@@ -216,7 +219,7 @@ def test_attention_that_feeds_itself_is_right_at_any_length(target, is_causal, m
     )
     compiled, record = compile_recording(attend, target, dynamic=None)
     for length in (700, 520, 130, 24):
-        assert_as_accurate_as_eager(compiled(*operands(length)), attend, operands(length))
+        assert_as_accurate_as_eager(compiled, attend, operands(length))
     assert "gpu.first_warp" in record.text["gpu"] and "gpu.role" not in record.text["gpu"]
 
 

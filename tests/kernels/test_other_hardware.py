@@ -110,7 +110,7 @@ def test_warps_that_feed_themselves_are_right_at_any_depth(target, function, wei
     monkeypatch.setattr(choose, "gpu_candidates", self_fed)
     compiled, record = compile_recording(function, target, dynamic=True)
     for depth in (328, 40, 8, 1000):
-        assert_as_accurate_as_eager(compiled(*operands(depth)), function, operands(depth))
+        assert_as_accurate_as_eager(compiled, function, operands(depth))
     assert "_ahead" in record.text["gpu"] and "gpu.role" not in record.text["gpu"]
 
 

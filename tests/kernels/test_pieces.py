@@ -29,7 +29,7 @@ def test_the_result_is_as_accurate_as_eager(prepare, target, monkeypatch):
 
     inputs = operands(target, monkeypatch)
     compiled, record = compile_recording(function, target)
-    assert_as_accurate_as_eager(compiled(*inputs), function, inputs)
+    assert_as_accurate_as_eager(compiled, function, inputs)
     assert "bf16.bf16" in "".join(record.code["ptx"])
 
 

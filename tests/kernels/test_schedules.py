@@ -129,8 +129,8 @@ def test_tuned_kernels_are_right(device):
 
     arguments = [x.to(device) for x in halves((1000, 256), (256, 384))]
     torch.compiler.reset()
-    got = torch.compile(block, backend="stepwell", mode="max-autotune")(*arguments)
-    assert_as_accurate_as_eager(got, block, arguments)
+    tuned = torch.compile(block, backend="stepwell", mode="max-autotune")
+    assert_as_accurate_as_eager(tuned, block, arguments)
 
 
 @pytest.mark.parametrize("target", GPU_TARGETS)

@@ -87,8 +87,11 @@ def test_special_values_stay_where_eager_has_them():
 
 def test_a_float64_result_is_judged_by_it():
     program = Program((Input((2000,), torch.float64, values="fine"),), ("v0 = x0 + 1000 - 1000",), ("v0",))
-    expectation, results = Expectation(program, "cpu"), program.run()
-    assert not list(expectation.differences(results | {"v0": results["x0"].clone()}))
-    assert list(
-        expectation.differences(results | {"v0": results["x0"] + 3 * (results["v0"] - results["x0"])})
-    )
+
+    def erring(times, seed):
+        results = program.run(seed)
+        return results | {"v0": results["x0"] + times * (results["v0"] - results["x0"])}
+
+    expectation = Expectation(program, "cpu")
+    assert not list(expectation.differences(lambda seed: erring(0, seed)))
+    assert list(expectation.differences(lambda seed: erring(3, seed)))

@@ -5,10 +5,16 @@ import torch
 import torch.nn.functional as F
 from hypothesis import find
 from support.backends import compiled, on_each_device
-from support.lowered import GPU_TARGETS, TARGETS, compile_recording, device_of, run_and_check
+from support.lowered import (
+    GPU_TARGETS,
+    TARGETS,
+    assert_as_accurate_as_eager,
+    compile_recording,
+    device_of,
+    run_and_check,
+)
 
 import stepwell
-from stepwell.accuracy import Accuracy
 from stepwell.backends.compiler import interpret_module
 from stepwell.testing.drafts import Draft
 from stepwell.testing.levels import check_levels
@@ -202,13 +208,15 @@ def test_a_strided_transposed_convolution_of_equal_rows(device):
 
 @on_each_device
 def test_a_shallow_convolution_that_fills_the_machine(device):
-    """On an H100, one run over its 288 terms breaks the accuracy rule."""
+    """On an H100, one run over its 288 terms errs over twice as much as eager."""
+
+    def convolve(x, w):
+        return F.conv2d(x, w, padding=1)
+
     torch.manual_seed(0)
     x, w = torch.randn(8, 32, 56, 56, device=device), torch.randn(128, 32, 3, 3, device=device)
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-        got = compiled(lambda x, w: F.conv2d(x, w, padding=1))(x, w)
-        eager, exact = F.conv2d(x, w, padding=1), F.conv2d(x.double(), w.double(), padding=1)
-    assert Accuracy.of(got, eager, exact).holds
+        assert_as_accurate_as_eager(compiled(convolve), convolve, (x, w))
 
 
 @on_each_device
@@ -219,7 +227,7 @@ def test_a_float32_product_that_fills_the_machine(sizes, device):
     for seed in range(5):
         torch.manual_seed(seed)
         x, y = torch.randn(sizes[:2], device=device), torch.randn(sizes[1:], device=device)
-        assert Accuracy.of(multiply(x, y), x @ y, x.double() @ y.double()).holds
+        assert_as_accurate_as_eager(multiply, torch.mm, (x, y))
 
 
 def test_a_thin_and_shallow_product_on_a_cpu_sums_in_short_runs():

@@ -8,7 +8,6 @@ import torch
 from hypothesis import Phase, find, settings
 from hypothesis import strategies as st
 
-from stepwell.accuracy import Accuracy
 from stepwell.dialects.gpu.passes import PASSES as GPU_PASSES
 from stepwell.dialects.graph.passes import PASSES as GRAPH_PASSES
 from stepwell.dialects.scalar.ops import Apply
@@ -85,33 +84,29 @@ def test_a_crash_is_placed(monkeypatch):
     ],
 )
 def test_each_kind_of_difference_is_seen(name, spoil, message):
-    expectation, results = Expectation(PROGRAM, "cpu"), PROGRAM.run()
-    assert not list(expectation.differences(results))
-    (difference,) = expectation.differences(results | {name: spoil(results[name])})
+    def spoilt(seed):
+        results = PROGRAM.run(seed)
+        return results | {name: spoil(results[name])}
+
+    expectation = Expectation(PROGRAM, "cpu")
+    assert not list(expectation.differences(PROGRAM.run))
+    (difference,) = expectation.differences(spoilt)
     assert message in difference
 
 
 def test_a_nan_that_only_eager_has_is_told_from_ours():
-    expectation, results = Expectation(PROGRAM, "cpu"), PROGRAM.run()
+    expectation = Expectation(PROGRAM, "cpu")
     expectation.eager["v0"].fill_(math.nan)
-    (difference,) = expectation.differences(results)
+    (difference,) = expectation.differences(PROGRAM.run)
     assert difference.endswith("but where the exact result has them")
 
 
 def test_on_a_gpu_a_nan_that_only_cudnn_gives_is_not_asked_of_us():
     expectation, results = Expectation(PROGRAM, "cpu"), PROGRAM.run()
     expectation.device, expectation.eager["v0"][0] = "cuda", math.nan
-    assert not list(expectation.differences(results))
+    assert not list(expectation.differences(lambda seed: results))
     results["v0"][1] = math.nan
-    assert "NaN or inf in other places" in next(expectation.differences(results))
-
-
-def test_the_accuracy_rule_allows_twice_eagers_error_and_no_more():
-    exact = torch.ones(3, dtype=torch.float64)
-    eager = (exact + 1e-3).float()
-    assert Accuracy.of((exact - 1.9e-3).float(), eager, exact).holds
-    assert not Accuracy.of((exact - 2.1e-3).float(), eager, exact).holds
-    assert not Accuracy.of(eager * math.inf, eager, exact).holds
+    assert "NaN or inf in other places" in next(expectation.differences(lambda seed: results))
 
 
 @pytest.mark.parametrize("operation", [op for family in FAMILIES.values() for op in family])

@@ -3,10 +3,12 @@
 import torch
 
 import stepwell
+from stepwell.accuracy import Sample, in_float64, judge_each, perturbed
 from stepwell.backends.compiler import compile_module, lower_module
 from stepwell.backends.interpreted import flat_memory, run_kernel
 from stepwell.frontend.backend import make_backend
 from stepwell.frontend.options import Options
+from stepwell.internals.tensors import leaves
 from stepwell.lowering.settings import Observer, Settings
 
 GPU_TARGETS = ["emulator", "sm_90", "sm_80"] if torch.cuda.is_available() else ["emulator"]
@@ -44,19 +46,22 @@ def compile_recording(function, target, skip=(), dynamic=False):
     return torch.compile(function, backend=backend, dynamic=dynamic, fullgraph=True), record
 
 
-def assert_as_accurate_as_eager(got, function, arguments):
-    """The accuracy rule in the 2-norm, which sees a small bias in every element."""
-    want = function(*arguments)
-    exact = function(*(x.double() if x.is_floating_point() else x for x in arguments))
-    assert (got.dtype, got.shape) == (want.dtype, want.shape)
-    allowed = max(2 * (want - exact).norm(), torch.finfo(got.dtype).eps * 2 * exact.norm())
-    assert (got - exact).norm() <= allowed
+def assert_as_accurate_as_eager(run, function, arguments):
+    """`run` stands in for `function`, and each of its results meets the accuracy rule."""
+
+    def draw(number):
+        given = perturbed(arguments, number)
+        results = map(leaves, (run(*given), function(*given), function(*in_float64(given))))
+        return {place: Sample(*each) for place, each in enumerate(zip(*results, strict=True))}
+
+    for place, accuracy in judge_each(draw).items():
+        assert accuracy.holds, f"result {place} {accuracy.problem}"
 
 
 def run_and_check(function, arguments, target, skip=(), dynamic=False):
     arguments = [x.to(device_of(target)) for x in arguments]
     compiled, record = compile_recording(function, target, skip, dynamic)
-    assert_as_accurate_as_eager(compiled(*arguments), function, arguments)
+    assert_as_accurate_as_eager(compiled, function, arguments)
     return record
 
 

@@ -1,25 +1,40 @@
 """Holding whole models to the accuracy rule."""
 
 import copy
+from functools import cache
 
 import torch
 
-from stepwell.accuracy import Accuracy
+from stepwell.accuracy import Sample, judge, perturbed
 from support.backends import compiled
 from support.tiny_models import placed
 
 
+def redrawn(inputs, number):
+    """Floats are perturbed, and tokens change places."""
+    inputs = dict(perturbed(inputs, number))
+    for name, ids in inputs.items():
+        if number and name.endswith("input_ids"):
+            order = torch.randperm(ids.numel(), generator=torch.Generator().manual_seed(number))
+            inputs[name] = ids.flatten()[order].view(ids.shape)
+    return inputs
+
+
 def assert_as_accurate_as_eager(run, model, inputs, calls=1):
     """`run` stands in for `model`. On a GPU, the second call records a CUDA graph and the third replays."""
-    weight = next(model.parameters())
-    with torch.no_grad():
-        exact = copy.deepcopy(model).double()(**placed(inputs, weight.device, torch.float64))[0]
-        want = model(**placed(inputs, weight.device, weight.dtype))[0]
+    weight, wide = next(model.parameters()), copy.deepcopy(model).double()
+
+    def given(number, dtype=weight.dtype):
+        return placed(redrawn(inputs, number), weight.device, dtype)
+
+    @cache
+    @torch.no_grad()
+    def references(number):
+        return model(**given(number))[0], wide(**given(number, torch.float64))[0]
+
     for _ in range(calls):
-        got = run(**placed(inputs, weight.device, weight.dtype))[0].detach()
-        assert got.shape == want.shape
-        accuracy = Accuracy.of(got, want, exact)
-        assert accuracy.holds, str(accuracy)
+        accuracy = judge(lambda number: Sample(run(**given(number))[0].detach(), *references(number)))
+        assert accuracy.holds, accuracy.problem
 
 
 @torch.no_grad()

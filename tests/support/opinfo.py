@@ -3,12 +3,12 @@
 import random
 import warnings
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 
 import torch
 from torch.utils._pytree import tree_leaves, tree_map
 
-from stepwell.accuracy import allowed_error
+from stepwell.accuracy import Sample, in_float64, judge, perturbed
 from stepwell.frontend.backend import compile_imported, make_backend
 from stepwell.frontend.options import Options
 
@@ -62,23 +62,20 @@ def _copy(x):
 
 
 def _in_float64(x):
-    if isinstance(x, torch.Tensor) and x.is_floating_point():
-        return x.detach().double().requires_grad_(x.requires_grad)
+    if isinstance(x, torch.Tensor):
+        return in_float64(x)
     return torch.float64 if isinstance(x, torch.dtype) and x.is_floating_point else x
 
 
-def _compare(got, want, exact):
-    """Close to eager, or else no further from a float64 run than twice eager is, or a few last places."""
+def _compare(got, want, draw):
+    """Close to eager by torch's own measure, or else within the accuracy rule."""
     try:
         torch.testing.assert_close(got, want, equal_nan=True)
     except AssertionError:
-        if not (isinstance(want, torch.Tensor) and want.is_floating_point()):
+        if not (isinstance(want, torch.Tensor) and want.is_floating_point() and want.layout is torch.strided):
             raise
-        truth = exact()
-        if truth is None or (got.dtype, got.shape) != (want.dtype, want.shape):
-            raise
-        allowed = allowed_error(want, truth)
-        torch.testing.assert_close(got.double(), truth.double(), rtol=0, atol=allowed, equal_nan=True)
+        accuracy = judge(draw)
+        assert accuracy.holds, f"a result {accuracy.problem}"
 
 
 def try_sample(entry, sample, compile_graph, gradients=False, dynamic=False):
@@ -95,21 +92,25 @@ def try_sample(entry, sample, compile_graph, gradients=False, dynamic=False):
     def run(backend):
         torch.compiler.reset()
         compiled = torch.compile(function, backend=backend, fullgraph=True, dynamic=dynamic)
-        return _outputs(compiled, operands, gradients)
+        return compiled, _outputs(compiled, operands, gradients)
 
-    def exact(place):
-        try:
-            return _outputs(function, tree_map(_in_float64, operands), gradients)[place]
-        except RuntimeError:
-            return None
+    def compare(compiled, got, values):
+        def draw(place, number):
+            if not number:
+                return Sample(got[place], want[place], exact(operands)[place])
+            given = tree_map(lambda x: perturbed(x, number) if isinstance(x, torch.Tensor) else x, operands)
+            ours, eagers = (_outputs(each, given, gradients) for each in (compiled, function))
+            return Sample(ours[place], eagers[place], exact(given)[place])
 
-    def compare(got, want, values):
+        def exact(given):
+            return _outputs(function, tree_map(_in_float64, given), gradients)
+
         assert len(got) == len(want), f"{len(got)} results, and eager has {len(want)}"
         for place, (g, w) in enumerate(zip(got, want, strict=True)):
             is_position = entry.name == "argsort" or (place == 1 and entry.name in UNDEFINED_TIES)
             is_open = is_position and sample.input.unique().numel() < sample.input.numel()
             if values and not is_open and not isinstance(w, str | None):
-                _compare(g, w, lambda place=place: exact(place))
+                _compare(g, w, partial(draw, place))
             elif isinstance(w, torch.Tensor):
                 assert (g.dtype, g.shape) == (w.dtype, w.shape)
 
@@ -121,12 +122,12 @@ def try_sample(entry, sample, compile_graph, gradients=False, dynamic=False):
     finally:
         torch.set_rng_state(state)
     try:
-        got = run(make_backend(Options(), observe))
+        compiled, got = run(make_backend(Options(), observe))
         is_random = any("aten.randint.default" in str(graph.module) for graph in graphs)
-        compare(got, want, values=not is_random and entry.name not in UNDEFINED_VALUES)
+        compare(compiled, got, values=not is_random and entry.name not in UNDEFINED_VALUES)
     except Exception as error:
         try:
-            compare(run("aot_eager"), want, values=entry.name not in UNDEFINED_VALUES)
+            compare(*run("aot_eager"), values=entry.name not in UNDEFINED_VALUES)
         except Exception as torch_error:
             return Outcome("untraceable", f"torch's own aot_eager fails too: {torch_error}")
         return Outcome("wrong", f"{sample.summary()}\n{type(error).__name__}: {error}")

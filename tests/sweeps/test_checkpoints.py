@@ -1,13 +1,9 @@
 """Real checkpoints on the CPU. The first run downloads them."""
 
-import copy
-
 import torch
 import transformers as hf
 from support.backends import compiled
 from support.models import assert_as_accurate_as_eager
-
-from stepwell.accuracy import Accuracy
 
 STRICT = {"backend": "stepwell", "options": {"fallback": "error"}}
 
@@ -51,11 +47,11 @@ def test_gpt2_generates_through_a_compile_config():
 def test_one_gpt2_graph_gives_eagers_logits_for_several_lengths():
     name, text = "openai-community/gpt2", "The capital of France is Paris, and the capital of Italy is"
     tokenizer, model = hf.AutoTokenizer.from_pretrained(name), hf.AutoModelForCausalLM.from_pretrained(name)
-    ids, wide = torch.tensor([tokenizer.encode(text * 6)]), copy.deepcopy(model).double()
+    ids = torch.tensor([tokenizer.encode(text * 6)])
     forward = compiled(model, fullgraph=True, dynamic=True)
     for length, stance in [(13, "default"), (2, "fail_on_recompile"), (70, "fail_on_recompile")]:
         prompt = ids[:, :length].clone()
         with torch.compiler.set_stance(stance):
-            logits = [run(prompt, use_cache=False).logits for run in (forward, model, wide)]
-        assert Accuracy.of(*logits).holds
+            logits = [run(input_ids=prompt, use_cache=False).logits for run in (forward, model)]
+            assert_as_accurate_as_eager(forward, model, {"input_ids": prompt, "use_cache": False})
         assert torch.equal(logits[0].argmax(-1), logits[1].argmax(-1))

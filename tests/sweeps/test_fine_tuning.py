@@ -8,9 +8,10 @@ import torch
 import torch.nn.functional as F
 from support import training_models
 from support.backends import compiled, on_each_device
+from support.models import redrawn
 from support.training_models import NO_DROPOUT, seed_all
 
-from stepwell.accuracy import allowed_error, distance, magnitude
+from stepwell.accuracy import Sample, distance, judge, magnitude
 
 MODELS = {
     "keyword_spotting": partial(training_models.keyword_spotting, **NO_DROPOUT),
@@ -58,17 +59,28 @@ def loss_and_gradients(model, run, inputs, seed=0, autocast=torch.float32):
 def assert_trains_as_eager(model, run, inputs, device, seed=0, autocast=torch.float32):
     """All gradients together meet the accuracy rule, and a small one cannot hide behind the others."""
     precise = copy.deepcopy(model).double()
-    exact = loss_and_gradients(precise, precise, on(device, inputs, torch.float64), seed)
-    want, got = (loss_and_gradients(model, f, on(device, inputs), seed, autocast) for f in (model, run))
+
+    def results(number):
+        given = redrawn(inputs, number)
+        exact = loss_and_gradients(precise, precise, on(device, given, torch.float64), seed)
+        want, got = (loss_and_gradients(model, f, on(device, given), seed, autocast) for f in (model, run))
+        return got, want, exact
+
+    def draw(number):
+        runs = results(number) if number else (got, want, exact)
+        return Sample(*(torch.cat([each[name].flatten() for name in exact]) for each in runs))
+
+    got, want, exact = results(0)
     assert got.keys() == want.keys()
     last_place = torch.finfo(autocast).eps
-    losses = [results.pop("loss") for results in (got, want, exact)]
+    losses = [each.pop("loss") for each in (got, want, exact)]
     torch.testing.assert_close(losses[0], losses[1], rtol=4 * last_place, atol=0)
-    ours, eagers, true = (torch.cat([each.flatten() for each in r.values()]) for r in (got, want, exact))
-    assert distance(ours, true) <= max(allowed_error(eagers, true), 4 * last_place * magnitude(true))
+    accuracy = judge(draw, autocast)
+    assert accuracy.holds, accuracy.problem
+    largest = max(map(magnitude, exact.values()))
     for name, gradient in exact.items():
         allowed = max(8 * distance(want[name], gradient), 32 * last_place * magnitude(gradient))
-        assert distance(got[name], gradient) <= max(allowed, last_place * magnitude(true) / 16), name
+        assert distance(got[name], gradient) <= max(allowed, last_place * largest / 16), name
 
 
 @on_each_device
