@@ -6,16 +6,21 @@ that seed, the op and the element's position, so a kernel may compute them in an
 
 import math
 
+import torch
+
 from stepwell.dialects.core.index import Index, ceil_div, product
 from stepwell.dialects.core.ir import Value
 from stepwell.dialects.core.types import DType, Shape, Tensor
+from stepwell.dialects.graph.algebra import Scan
+from stepwell.dialects.host.calls import TORCH
 from stepwell.dialects.host.ops import Call
-from stepwell.dialects.scalar.functions import Fault
-from stepwell.frontend.aten.builder import Number, OpBuilder, Operand
-from stepwell.frontend.aten.ordering import first_in_order, sort_keys
+from stepwell.dialects.scalar.functions import Combiner, Fault
+from stepwell.frontend.aten.builder import Number, OpBuilder, Operand, Unsupported
+from stepwell.frontend.aten.ordering import first_in_order, searchsorted, sort_keys
 from stepwell.frontend.aten.table import lowers
 
 _WORD = 32
+_LEAST, _GREATEST = -(1 << 63), (1 << 63) - 1
 _COUNTERS_PER_OP = 1 << 44
 _SIGNIFICAND_BITS = {DType.BF16: 8, DType.F16: 11, DType.F32: 24, DType.F64: 53}
 
@@ -58,10 +63,13 @@ def survivors_gain(p: float) -> float:
     return 1 / (1 - p) if p < 1 else 0
 
 
+def _all_bits(b: OpBuilder, shape: Shape) -> Value:
+    return _draw(b, *_new_stream(b), b.reshape(b.iota(product(shape)), shape))
+
+
 def _bits(b: OpBuilder, shape: Shape, count: int) -> Value:
     """Integers below `2 ** count`."""
-    drawn = _draw(b, *_new_stream(b), b.reshape(b.iota(product(shape)), shape))
-    return b.apply("and", drawn, (1 << count) - 1)
+    return b.apply("and", _all_bits(b, shape), (1 << count) - 1)
 
 
 def _unit(b: OpBuilder, shape: Shape, dtype: DType) -> Value:
@@ -88,9 +96,42 @@ def uniform(b: OpBuilder, _: Value, low: Number, high: Number) -> Value:
     return b.where(b.equal(drawn, end), start, drawn)
 
 
+def _unsigned_remainder(b: OpBuilder, x: Value, divisor: Value) -> Value:
+    """Of 64-bit integers without a sign. Half of `x` fits a signed division, and its last bit joins after."""
+    half = b.apply("and", b.apply("shr", x, 1), _GREATEST)
+    half = b.where(b.less(divisor, 0), half, b.apply("rem", half, divisor))
+    x = b.apply("or", b.apply("shl", half, 1), b.apply("and", x, 1))
+    return b.where(b.less(b.apply("xor", x, _LEAST), b.apply("xor", divisor, _LEAST)), x, b.sub(x, divisor))
+
+
+def _rounding_margin(b: OpBuilder, x: Value) -> Value:
+    """How far rounding to the result's floating-point dtype can move an integer near `x`."""
+    below_magnitude = b.apply("max", b.apply("max", b.apply("not", x), b.sub(x, 1)), 0)
+    return b.apply("shr", below_magnitude, _SIGNIFICAND_BITS[b.dtype])
+
+
+def _integers_held(dtype: DType) -> tuple[int, int]:
+    if dtype is DType.BOOL:
+        return 0, 1
+    limits = torch.finfo(TORCH[dtype]) if dtype.is_float else torch.iinfo(TORCH[dtype])
+    return max(int(limits.min), _LEAST), min(int(limits.max), _GREATEST)
+
+
 @lowers("randint", "randint_like")
 def randint(b: OpBuilder, *, low: Index = 0, high: Operand) -> Value:
-    return b.add(b.apply("rem", _bits(b, b.shape, 63), b.sub(b.operand(high, DType.I64), low)), low)
+    least, greatest = _integers_held(b.dtype)
+    first, end = b.operand(low, DType.I64), b.operand(high, DType.I64)
+    last = b.sub(end, 1)
+    if not (isinstance(low, int) and isinstance(high, int)):
+        fits = b.apply("and", b.apply("le", least, first), b.apply("le", last, greatest))
+        b.check(b.apply("and", b.less(first, end), fits), Fault.ASSERTION)
+    elif not least <= low < high <= greatest + 1:
+        raise Unsupported("its range is empty, or does not fit its dtype")
+    drawn = b.add(_unsigned_remainder(b, _all_bits(b, b.shape), b.sub(end, first)), first)
+    if not b.dtype.is_float:
+        return drawn
+    drawn = b.apply("max", drawn, b.add(first, _rounding_margin(b, first)))
+    return b.apply("min", drawn, b.sub(last, _rounding_margin(b, last)))
 
 
 @lowers("randn", "randn_like")
@@ -144,16 +185,35 @@ def randperm(b: OpBuilder) -> Value:
     return first_in_order(b, _bits(b, b.shape, 63), b.shape[0])
 
 
+def _with_replacement(b: OpBuilder, weights: Value, peak: Value) -> Value:
+    """A binary search of the cumulative sums. As integers those are exact, so a weight of 0 is never hit."""
+    last, length = weights.rank - 1, weights.shape[-1]
+    relative = b.div(b.cast(weights, DType.F64), b.cast(peak, DType.F64))
+    shares = b.mul(relative, b.div(2.0**62, b.operand(length, DType.F64)))
+    sums = b.emit(Scan(Combiner.ADD, b.cast(shares, DType.I64), last))
+    total = b.slice(sums, last, length - 1, 1)
+    drawn = b.cast(b.mul(_unit(b, b.shape, DType.F64), b.cast(total, DType.F64)), DType.I64)
+    return searchsorted(b, sums, b.apply("min", drawn, b.sub(total, 1)), right=True)
+
+
+def _without_replacement(b: OpBuilder, weights: Value, peak: Value) -> Value:
+    """A race: each category arrives after an exponential time at its own rate, and the first ones win.
+
+    The times are compared by their logarithms, which float32 holds for weights of any size.
+    """
+    log_rates = b.cast(b.sub(b.apply("log", weights), b.apply("log", peak)), DType.F32)
+    waits = b.apply("neg", b.apply("log", _open_unit(b, weights.shape, DType.F32)))
+    arrivals = b.sub(b.apply("log", waits), log_rates)
+    return first_in_order(b, sort_keys(b, arrivals, descending=False), b.shape[-1])
+
+
 @lowers("multinomial")
-def multinomial(b: OpBuilder, weights: Value, count: Index, replacement: bool) -> Value:
-    """A race: each category arrives after an exponential time at its own rate, and the first ones win."""
-    rates, last = b.cast(weights, DType.F32), weights.rank - 1
-    b.check(b.apply("and", b.apply("le", 0, rates), b.less(rates, math.inf)), Fault.ASSERTION)
-    b.check(b.less(0, b.sum(rates, [last])), Fault.ASSERTION)
-    races, winners = (count, 1) if replacement else (1, count)
-    waits = b.apply("log", _open_unit(b, (*rates.shape[:last], races, rates.shape[last]), DType.F32))
-    lead = b.div(b.unsqueeze(rates, last), waits)
-    return b.reshape(first_in_order(b, sort_keys(b, lead, descending=False), winners), b.shape)
+def multinomial(b: OpBuilder, weights: Value, *, replacement: bool) -> Value:
+    weights = b.widen(weights)
+    peak = b.reduce(Combiner.MAX, weights, [weights.rank - 1])
+    b.check(b.apply("and", b.apply("le", 0, weights), b.less(weights, math.inf)), Fault.ASSERTION)
+    b.check(b.less(0, peak), Fault.ASSERTION)
+    return (_with_replacement if replacement else _without_replacement)(b, weights, peak)
 
 
 @lowers("native_dropout")
