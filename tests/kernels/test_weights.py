@@ -82,3 +82,42 @@ def test_weights_that_move_are_folded_again(device, kept):
         parameter.data = parameter.data * 2
     torch.testing.assert_close(frozen(model)(x), model(x))
     assert len(kept) == 2
+
+
+def loading(model):
+    model.load_state_dict(network(1).state_dict())
+
+
+def stepping(compiles=False, **settings):
+    def step(model):
+        for parameter in model.parameters():
+            parameter.grad = torch.randn_like(parameter)
+        step = torch.optim.Adam(model.parameters(), lr=0.1, **settings).step
+        (torch.compile(step, backend="stepwell") if compiles else step)()
+
+    return step
+
+
+@on_each_device
+@pytest.mark.parametrize(
+    "update",
+    [loading, stepping(), stepping(fused=True), stepping(compiles=True)],
+    ids=["load_state_dict", "step", "fused step", "compiled step"],
+)
+def test_weights_that_are_updated_are_folded_again(device, kept, update):
+    models, x = [network(0, device) for _ in range(2)], torch.rand(2, 8, 40, device=device)
+    for model in models:
+        frozen(model)(x)
+    update(models[0])
+    for model in models * 2:
+        torch.testing.assert_close(frozen(model)(x), model(x))
+    assert len(kept) == 3
+
+
+@on_each_device
+def test_weights_without_version_counters_are_folded_once(device, kept):
+    with torch.inference_mode():
+        model, x = network(0, device), torch.rand(2, 8, 40, device=device)
+        for _ in range(2):
+            torch.testing.assert_close(frozen(model)(x), model(x))
+    assert len(kept) == 1
