@@ -1,5 +1,6 @@
 """What only a call shows, as Dynamo does not tell us: TF32 flags, and which inputs are weights."""
 
+import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -15,10 +16,13 @@ from stepwell.frontend.program import Imported
 
 def tf32_flags(are_followed: bool = True) -> tuple[bool, bool]:
     """A graph that does not follow them is built once, as if they were off."""
-    if not are_followed:
+    # The variable overrules torch's flags inside cuBLAS and cuDNN.
+    if not are_followed or os.environ.get("NVIDIA_TF32_OVERRIDE") == "0":
         return False, False
     backends: Any = torch.backends
-    return backends.cuda.matmul.fp32_precision == "tf32", backends.cudnn.conv.fp32_precision == "tf32"
+    products = backends.cuda.matmul.fp32_precision == "tf32"
+    # Without cuDNN, eager's convolutions are cuBLAS's products.
+    return products, backends.cudnn.conv.fp32_precision == "tf32" if backends.cudnn.enabled else products
 
 
 def float32_products(imported: Imported) -> list[Matmul | Convolution]:

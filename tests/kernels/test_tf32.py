@@ -9,6 +9,7 @@ from support.lowered import GPU_TARGETS, Record, device_of
 import stepwell
 from stepwell.backends.compiler import compile_module
 from stepwell.backends.cuda import toolchain
+from stepwell.frontend.variants import tf32_flags
 from stepwell.lowering.settings import Settings
 
 PRODUCT = """stepwell 1
@@ -64,3 +65,24 @@ def test_each_op_follows_its_own_flag_from_call_to_call(device, flags_restored):
         errors = list(map(error_of, function(x, weight), exact))
         assert [error > 1e-5 for error in errors] == [flag and is_hopper for flag in flags]
         assert max(errors) < 4e-4
+
+
+def test_nvidias_variable_overrules_the_flags(flags_restored, monkeypatch):
+    set_flags(True, True)
+    monkeypatch.setenv("NVIDIA_TF32_OVERRIDE", "0")
+    assert tf32_flags() == (False, False)
+
+
+@pytest.mark.parametrize("products", [False, True])
+def test_without_cudnn_convolutions_follow_the_flag_of_products(products, flags_restored):
+    set_flags(products, False)
+    with torch.backends.cudnn.flags(enabled=False, allow_tf32=not products):
+        assert tf32_flags() == (products, products)
+
+
+@on_each_device
+def test_a_convolution_without_cudnn_is_as_exact_as_eagers(device):
+    x, weight = torch.randn(1, 256, 600, device=device), torch.randn(256, 256, 3, device=device)
+    function, exact = compiled(lambda x: F.conv1d(x, weight)), F.conv1d(x.double(), weight.double())
+    with torch.backends.cudnn.flags(enabled=False, allow_tf32=True):
+        assert max(error_of(y, exact) for y in (function(x), F.conv1d(x, weight))) < 1e-5
