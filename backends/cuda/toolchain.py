@@ -50,9 +50,7 @@ def to_ptx(text: str, gpu: Gpu) -> str:
         return str(target.emit_assembly(module))
 
 
-def assemble(ptx: str, capability: tuple[int, int]) -> bytes:
-    """A cubin for the GPU with this compute capability."""
-    require_numba_cuda()
+def _link(ptx: str, capability: tuple[int, int]) -> bytes:
     from numba.cuda.cudadrv.driver import _Linker
 
     linker = _Linker(
@@ -60,3 +58,24 @@ def assemble(ptx: str, capability: tuple[int, int]) -> bytes:
     )
     linker.add_ptx(ptx.encode())
     return bytes(linker.complete().code)
+
+
+def assemble(ptx: str, capability: tuple[int, int]) -> bytes:
+    """A cubin for the GPU with this compute capability.
+
+    The assembler may be older than the GPU, which also runs code for the earlier ones of its major version.
+    """
+    require_numba_cuda()
+    from cuda.bindings.nvjitlink import nvJitLinkError
+
+    major, minor = capability
+    for tried in dict.fromkeys((minor, 0)):
+        try:
+            return _link(ptx, (major, tried))
+        except nvJitLinkError as error:
+            if "UNRECOGNIZED" not in str(error):
+                raise
+    raise StepwellError(
+        f"the installed nvJitLink knows no GPU of compute capability {major}.{minor}; "
+        "install a build of torch for a newer CUDA, and then Stepwell's extra that matches it"
+    )

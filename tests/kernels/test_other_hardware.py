@@ -146,3 +146,11 @@ def test_a_product_is_split_only_where_it_leaves_multiprocessors_idle(multiproce
     text = graphs_of(torch.mm, torch.empty(512, 4096), torch.empty(4096, 512))
     gpu = replace(GPUS["sm_80"], multiprocessors=multiprocessors)
     assert lowered(text, Settings("sm_80", gpu=gpu))[1].launches == launches
+
+
+def test_a_gpu_newer_than_the_assembler_gets_the_code_of_its_major_version(general_graph):
+    ptx = lowered(general_graph, Settings("sm_80"))[1].code["ptx"][0]
+    assert toolchain.assemble(ptx, (12, 7)) == toolchain.assemble(ptx, (12, 0))
+    assert toolchain.assemble(ptx, (8, 6)) != toolchain.assemble(ptx, (8, 0))
+    with pytest.raises(stepwell.StepwellError, match=r"knows no GPU of compute capability 27\.1"):
+        toolchain.assemble(ptx, (27, 1))
