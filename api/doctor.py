@@ -85,6 +85,19 @@ def _gpus() -> str:
     )
 
 
+def _driver() -> str:
+    import torch
+
+    from stepwell.backends.cuda import driver
+
+    if not torch.cuda.is_available():
+        return "not in use, and only a GPU needs it"
+    driver.require_supported()
+    found, wanted = (".".join(map(str, each)) for each in (driver.version(), driver.FIRST_WITH_EARLY_EDGES))
+    lack = "" if driver.launches_early() else f"; early launch on Hopper needs {wanted}"
+    return f"for CUDA {found}{lack}"
+
+
 def _assembler() -> str:
     import torch
 
@@ -145,7 +158,7 @@ def _kernel(device: str) -> str:
 
 def _checks() -> Iterator[tuple[str, Callable[[], str]]]:
     yield from {"Stepwell": _stepwell, "torch": _torch, "LLVM": _llvm, "CPU": _cpu, "GPUs": _gpus}.items()
-    yield from {"Assembler": _assembler, "Cache": _cache}.items()
+    yield from {"Driver": _driver, "Assembler": _assembler, "Cache": _cache}.items()
     yield "Kernel on cpu", partial(_kernel, "cpu")
     try:
         import torch

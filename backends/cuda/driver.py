@@ -8,6 +8,10 @@ import torch
 
 from stepwell.dialects.core.errors import StepwellError
 
+OLDEST = (12, 0)
+"""Tensor maps, the ids of contexts and the kernel nodes that we describe came with this version of CUDA."""
+FIRST_WITH_EARLY_EDGES = (12, 3)
+
 _OUT_OF_MEMORY = 2
 
 
@@ -37,3 +41,23 @@ def create(function: str, *arguments: Any) -> int:
     handle = ctypes.c_uint64()
     call(function, ctypes.byref(handle), *arguments)
     return handle.value
+
+
+def version() -> tuple[int, int]:
+    """The latest CUDA that the driver supports. It is given only cubins, so PTX's version does not matter."""
+    number = ctypes.c_int()
+    call("cuDriverGetVersion", ctypes.byref(number))
+    return number.value // 1000, number.value % 1000 // 10
+
+
+def require_supported() -> None:
+    if (found := version()) < OLDEST:
+        raise StepwellError(
+            f"the NVIDIA driver supports CUDA {found[0]}.{found[1]}, and Stepwell needs "
+            f"{OLDEST[0]}.{OLDEST[1]} or later. Update the driver."
+        )
+
+
+def launches_early() -> bool:
+    """Any launch may end up in a CUDA graph, where an older driver has no edge for an early start."""
+    return version() >= FIRST_WITH_EARLY_EDGES

@@ -33,9 +33,10 @@ class Graph:
         """An edge has two nodes' handles, and says whether the later may start before the earlier ends."""
         for earlier, later, early in edges:
             ends = (ctypes.byref(ctypes.c_uint64(handle)) for handle in (earlier, later))
-            driver.call(
-                "cuGraphAddDependencies_v2", self.recording, *ends, _PROGRAMMATIC_EDGE if early else None, 1
-            )
+            if early:
+                driver.call("cuGraphAddDependencies_v2", self.recording, *ends, _PROGRAMMATIC_EDGE, 1)
+            else:
+                driver.call("cuGraphAddDependencies", self.recording, *ends, 1)
         self.executable = driver.create("cuGraphInstantiateWithFlags", self.recording, 0)
         weakref.finalize(self, driver.call, "cuGraphExecDestroy", self.executable).atexit = False
 

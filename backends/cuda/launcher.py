@@ -1,7 +1,10 @@
 """Native host code that hands kernels to the CUDA driver.
 
-A kernel's launcher is `status launch(i64 *arguments, i64 *context, i64 *node, i32 may_start_early)`. By the
+A kernel's launcher is `status launch(i64 *arguments, i64 *context, i64 *node, i32 *may_start_early)`. By the
 context's mode it launches the kernel, adds it to a CUDA graph, or updates its node if the arguments changed.
+
+A kernel that starts early reads its weights at once, while earlier work on the stream may be writing them.
+So it must follow another kernel of its segment. One without blocks is not launched, and does not count.
 """
 
 from collections.abc import Sequence
@@ -13,10 +16,11 @@ from stepwell.backends.cuda.emit import TENSOR_MAP_ALIGNMENT, TENSOR_MAP_BYTES
 from stepwell.backends.llvm.code import I8, I32, I64, POINTER, Code, Register
 from stepwell.backends.llvm.indices import Indices
 from stepwell.backends.segment import SEGMENT_SYMBOL, FrameReader, Segment
-from stepwell.dialects.core.index import maximum, minimum, product
+from stepwell.dialects.core.index import highest, maximum, minimum, product
 from stepwell.dialects.core.ir import Value
 from stepwell.dialects.gpu import ops as gpu
 from stepwell.dialects.gpu.allocation import shared_bytes
+from stepwell.dialects.gpu.tma import LONGEST_DIMENSION
 from stepwell.dialects.host.ops import Launch
 from stepwell.dialects.tile import ops as tile
 from stepwell.dialects.tile.layout import WARP
@@ -33,6 +37,8 @@ class Mode(IntEnum):
 FUNCTION, HANDLE, LAST_ARGUMENTS = range(3)
 MISALIGNED = -1
 """The status of a segment that launched nothing, as a buffer does not start at a multiple of 16 bytes."""
+TOO_LONG_FOR_TMA = -2
+"""The status of a kernel whose symbolic sizes make a tensor map that its coordinates cannot reach."""
 DRIVER_FUNCTIONS = (
     "cuLaunchKernelEx",
     "cuGraphAddKernelNode_v2",
@@ -75,7 +81,7 @@ def _return_on_error(code: Code, status: Register) -> None:
 
 def emit_launcher(kernel: tile.Kernel) -> ir.Module:
     module = ir.Module()
-    code = Code(module, kernel.label, I32, [POINTER, POINTER, POINTER, I32])
+    code = Code(module, kernel.label, I32, [POINTER] * 4)
     arguments, context, node, may_start_early = code.function.args
     null, indices = POINTER(None), Indices(code)
 
@@ -109,7 +115,8 @@ def emit_launcher(kernel: tile.Kernel) -> ir.Module:
     function, subject = word(node, FUNCTION), word(context, 1)
     with code.when(in_mode(Mode.LAUNCH)):
         early = _record(code, I32(_PROGRAMMATIC_STREAM_SERIALIZATION), I32(0), I64(1), *[I64(0)] * 7)
-        attributes = may_start_early if kernel.body.find(gpu.AwaitPrevious) else I32(0)
+        attributes = code.load(may_start_early, typ=I32) if kernel.body.find(gpu.AwaitPrevious) else I32(0)
+        code.store(I32(1), may_start_early)
         configuration = _record(code, *geometry, subject, early, attributes)
         code.ret(code.external("cuLaunchKernelEx", I32, configuration, function, parameters, null))
     description = _record(code, function, *geometry, parameters, null, null, null)
@@ -124,6 +131,10 @@ def emit_launcher(kernel: tile.Kernel) -> ir.Module:
 
 def _encode(indices: Indices, described: gpu.TensorMap, addresses: dict[Value, Register]) -> Register:
     code, rank, element = indices.code, len(described.sizes), described.buffer.dtype.bytes
+    for size in described.sizes:
+        if highest(size) > LONGEST_DIMENSION:
+            with code.when(code.icmp_signed(">", indices.value(size), I64(LONGEST_DIMENSION)), likely=False):
+                code.ret(I32(TOO_LONG_FOR_TMA))
     encoded = code.stack(I8, TENSOR_MAP_BYTES)
     encoded.align = TENSOR_MAP_ALIGNMENT
     status = code.external(
@@ -143,7 +154,7 @@ def _encode(indices: Indices, described: gpu.TensorMap, addresses: dict[Value, R
     return encoded
 
 
-def emit_segment(segment: Segment, aligned: Sequence[Value]) -> ir.Module:
+def emit_segment(segment: Segment, aligned: Sequence[Value], early_launch: bool) -> ir.Module:
     """`status segment(i64 *frame, i64 *context, i64 *nodes)`, which calls the launchers in order."""
     module = ir.Module()
     code = Code(module, SEGMENT_SYMBOL, I32, [POINTER] * 3)
@@ -154,15 +165,13 @@ def emit_segment(segment: Segment, aligned: Sequence[Value]) -> ir.Module:
         low_bits = code.or_(low_bits, reader.address(buffer))
     with code.when(code.icmp_signed("!=", code.and_(low_bits, I64(15)), I64(0)), likely=False):
         code.ret(I32(MISALIGNED))
-    first_word = 0
+    first_word, may_start_early = 0, _record(code, I32(0))
     for launch in segment.launches:
         node = code.element_at(nodes, first_word, I64)
-        _return_on_error(
-            code,
-            code.external(
-                launch.kernel, I32, reader.arguments(launch), context, node, I32(min(first_word, 1))
-            ),
-        )
+        status = code.external(launch.kernel, I32, reader.arguments(launch), context, node, may_start_early)
+        _return_on_error(code, status)
+        if not early_launch:
+            code.store(I32(0), may_start_early)
         first_word += node_words(launch)
     code.ret(I32(0))
     return module

@@ -5,6 +5,7 @@ import itertools
 import struct
 import threading
 from collections.abc import Mapping, Sequence
+from copy import copy
 from functools import cache
 from typing import Any
 
@@ -17,6 +18,8 @@ from stepwell.backends.cuda.launcher import Mode
 from stepwell.backends.llvm import machine
 from stepwell.backends.segment import SEGMENT_SYMBOL, Segment
 from stepwell.dialects.core.arrays import span_of
+from stepwell.dialects.core.errors import StepwellError
+from stepwell.dialects.gpu.tma import LONGEST_DIMENSION
 from stepwell.internals.tensors import ALLOCATORS, current_stream
 
 FEWEST_LAUNCHES_FOR_A_GRAPH = 3
@@ -29,13 +32,27 @@ _allocate, _address = ALLOCATORS["cuda"], torch.Tensor.data_ptr
 
 
 @cache
-def _primary_context(device: int) -> ctypes.c_void_p:
-    return ctypes.c_void_p(driver.create("cuDevicePrimaryCtxRetain", device))
+def _primary_context(device: int) -> int:
+    return driver.create("cuDevicePrimaryCtxRetain", device)
+
+
+def _current_context(device: int) -> int | None:
+    """None for the device's primary context, and else the id of the one that the caller made current."""
+    handle, primary = ctypes.c_uint64(), _primary_context(device)
+    driver.library().cuCtxGetCurrent(ctypes.byref(handle))
+    if handle.value == primary:
+        return None
+    if not handle.value:  # A thread that has only used cached allocations has none yet.
+        driver.call("cuCtxSetCurrent", primary)
+        return None
+    identity = ctypes.c_uint64()  # A later context may get the same handle, but never the same id.
+    driver.call("cuCtxGetId", handle, ctypes.byref(identity))
+    return identity.value
 
 
 @cache
-def _load(binary: Binary, name: str, device: int) -> int:
-    """Into the current context, which is the device's. Numba's loader costs two seconds of imports."""
+def _load(binary: Binary, name: str, device: int, context: int | None) -> int:
+    """Into the current context, which the arguments name. Numba's loader costs two seconds of imports."""
     module = driver.create("cuModuleLoadData", binary.cubin)
     function = driver.create("cuModuleGetFunction", module, name.encode())
     driver.call("cuFuncSetAttribute", function, _MAX_DYNAMIC_SHARED_SIZE_BYTES, binary.shared_bytes)
@@ -46,21 +63,26 @@ class CudaSegment:
     """Its device must be the current one when it is called."""
 
     def __init__(self, segment: Segment, binaries: Mapping[str, Binary], device: torch.device) -> None:
+        driver.require_supported()
         self.segment = segment
         self.device = torch.cuda.current_device() if device.index is None else device.index
-        launched = [(launch, binaries[launch.kernel]) for launch in segment.launches]
+        self.launched = launched = [(launch, binaries[launch.kernel]) for launch in segment.launches]
         aligned = {segment.whole_of(launch.buffers[n]) for launch, binary in launched for n in binary.aligned}
         written = {segment.whole_of(launch.buffers[n]) for launch, binary in launched for n in binary.written}
         self.aligned = {n: buffer in written for n, buffer in enumerate(segment.buffers) if buffer in aligned}
         """For each buffer that must be aligned, whether it is written."""
-        self.starts_early = [binary.starts_early for _, binary in launched]
-        *self.node_starts, words = itertools.accumulate(map(launcher.node_words, segment.launches), initial=0)
-        self.nodes = nodes = (ctypes.c_uint64 * words)()
+        early_launch = driver.launches_early()
+        self.starts_early = [early_launch and binary.starts_early for _, binary in launched]
+        *self.node_starts, self.words = itertools.accumulate(
+            map(launcher.node_words, segment.launches), initial=0
+        )
+        self.nodes = nodes = dict[int | None, Any]()
+        """By context, since a function belongs to the one that it was loaded into."""
         with torch.cuda.device(self.device):
-            driver.call("cuCtxSetCurrent", _primary_context(self.device))
-            for start, (launch, binary) in zip(self.node_starts, launched, strict=True):
-                self.nodes[start + launcher.FUNCTION] = _load(binary, launch.kernel, self.device)
-        own = machine.compile_glue(launcher.emit_segment(segment, [segment.buffers[n] for n in self.aligned]))
+            self._nodes_in(_current_context(self.device))
+        own = machine.compile_glue(
+            launcher.emit_segment(segment, [segment.buffers[n] for n in self.aligned], early_launch)
+        )
         imports = {
             name: machine.address_of(getattr(driver.library(), name)) for name in launcher.DRIVER_FUNCTIONS
         }
@@ -68,7 +90,7 @@ class CudaSegment:
         self.library = machine.Library([own, *launchers], imports, [SEGMENT_SYMBOL])
         self.native = self.library.function(SEGMENT_SYMBOL, ctypes.c_char_p, ctypes.c_char_p, ctypes.c_void_p)
         self.pack = struct.Struct(f"{segment.frame_words}q").pack
-        self.graphs = GraphCache(lambda sizes: Graph(sizes, type(nodes).from_buffer_copy(nodes)))
+        self.graphs = GraphCache(lambda sizes: Graph(sizes, copy(nodes[None])))
         self.is_worth_a_graph = len(launched) >= FEWEST_LAUNCHES_FOR_A_GRAPH
         self.lock = threading.Lock()
 
@@ -76,24 +98,40 @@ class CudaSegment:
         stream, launch = current_stream(self.device), driver.library().cuGraphLaunch
         arena = _allocate(self.segment.arena_size(sizes), (1,), torch.uint8)
         frame = self.pack(*sizes, *map(_address, tensors), _address(arena))
-        # The default stream cannot be captured.
-        may_replay = self.is_worth_a_graph and not (stream and torch.cuda.is_current_stream_capturing())
+        context = _current_context(self.device)
+        # A graph would outlive a context of the caller's. The default stream cannot be captured.
+        may_replay = (
+            self.is_worth_a_graph
+            and context is None
+            and not (stream and torch.cuda.is_current_stream_capturing())
+        )
         with self.lock:
-            graph = self.graphs.find(frame) if may_replay else None
-            if graph and not launch(graph.executable, stream):
-                return
-            # A thread that has only used cached allocations has no context yet, and that launch has failed.
-            driver.library().cuCtxSetCurrent(_primary_context(self.device))
-            if graph:
+            if may_replay and (graph := self.graphs.find(frame)):
                 status = launch(graph.executable, stream)
-            elif may_replay and (graph := self.graphs.take(sizes, frame)):
-                status = self._point_at(graph, frame) or launch(graph.executable, stream)
             else:
-                status = self.native(frame, _context(Mode.LAUNCH, stream), self.nodes)
+                nodes = self._nodes_in(context)
+                if may_replay and (graph := self.graphs.take(sizes, frame)):
+                    status = self._point_at(graph, frame) or launch(graph.executable, stream)
+                else:
+                    status = self.native(frame, _context(Mode.LAUNCH, stream), nodes)
         if status == launcher.MISALIGNED:
             self._realigned(sizes, tensors)
+        elif status == launcher.TOO_LONG_FOR_TMA:
+            raise StepwellError(
+                f"a dynamic size makes a tensor longer than the {LONGEST_DIMENSION} elements that TMA "
+                "can address along one dimension; compile with dynamic=False, which avoids TMA there"
+            )
         elif status:
             driver.check(status, "launching a kernel")
+
+    def _nodes_in(self, context: int | None) -> Any:
+        """The context must be the current one."""
+        if context not in self.nodes:
+            nodes = (ctypes.c_uint64 * self.words)()
+            for start, (launch, binary) in zip(self.node_starts, self.launched, strict=True):
+                nodes[start + launcher.FUNCTION] = _load(binary, launch.kernel, self.device, context)
+            self.nodes[context] = nodes
+        return self.nodes[context]
 
     def _point_at(self, graph: Graph, frame: bytes) -> int:
         """Record the graph, or update the nodes whose arguments differ."""

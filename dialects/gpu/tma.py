@@ -8,6 +8,7 @@ from stepwell.dialects.core.index import (
     calls_in,
     fresh_symbol,
     from_terms,
+    highest,
     is_less,
     is_multiple,
     lowest,
@@ -33,6 +34,8 @@ from stepwell.dialects.tile.ops import Access, Axis, Copy, Kernel, Load, Shared,
 from stepwell.dialects.tile.passes import simplify
 
 LONGEST_BOX = 256
+LONGEST_DIMENSION = 2**31 - LONGEST_BOX
+"""Coordinates are signed 32-bit integers, and the last box may overhang."""
 FEWEST_STAGES = 3
 """Staging a store is not worth leaving the operands fewer slots than this."""
 
@@ -139,6 +142,14 @@ def _dimensions(
     return [column or _unbounded(along_row, 1), *along_rows, *map(_unbounded, others, others.values())], fixed
 
 
+def _passes_32_bits(dimension: _Dimension) -> bool:
+    """A padded access goes beyond the size. What depends on symbolic sizes is checked at each launch."""
+    coordinate = dimension.coordinate
+    is_static = isinstance(upper_bound(coordinate), int) and isinstance(upper_bound(-coordinate), int)
+    reach = max(highest(coordinate), -lowest(coordinate)) if is_static else 0
+    return max(reach, lowest(dimension.size or 0)) > LONGEST_DIMENSION
+
+
 def _address(
     kernel: Kernel, access: Access, rows: Symbol, columns: Symbol, matrix: Shared, tf32: bool = False
 ) -> tuple[Value, tuple[Index, ...]] | None:
@@ -160,6 +171,8 @@ def _address(
     chunk = 16 // matrix.dtype.bytes
     aligned = [offset, start[0], *strides[1:], *(sizes[:1] if isinstance(access, Store) else ())]
     if len(sizes) != len(dimensions) or len(sizes) > 5 or width(rows) > LONGEST_BOX:
+        return None
+    if any(map(_passes_32_bits, dimensions)):
         return None
     if not all(is_multiple(index, chunk) for index in aligned) or min(map(lowest, strides)) <= 0:
         return None

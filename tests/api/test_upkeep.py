@@ -6,8 +6,9 @@ import sys
 import pytest
 import torch
 
+from stepwell import StepwellError, doctor
 from stepwell.backends.cache import KERNELS, SECTIONS, TUNING
-from stepwell.backends.cuda import toolchain
+from stepwell.backends.cuda import driver, toolchain
 
 
 @pytest.fixture
@@ -76,3 +77,13 @@ def test_the_doctor_outlives_a_broken_torch_and_an_unwritable_cache(command, mon
     assert {"torch", "Cache"} <= set(problems(done))
     assert "Reinstall" in done.output
     assert "Set STEPWELL_CACHE_DIR" in done.output
+
+
+def test_the_doctor_says_what_an_old_driver_lacks(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    check = dict(doctor._checks())["Driver"]
+    monkeypatch.setattr(driver, "version", lambda: (12, 2))
+    assert check() == "for CUDA 12.2; early launch on Hopper needs 12.3"
+    monkeypatch.setattr(driver, "version", lambda: (11, 8))
+    with pytest.raises(StepwellError, match=r"supports CUDA 11\.8, and Stepwell needs 12\.0"):
+        check()

@@ -1,11 +1,16 @@
 """Repeated calls, which on a GPU replay as CUDA graphs, see new addresses, sizes and streams."""
 
 import contextlib
+import ctypes
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
 import torch
 import torch.nn.functional as F
 from support.backends import compiled, on_each_device
+from support.resources import graph_launches
+
+from stepwell.backends.cuda import driver
 
 
 def layers(x, weight, total):
@@ -67,3 +72,41 @@ def test_several_threads_each_on_its_own_stream(device):
 
     with ThreadPoolExecutor(3) as pool:
         list(pool.map(work, range(3)))
+
+
+needs_a_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="it calls the CUDA driver")
+
+
+@needs_a_gpu
+def test_graphs_replay_without_early_launch(monkeypatch):
+    monkeypatch.setattr(driver, "version", lambda: (12, 2))
+    function = compiled(layers)
+    with graph_launches() as launches:
+        for _ in range(4):
+            check_call(function, *arguments("cuda"))
+    assert launches.call_count
+
+
+@needs_a_gpu
+def test_a_green_context_stays_current():
+    def current():
+        handle = ctypes.c_uint64()
+        driver.call("cuCtxGetCurrent", ctypes.byref(handle))
+        return handle.value
+
+    def check_calls():
+        before = current()
+        for _ in range(3):
+            assert torch.equal(function(*given), want)
+            assert current() == before
+
+    function, given = compiled(layers), arguments("cuda")
+    want = layers(*given)
+    check_calls()
+    green = torch.cuda.green_contexts.GreenContext.create(16, 0)
+    green.set_context()
+    try:
+        check_calls()
+    finally:
+        green.pop_context()
+    check_calls()
