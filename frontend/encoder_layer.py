@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from stepwell.internals.dynamo import register_own_fake
 from stepwell.internals.operators import has_kernel, named_arguments
 
 ENCODER_LAYER = torch.ops.aten._transformer_encoder_layer_fwd.default
@@ -51,4 +52,4 @@ def encoder_layer(*args: Any, **kwargs: Any) -> Tensor:
 
 # torch 2.11 cannot trace the operator with symbolic sizes, and Dynamo would leave the layer to eager.
 if not has_kernel(ENCODER_LAYER, "Meta"):
-    torch.library.register_fake(ENCODER_LAYER, encoder_layer)
+    register_own_fake(ENCODER_LAYER, encoder_layer)

@@ -11,10 +11,11 @@ from torch._dynamo import config as dynamo_config
 from torch._dynamo import convert_frame, exc
 from torch._dynamo import utils as dynamo_utils
 from torch._dynamo.exc import TensorifyScalarRestartAnalysis
-from torch._dynamo.symbolic_convert import TensorifyState
+from torch._dynamo.symbolic_convert import InstructionTranslator, TensorifyState
 from torch._functorch import config as aot_config
 from torch._functorch._aot_autograd import runtime_wrappers
 from torch._guards import TracingContext
+from torch._subclasses.fake_impls import register_op_impl
 from torch.fx.experimental import _config as shape_config
 
 FunctionT = TypeVar("FunctionT", bound=Callable[..., Any])
@@ -35,6 +36,24 @@ def constant_floats() -> set[str]:
 def first_call_is_fake() -> bool:
     """DDP splits a graph, and finds the inputs of each part by calling the one before on fake tensors."""
     return bool(getattr(TracingContext.try_get(), "fakify_first_call", False))
+
+
+def _is_tracing_for_stepwell() -> bool:
+    """In this thread. Dynamo calls a backend by its registered name, or else by its function's."""
+    try:
+        backend = InstructionTranslator.current_tx().output.compiler_fn
+    except AttributeError:
+        return False
+    return "stepwell" in getattr(backend, "__name__", "")
+
+
+def register_own_fake(overload: Any, fake: Callable[..., Any]) -> None:
+    """As `torch.library.register_fake`, but other backends and meta tensors go on without it."""
+
+    @register_op_impl(lambda called: called is overload and _is_tracing_for_stepwell())
+    def run(fake_mode: Any, _: Any, *args: Any, **kwargs: Any) -> Any:
+        with fake_mode:
+            return fake(*args, **kwargs)
 
 
 def never_traced(function: FunctionT) -> FunctionT:

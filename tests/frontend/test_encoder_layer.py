@@ -8,6 +8,7 @@ from support.models import assert_as_accurate_as_eager
 from torch import nn
 
 import stepwell
+from stepwell.frontend import encoder_layer
 
 BATCH, LENGTH, WIDTH, HEADS = 3, 11, 32, 2
 CLOSE = {"rtol": 1e-4, "atol": 2e-5}
@@ -81,3 +82,14 @@ def test_a_stack_agrees_where_it_is_not_padded(on):
         return stack(x, src_key_padding_mask=hidden).masked_fill(hidden[..., None], 0)
 
     check(compiled, encode, lambda: (on.randn(BATCH, LENGTH, WIDTH), padding(on)), **CLOSE)
+
+
+def test_other_backends_trace_the_layer_without_us(monkeypatch):
+    calls, attend = [], encoder_layer._attend
+    monkeypatch.setattr(encoder_layer, "_attend", lambda *given: calls.append(1) or attend(*given))
+    module, x = layer("cpu"), torch.randn(BATCH, LENGTH, WIDTH)
+    torch.compiler.reset()
+    torch.testing.assert_close(torch.compile(module, backend="eager", dynamic=True)(x), module(x))
+    assert not calls
+    compiled(module, dynamic=True)(x)
+    assert calls

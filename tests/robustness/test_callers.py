@@ -1,13 +1,16 @@
 """Compiled code called from threads, inside a CUDA graph, under inference_mode and beside forked workers."""
 
+import gc
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from support.backends import DEVICES, compiled, on_each_device
+from support.backends import DEVICES, Interpreted, compiled, on_each_device
 from support.eager import EXACT, same
 from torch.utils.data import DataLoader
+
+from stepwell.frontend.aten.indexing import Selection
 
 
 def layers(x, weight):
@@ -125,3 +128,25 @@ if "cuda" in DEVICES:
             same(result, layers(x, weight), **EXACT)
             draws.add(noise.sum().item())
         assert len(draws) == 3
+
+
+def test_compiling_leaves_other_threads_their_collector_and_their_determinism(monkeypatch):
+    seen, write = [], Selection.write
+
+    def look():
+        return gc.isenabled(), torch.are_deterministic_algorithms_enabled()
+
+    def watched(*arguments):
+        with ThreadPoolExecutor(1) as pool:
+            seen.append(pool.submit(look).result())
+        return write(*arguments)
+
+    table = torch.ones(5, 2, requires_grad=True)
+    torch.use_deterministic_algorithms(True)
+    try:
+        loss = Interpreted()(lambda ids: table[ids].sum())(torch.tensor([1, 1, 4]))
+    finally:
+        torch.use_deterministic_algorithms(False)
+    monkeypatch.setattr(Selection, "write", watched)
+    loss.backward()
+    assert set(seen) == {(True, False)}
