@@ -1,5 +1,6 @@
 """How the commands write: results to stdout, and progress and errors to stderr."""
 
+import io
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -12,6 +13,8 @@ PIPE_WIDTH = 120
 def console(stderr: bool = False) -> Console:
     """Prints text as it is, since prompts and IR are full of what looks like markup."""
     made = Console(stderr=stderr, markup=False, emoji=False, highlight=False)
+    if isinstance(made.file, io.TextIOWrapper) and made.file.errors != "backslashreplace":
+        made.file.reconfigure(errors="backslashreplace")  # The locale may lack a character of the text.
     if not made.is_terminal:
         made.width = PIPE_WIDTH
     return made

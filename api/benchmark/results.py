@@ -2,6 +2,7 @@
 
 import json
 import math
+import sys
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Self, get_type_hints
@@ -11,6 +12,7 @@ from stepwell.dialects.core.errors import StepwellError
 FORMAT = 1
 EAGER, INDUCTOR, STEPWELL = "eager", "inductor", "stepwell"
 """A compiler's label starts with one of these. A mode other than the usual one follows."""
+_NOT_OURS = "is not a file from `stepwell bench --json`"
 
 
 @dataclass
@@ -44,6 +46,8 @@ class Figures:
             value = getattr(figures, name)
             if not isinstance(value, kind | int if isinstance(0.0, kind) else kind):
                 raise TypeError(f"{name} is {value!r}")
+            if isinstance(value, int) and abs(value) > sys.float_info.max:
+                raise ValueError(f"{name} is too large")
         if figures.step_ms is not None and not 0 < figures.step_ms < math.inf:
             raise ValueError(f"step_ms is {figures.step_ms}")
         return figures
@@ -99,9 +103,11 @@ class Results:
             return cls(str(stored["machine"]), str(stored["method"]), workloads)
         except OSError as error:
             raise StepwellError(f"cannot read {path}: {error.strerror}") from None
+        except RecursionError:
+            raise StepwellError(f"{path} {_NOT_OURS}: it is nested too deeply") from None
         except (ValueError, TypeError, KeyError, AttributeError) as error:
             problem = f"it lacks {error}" if isinstance(error, KeyError) else str(error)
-            raise StepwellError(f"{path} is not a file from `stepwell bench --json`: {problem}") from None
+            raise StepwellError(f"{path} {_NOT_OURS}: {problem}") from None
 
     def include(self, other: "Results") -> None:
         """A ratio counts only within one run, so a workload is replaced whole."""

@@ -4,7 +4,10 @@ import contextlib
 import inspect
 import itertools
 import json
+import os
 import re
+import subprocess
+import sys
 import time
 from functools import partial
 from unittest.mock import Mock
@@ -17,6 +20,7 @@ from stepwell.benchmark import measure
 from stepwell.benchmark.choosing import Choice
 from stepwell.benchmark.measure import Job, Trial
 from stepwell.benchmark.processes import run_wave
+from stepwell.benchmark.results import Figures, Measurement, Results
 from stepwell.benchmark.steps import ChangingLengths, Decoding, Training, Workload
 from stepwell.benchmark.time_limit import time_limit
 from stepwell.benchmark.workloads import WORKLOADS
@@ -205,6 +209,8 @@ def test_a_mistake_is_named(command, tmp_path, monkeypatch, arguments, message):
         ({"peak_bytes": 1200}, "REGRESSION: more memory"),
         ({"accurate": False}, "REGRESSION: fails"),
         ({"step_ms": "2,1"}, "step_ms is '2,1'"),
+        ({"step_ms": 10**400}, "step_ms is too large"),
+        ({"peak_bytes": -(10**400)}, "peak_bytes is too large"),
     ],
 )
 def test_only_our_own_regressions_are_flagged(command, tmp_path, ours, message):
@@ -221,6 +227,25 @@ def test_only_our_own_regressions_are_flagged(command, tmp_path, ours, message):
     )
     result = command("bench", "--compare", old, new)
     assert result.exit_code == (message != " ok") and message in result.output
+
+
+def test_deeply_nested_json_is_refused(command, tmp_path):
+    (path := tmp_path / "deep.json").write_text("[" * 200_000)
+    result = command("bench", path)
+    assert result.exit_code == 1 and "nested too deeply" in result.output
+
+
+@pytest.mark.parametrize("encoding", ["ascii", "utf-8"])
+def test_results_are_printed_in_any_locale(tmp_path, encoding):
+    ours = {"stepwell": Figures(step_ms=2, accurate=True)}
+    Results("caf\xe9 \ud800", "", {"t5": Measurement("2 \xd7 8", ours)}).save(path := tmp_path / "run.json")
+    done = subprocess.run(
+        [sys.executable, "-m", "stepwell", "bench", "--compare", path, path],
+        env=os.environ | {"PYTHONIOENCODING": encoding},
+        capture_output=True,
+    )
+    assert done.returncode == 0, done.stderr
+    assert ("caf\\xe9" if encoding == "ascii" else "caf\xe9") in done.stdout.decode(encoding)
 
 
 def test_a_check_that_ran_out_of_memory_runs_again(monkeypatch):
