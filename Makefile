@@ -1,4 +1,4 @@
-# Every target sets up .venv first.
+# Every target sets up its virtual environment first.
 PYTHON ?= python3
 TORCH ?= torch==2.13.0
 JOBS ?= 2
@@ -6,10 +6,12 @@ DEVICE ?= cpu
 SAMPLES ?= 3
 EXAMPLES ?= 100
 SEED ?= $(shell date +%s)
+LOWEST ?= build/lowest
+TESTS ?=
 
 BIN := .venv/bin
 READY := .venv/.ready
-PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -n $(JOBS) --dist worksteal
+PYTEST = OMP_NUM_THREADS=1 $(BIN)/pytest -n $(JOBS) --dist worksteal
 PROGRAMS := OMP_NUM_THREADS=1 PYTHONPATH=tests $(BIN)/python -m support.program_sweep --jobs $(JOBS) --seed $(SEED)
 OPINFO := OMP_NUM_THREADS=1 PYTHONPATH=tests $(BIN)/python -m support.opinfo_sweep --jobs $(JOBS) --device $(DEVICE) --samples $(SAMPLES)
 
@@ -19,13 +21,22 @@ TYPED := build/typed/stepwell
 # Compiling every installed module takes a minute, so Python compiles and keeps only those that are imported.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint sweep programs models operators speeds
+.PHONY: demo test lowest lint sweep programs models operators speeds
 
 demo: $(READY)
 	$(BIN)/stepwell demo
 
 test: $(READY)
 	$(PYTEST)
+
+# The packages of `dev` have no lower bounds, so they take the latest versions that fit the others.
+lowest: BIN := $(LOWEST)/bin
+lowest:
+	test -x $(BIN)/uv || { $(PYTHON) -m venv $(LOWEST) && $(BIN)/python -m pip install uv; }
+	$(BIN)/uv pip compile --quiet --python $(BIN)/python --resolution lowest-direct --only-binary :all: \
+		--extra cu13 --extra models --extra testing pyproject.toml > $(LOWEST)/versions.txt
+	$(BIN)/uv pip install --python $(BIN)/python -r $(LOWEST)/versions.txt --editable ".[dev]"
+	$(PYTEST) $(TESTS)
 
 lint: $(READY)
 	$(BIN)/ruff check .
