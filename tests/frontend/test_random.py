@@ -123,3 +123,11 @@ def test_multinomial_with_replacement_is_not_quadratic(target):
     stages = [op for op in stepwell.parse(report.ir("loop")).walk() if isinstance(op, Stage)]
     points = sum(math.prod(axis.size for axis in stage.declared) for stage in stages)
     assert samples <= points <= (samples + categories) * math.log2(categories)
+
+
+@pytest.mark.parametrize("replacement", [False, True])
+def test_multinomial_refuses_what_is_no_distribution(replacement):
+    run = compiled(lambda p: torch.multinomial(p, 2, replacement))
+    for row in [0.0, 0.0], [2.0, -1.0], [1.0, math.nan], [1.0, math.inf]:
+        with pytest.raises(RuntimeError, match="assertion"):
+            run(torch.tensor([[1.0, 1.0], row]))
