@@ -16,7 +16,7 @@ from stepwell.backends.interpreted import flat_memory
 from stepwell.backends.segment import Run, Segment
 from stepwell.dialects.core import index as indices
 from stepwell.dialects.core.function import Return
-from stepwell.dialects.core.index import Index, Symbol
+from stepwell.dialects.core.index import Index, Symbol, is_less
 from stepwell.dialects.core.ir import Op, Value
 from stepwell.dialects.core.types import Tensor
 from stepwell.dialects.host.calls import TORCH, Caller, part_of
@@ -48,6 +48,11 @@ def _on_gpu(device: int, function: Function, sizes: Sequence[int], inputs: Seque
 def _offset_in_storage(view: Value) -> Index:
     alias = view.defined_by(Alias)
     return alias.offset + _offset_in_storage(alias.buffer) if alias else 0
+
+
+def _checked_view(x: torch.Tensor, shape: Sequence[int], strides: Sequence[int], offset: int) -> torch.Tensor:
+    """`as_strided` may reach past a tensor into the rest of its storage, whose size no guard has seen."""
+    return x.detach().as_strided(shape, strides, int(x.storage_offset()) + offset)
 
 
 def _interpret(nest: Nest, buffers: list[Value], symbols: dict[Symbol, int], tensors: Sequence[Any]) -> None:
@@ -145,8 +150,13 @@ class _Writer:
             # Kernels need only its address, but ATen and the caller need a tensor.
             where = f"{self.given(part.offset)}, {self.given(part.type)}, {self.symbols()}"
             return f"{self.given(part_of)}(*{self.tensors(part.operands)}, {where})"
-        where = f"{self.layout(value.tensor)}, {self.integer(_offset_in_storage(value))}"
-        return f"{self.given(reinterpret)}(*{self.tensors([storage_of(value)])}, {where})"
+        owner, offset = storage_of(value), _offset_in_storage(value)
+        stays_inside = indices.lowest(offset) >= 0 and is_less(
+            offset + value.tensor.span, owner.tensor.span + 1
+        )
+        view = reinterpret if is_fresh(owner) or stays_inside else _checked_view
+        where = f"{self.layout(value.tensor)}, {self.integer(offset)}"
+        return f"{self.given(view)}(*{self.tensors([owner])}, {where})"
 
     def allocation(self, type: Tensor) -> str:
         allocate = self.given(ALLOCATORS["cpu" if type.on_host else self.device.type])

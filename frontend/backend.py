@@ -11,8 +11,10 @@ from torch import fx
 
 from stepwell.backends.compiler import Executable, compile_ahead
 from stepwell.backends.hurry import hurrying
+from stepwell.dialects.core.errors import StepwellError
 from stepwell.dialects.core.text import Module
-from stepwell.frontend import fallback
+from stepwell.frontend import fallback, standalone  # noqa: F401  (it registers kernels)
+from stepwell.frontend.admission import admitting
 from stepwell.frontend.assignments import rewrite_assignments
 from stepwell.frontend.calling import callable_of
 from stepwell.frontend.collectives import collective_decompositions
@@ -27,8 +29,10 @@ from stepwell.frontend.importer import import_graph
 from stepwell.frontend.optimizers import optimizer_decompositions
 from stepwell.frontend.options import Options
 from stepwell.frontend.overrides import decline, declines_attention, overridden
+from stepwell.frontend.packing import pack_saved
 from stepwell.frontend.partition import partition, seed_dropouts
 from stepwell.frontend.program import Imported
+from stepwell.frontend.regions import inline_regions
 from stepwell.frontend.variants import Variant, specialised, tf32_flags
 from stepwell.frontend.watching import compile_watched
 from stepwell.internals.dynamo import first_call_is_fake
@@ -40,6 +44,8 @@ Backend = Callable[[fx.GraphModule, Sequence[Any]], Callable[..., Any]]
 CompileGraph = Callable[[Imported, Settings], Executable]
 Wrap = Callable[[Module, Executable], Executable]
 
+_REWRITTEN = "stepwell_rewritten"
+
 LARGEST_PIECE = 200
 """Nodes. While Dynamo traces on after a graph break, one worker can compile a backward graph of this size."""
 
@@ -49,8 +55,12 @@ def compile_imported(imported: Imported, settings: Settings) -> Executable:
 
 
 def _rewrite_before_autograd(graph: fx.GraphModule, declined: Mapping[str, str]) -> None:
+    if graph.meta.get(_REWRITTEN):
+        return
+    graph.meta[_REWRITTEN] = True
     for module in graph.modules():  # A checkpointed region is a graph of its own.
         if isinstance(module, fx.GraphModule):
+            inline_regions(module.graph)
             rewrite_assignments(module.graph)
             if not declines_attention(declined):
                 fuse_attention(module.graph)
@@ -62,7 +72,12 @@ def _trace(graph: fx.GraphModule, example_inputs: Sequence[Any], options: Option
     _rewrite_before_autograd(graph, declined)
     table = corrected(decompositions()) | collective_decompositions() | optimizer_decompositions()
     with seen_as_compiling():
-        traced = trace_to_aten(graph, example_inputs, overridden(table, declined), partition)
+        traced = trace_to_aten(graph, example_inputs, overridden(table, declined), partition, pack_saved)
+    for node in traced.misplaced:
+        raise StepwellError(
+            f"{fallback.source_of(node)} takes a view of an updated input that is only part of its storage, "
+            "and torch would misplace it. Pass the whole tensor, and slice it in the compiled function"
+        )
     for aten in traced.graphs.values():
         decline(aten, declined)
     if inference := traced.graphs.get("inference"):
@@ -104,10 +119,13 @@ def _without_autocast(call: BoxedCall) -> BoxedCall:
 def _joined(traced: Traced, calls: Mapping[str, BoxedCall]) -> Callable[..., Any]:
     for kind, call in calls.items():
         traced.calls[kind] = refusing_double_backward(call) if kind == "backward" else call
-    if traced.boundary is None:
-        return traced.wrapped
-    direct, first = callable_of(traced.boundary, calls), [traced.wrapped]
-    return (lambda *inputs: (first.pop() if first else direct)(*inputs)) if first_call_is_fake() else direct
+    return traced.wrapped if traced.boundary is None else callable_of(traced.boundary, calls)
+
+
+def _after_fake_call(traced: Traced, call: Callable[..., Any]) -> Callable[..., Any]:
+    """Only torch's wrappers can answer the call on fake tensors with which DDP begins."""
+    first = [traced.wrapped]
+    return (lambda *inputs: (first.pop() if first else call)(*inputs)) if first_call_is_fake() else call
 
 
 def aten_backend(options: Options, compile_aten: Callable[[fx.GraphModule, str], BoxedCall]) -> Backend:
@@ -117,7 +135,8 @@ def aten_backend(options: Options, compile_aten: Callable[[fx.GraphModule, str],
         traced = _trace(graph, example_inputs, options)
         graphs = traced.graphs.items()
         calls = {kind: _when_needed(kind, partial(compile_aten, aten, kind)) for kind, aten in graphs}
-        return _joined(traced, {kind: _without_autocast(call) for kind, call in calls.items()})
+        calls = {kind: _without_autocast(call) for kind, call in calls.items()}
+        return _after_fake_call(traced, _joined(traced, calls))
 
     return stepwell
 
@@ -131,10 +150,20 @@ class _Compiler:
     def stepwell(self, graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         """Dynamo's messages call a backend by its function's name."""
         entry = TracingEntry(graph, inputs, self.options) if self._caches() else None
+        again = partial(self._traced_again, graph)
         if entry and (found := entry.read()):
             graphs = found.graphs.items()
             calls = {kind: _when_needed(kind, partial(self._compiled, each)) for kind, each in graphs}
-            return callable_of(found.boundary, calls)
+            return admitting(callable_of(found.boundary, calls), inputs, found.assumptions, again)
+        traced, call = self._traced(graph, inputs, entry)
+        return _after_fake_call(traced, admitting(call, inputs, traced.assumptions, again))
+
+    def _traced_again(self, graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+        return self._traced(graph, inputs, None)[1]
+
+    def _traced(
+        self, graph: fx.GraphModule, inputs: Sequence[Any], entry: TracingEntry | None
+    ) -> tuple[Traced, Callable[..., Any]]:
         trains = torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in inputs)
         nodes = len(graph.graph.nodes) * (3 if trains else 1)
         with hurrying(nodes, any(getattr(x, "is_cuda", False) for x in inputs)):
@@ -143,10 +172,10 @@ class _Compiler:
             importers = {kind: _importer(aten, kind) for kind, aten in traced.graphs.items()}
             calls = {kind: self._imported_when_needed(kind, each) for kind, each in importers.items()}
             if entry and traced.boundary:
-                entry.write(traced.boundary, importers)
+                entry.write(traced.boundary, traced.assumptions, importers)
             if entry and "backward" in importers and len(graph.graph.nodes) <= LARGEST_PIECE:
                 self._compile_ahead(importers["backward"])
-        return _joined(traced, calls)
+        return traced, _joined(traced, calls)
 
     def _compile_ahead(self, importer: Callable[[], Portable]) -> None:
         with suppress(Exception):  # What is wrong with a backward graph is raised if it is ever needed.

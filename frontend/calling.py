@@ -11,7 +11,7 @@ from torch import Tensor
 
 from stepwell.frontend.double_backward import undifferentiable
 from stepwell.internals.autograd import direct_apply, mark_constant, release_saved_tensors, view_again
-from stepwell.internals.boundary import Boundary, Saving, Tangent, View
+from stepwell.internals.boundary import Boundary, Saving, View
 from stepwell.internals.dynamo import mark_likely_dynamic, never_traced
 from stepwell.internals.tracing import BoxedCall
 
@@ -28,29 +28,12 @@ def _inference(forward: BoxedCall) -> Call:
     return run
 
 
-def _with_strides(x: Tensor, strides: Sequence[int]) -> Tensor:
-    return torch.empty_strided(x.shape, strides, dtype=x.dtype, device=x.device).copy_(x)
-
-
-def _as_traced(gradient: Tensor, tangent: Tangent) -> Tensor:
-    """A subclass, such as the result of a collective, has to become a plain tensor too."""
-    is_plain = type(gradient) is Tensor and not gradient.is_neg() and not gradient.is_conj()
-    if tangent.format is None:
-        fits = is_plain and gradient.stride() == tangent.strides
-        return gradient if fits else _with_strides(gradient, tangent.strides)
-    if is_plain and gradient.is_contiguous(memory_format=tangent.format):
-        return gradient
-    return _with_strides(
-        gradient, torch.empty(gradient.shape, device="meta", memory_format=tangent.format).stride()
-    )
-
-
 def _autograd_function(
     saving: Saving, views: Sequence[View], forward: BoxedCall, backward: BoxedCall
 ) -> Call:
     """With graph breaks, a step comes through here dozens of times, so all that is rare is skipped."""
     results, count, end = saving.results, saving.tensors, saving.results + saving.tensors
-    watched_inputs, watched_results = saving.watched_inputs, saving.watched_results
+    watched_inputs, watched_results, tangents = saving.watched_inputs, saving.watched_results, saving.tangents
 
     class Stepwell(torch.autograd.Function):
         @staticmethod
@@ -79,9 +62,7 @@ def _autograd_function(
                 raise RuntimeError(
                     "torch.use_deterministic_algorithms(True) must come before the forward pass"
                 )
-            arguments = [*ctx.numbers, *ctx.saved_tensors[:count]]
-            for tangent in saving.tangents:
-                arguments.append(_as_traced(gradients[tangent.place], tangent))
+            arguments = [*ctx.numbers, *ctx.saved_tensors[:count], *map(gradients.__getitem__, tangents)]
             release_saved_tensors(ctx)
             return tuple(backward(arguments))
 

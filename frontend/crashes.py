@@ -39,8 +39,8 @@ def _leaving(suffix: str, text: Callable[[], str], command: Callable[[str], list
                 contents
             )
             advice = f"To repeat it: {shlex.join(command(str(path)))}"
-        except OSError as unwritable:
-            advice = f"No reproducer could be written: {unwritable}"
+        except Exception as unwritable:  # The first error is the one to report.
+            advice = f"No reproducer could be written: {explained(unwritable)}"
         crash = CompilerCrashed(f"Stepwell failed to compile a graph: {explained(error)}\n{advice}")
         raise crash.with_traceback(error.__traceback__) from error
 

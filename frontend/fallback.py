@@ -4,7 +4,7 @@ import logging
 import math
 import os
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -66,8 +66,8 @@ class CallArguments:
         self.sizes: list[Index] = []
         self._resolve, self._pass_object = resolve, pass_object
 
-    def spell(self, node: fx.Node) -> str:
-        keywords = [f"{name}={self._text(argument)}" for name, argument in node.kwargs.items()]
+    def spell(self, node: fx.Node, more: Mapping[str, Any]) -> str:
+        keywords = [f"{name}={self._text(argument)}" for name, argument in {**node.kwargs, **more}.items()]
         return ", ".join([*map(self._text, node.args), *keywords])
 
     def _text(self, argument: Any) -> str:
@@ -80,8 +80,10 @@ class CallArguments:
             case Expr():
                 self.sizes.append(argument)
                 return f"size[{len(self.sizes) - 1}]"
-            case list() | tuple():
+            case list():
                 return f"[{', '.join(map(self._text, argument))}]"
+            case tuple():
+                return f"({''.join(f'{self._text(item)}, ' for item in argument).rstrip()})"
             case float() if math.isnan(argument):
                 return "nan"
             case None | int() | float() | str() | torch.dtype() | torch.layout() | torch.memory_format():

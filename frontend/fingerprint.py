@@ -1,10 +1,11 @@
 """All that tracing a graph of Dynamo's depends on, as text. What has no sure spelling is not cached."""
 
+import inspect
 import sys
 from collections.abc import Iterator, Mapping, Sequence
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
-from types import BuiltinFunctionType, FunctionType
+from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from torch import Tensor, fx
 
 from stepwell import internals
 from stepwell.internals.dynamo import tracing_settings, unwrapped_numpy
-from stepwell.internals.operators import namespace_of
+from stepwell.internals.operators import namespace_of, native_functions, overridden_operators
 from stepwell.internals.symbols import SymbolicNumber, expression_of, traced_value
 from stepwell.internals.tensors import example_of, is_view, storage_of
 
@@ -23,6 +24,7 @@ _LITERALS = (
 _TORCHS_OPERATORS = ("aten", "prims", "_c10d_functional", "_c10d_functional_autograd")
 """Any other operator has a fake kernel and a gradient that its author may edit."""
 _BUILT_IN = ("builtins", "_operator", "math", "torch")
+_UNCHANGING = {"torch", "typing_extensions", *sys.stdlib_module_names} - {"unittest", "__main__"}
 
 
 class Uncacheable(Exception):
@@ -98,6 +100,43 @@ def _frontend_source() -> str:
     )
 
 
+def _is_foreign(function: Any) -> bool:
+    """Whether it is neither torch's nor Python's. `functools.wraps` copies `__module__`, but no globals."""
+    match function:
+        case partial():
+            return True
+        case MethodType():
+            return _is_foreign(function.__func__)
+        case FunctionType():
+            home = function.__globals__.get("__name__", "")
+        case BuiltinFunctionType():
+            home = function.__module__ or "torch"
+        case _:
+            home = type(function).__module__
+    return home.partition(".")[0] not in _UNCHANGING
+
+
+def _operator_attributes() -> Iterator[tuple[str, str, Any]]:
+    """What torch's functions and decompositions may call by name while they are traced."""
+    for space in (Tensor, torch.nn.functional, torch.functional, torch.linalg, torch.special, torch.fft):
+        yield from ((space.__name__, name, value) for name, value in vars(space).items())
+    yield from (("torch", name, vars(torch)[name]) for name in native_functions() & vars(torch).keys())
+
+
+def _aliases_in_torch() -> Iterator[str]:
+    """The names in torch that stand for another of its functions. One that stands for the user's code may
+    mean anything in the next process, and so may an ATen operator that the user has given a kernel."""
+    for space, name, value in _operator_attributes():
+        if isinstance(value, type | ModuleType) or not callable(value):
+            continue
+        if _is_foreign(value) or _is_foreign(inspect.unwrap(value)):
+            raise Uncacheable(f"{space}.{name} has been replaced")
+        if (own_name := getattr(value, "__name__", name)) != name:
+            yield f"{space}.{name} is {own_name}"
+    for operator in overridden_operators():
+        raise Uncacheable(f"{operator} has been overridden")
+
+
 def machine() -> str:
     """torch picks its kernels, and so their strides, by these, and we pick schedules."""
     gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
@@ -133,4 +172,11 @@ def fingerprint(graph: fx.GraphModule, inputs: Sequence[Any]) -> list[str]:
     if None in sizes:
         raise Uncacheable("a size of it is unbacked")
     versions = sys.version, torch.__version__, str(torch.version.git_version), _frontend_source()
-    return [*versions, machine(), _global_state(), _spelt((inputs, sharing, sizes)), *_nodes(graph)]
+    return [
+        *versions,
+        *_aliases_in_torch(),
+        machine(),
+        _global_state(),
+        _spelt((inputs, sharing, sizes)),
+        *_nodes(graph),
+    ]

@@ -12,7 +12,7 @@ from torch import Tensor, fx
 from stepwell.frontend.corrections import usual
 from stepwell.frontend.operators import draw_seed
 from stepwell.internals.symbols import are_surely_equal
-from stepwell.internals.tensors import example_of, was_updated
+from stepwell.internals.tensors import example_of, is_transformed, was_updated
 
 _PADDING = 8
 """torch's flash attention pads a head to a multiple of this, and returns a slice."""
@@ -66,7 +66,8 @@ def _tensors(node: fx.Node) -> list[Tensor]:
 
 
 def _is_training(node: fx.Node) -> bool:
-    """Other calls are left to torch: those that broadcast the query, or take a tensor subclass."""
+    """Other calls are left to torch: those that broadcast the query, take a tensor subclass, or lie under
+    a transform of `torch.func`."""
     result, *operands = _tensors(node)
     query = node.args[0] if node.args else node.kwargs["query"]
     assert isinstance(query, fx.Node)
@@ -74,7 +75,7 @@ def _is_training(node: fx.Node) -> bool:
     return (
         (result.requires_grad or bool(drops))
         and all(type(x) is type(result) and not x.is_nested for x in operands)
-        and not hasattr(result, "__tensor_flatten__")
+        and not (hasattr(result, "__tensor_flatten__") or is_transformed(result))
         and result.dim() >= 3
         and are_surely_equal(example_of(query).shape[:-1], result.shape[:-1])
     )

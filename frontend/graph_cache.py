@@ -29,7 +29,7 @@ from stepwell.frontend.options import Options
 from stepwell.frontend.program import Imported
 from stepwell.frontend.variants import Variant, float32_products
 from stepwell.frontend.watching import WATCHERS
-from stepwell.internals.boundary import Boundary
+from stepwell.internals.boundary import Assumptions, Boundary
 from stepwell.internals.dynamo import Restart, constant_floats
 from stepwell.internals.symbols import SizeGuards
 from stepwell.internals.tracing import is_plain_call
@@ -63,6 +63,7 @@ class Portable:
 @dataclass(frozen=True)
 class Tracing:
     boundary: Boundary
+    assumptions: Assumptions
     graphs: dict[str, Portable]
     guards: str
     """What the graphs take for granted about symbolic sizes."""
@@ -103,13 +104,15 @@ class TracingEntry:
                 GRAPHS.write(self.key, pickle.dumps(constant_floats()))
             raise
 
-    def write(self, boundary: Boundary, graphs: dict[str, Callable[[], Portable]]) -> None:
+    def write(
+        self, boundary: Boundary, assumptions: Assumptions, graphs: dict[str, Callable[[], Portable]]
+    ) -> None:
         if not self.key:
             return
         try:
             if (guards := self.guards.expression()) is None:
                 raise Uncacheable("it relies on a number that is not among its inputs")
-            tracing = Tracing(boundary, {kind: make() for kind, make in graphs.items()}, guards)
+            tracing = Tracing(boundary, assumptions, {kind: make() for kind, make in graphs.items()}, guards)
             constants = (x for graph in tracing.graphs.values() for x in graph.outline.convention.constants)
             if any(type(constant) is not torch.Tensor for constant in constants):
                 raise Uncacheable("it holds a Python object")

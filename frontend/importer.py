@@ -1,5 +1,6 @@
 """From AOTAutograd's graph of ATen ops to a `graph.func`, in one forward walk."""
 
+from collections.abc import Hashable, Iterator, Sequence
 from functools import reduce
 from operator import getitem
 from typing import Any
@@ -16,19 +17,21 @@ from stepwell.dialects.core.types import Tensor
 from stepwell.dialects.graph.ops import Func, Update
 from stepwell.dialects.host.ops import Call, Opaque
 from stepwell.dialects.scalar.ops import Constant
+from stepwell.frontend.admission import Layout
 from stepwell.frontend.aten import lowering_of
 from stepwell.frontend.aten.builder import GraphState, OpBuilder, Unsupported
 from stepwell.frontend.aten.numbers import Symbolic
 from stepwell.frontend.aten.table import DECLINED
 from stepwell.frontend.collectives import is_collective
 from stepwell.frontend.fallback import CallArguments, Fallback, source_of
+from stepwell.frontend.in_place import updates_in_place
 from stepwell.frontend.locations import importing
 from stepwell.frontend.memory import Memory, example_of, main_device
 from stepwell.frontend.program import Convention, Imported
 from stepwell.frontend.sizes import Sizes
-from stepwell.internals.operators import operator_name
-from stepwell.internals.symbols import SymbolicNumber, expression_of
-from stepwell.internals.tensors import leaves
+from stepwell.internals.operators import operator_name, wrapped_name
+from stepwell.internals.symbols import SymbolicNumber, expression_of, is_ragged
+from stepwell.internals.tensors import leaves, share_storage, storage_of
 from stepwell.internals.tracing import fill_in_examples
 
 aten = torch.ops.aten
@@ -38,7 +41,7 @@ def import_graph(graph: fx.GraphModule, kind: str, deterministic: bool | None = 
     if deterministic is None:
         deterministic = torch.are_deterministic_algorithms_enabled()
     fill_in_examples(graph.graph)
-    return _Importer(graph, deterministic).run(kind)
+    return _Importer(graph, kind, deterministic).run()
 
 
 def _is_used(node: fx.Node, result: int) -> bool:
@@ -46,11 +49,12 @@ def _is_used(node: fx.Node, result: int) -> bool:
 
 
 class _Importer:
-    def __init__(self, graph: fx.GraphModule, deterministic: bool) -> None:
-        self.graph = graph
+    def __init__(self, graph: fx.GraphModule, kind: str, deterministic: bool) -> None:
+        self.graph, self.kind = graph, kind
         self.placeholders = [node for node in graph.graph.nodes if node.op == "placeholder"]
         self.body = Block()
-        self.sizes = Sizes([example_of(node) for node in self.placeholders])
+        examples = leaves([example_of(node) for node in graph.graph.nodes])
+        self.sizes = Sizes([example_of(node) for node in self.placeholders], examples)
         self.memory = Memory(self.body, self.sizes, main_device(graph.graph.nodes))
         self.state = GraphState(self.body, self.memory, deterministic)
         self.values = self.memory.values
@@ -60,8 +64,9 @@ class _Importer:
         self.fallbacks: list[Fallback] = []
         self.called: set[fx.Node] = set()
         """The nodes whose several results ATen computes."""
+        self.in_place = updates_in_place(graph.graph, may_be_returned=kind == "inference")
 
-    def run(self, kind: str) -> Imported:
+    def run(self) -> Imported:
         for place, node in enumerate(self.placeholders):
             if node.users:
                 self._placeholder(node, place)
@@ -73,18 +78,18 @@ class _Importer:
                 with importing(node):
                     self._operation(node)
         convention = self._return(output)
-        func = Func(kind, self.body, tuple(self.sizes.parameters), self.sizes.hints)
-        return Imported(Module(func), kind, self.memory.device, tuple(self.fallbacks), convention)
+        func = Func(self.kind, self.body, tuple(self.sizes.parameters), self.sizes.hints)
+        return Imported(Module(func), self.kind, self.memory.device, tuple(self.fallbacks), convention)
 
     def _placeholder(self, node: fx.Node, place: int) -> None:
         example = example_of(node)
-        if isinstance(example, int | torch.SymInt) or self._is_known_number(example):
+        if isinstance(example, int) or self._is_known_number(example):
             self.values[node] = self._number(example)
             return
         self.inputs.append(place)
         argument = self.body.add_argument(self.memory.type_of(example))
         self._define_in_memory(node, self._received(example, argument))
-        if any(self._is_update(user) and user.args[0] is node for user in node.users):
+        if any(_is_copy_into(user, node) for user in node.users):
             self.memory.overwritten.add(argument)
 
     def _attribute(self, node: fx.Node) -> None:
@@ -111,9 +116,11 @@ class _Importer:
             self.called.add(node)
 
     def _is_known_number(self, example: Any) -> bool:
-        if not isinstance(example, SymbolicNumber):
+        if not isinstance(example, SymbolicNumber) or is_ragged(example):
             return False
-        return all(s in self.state.floats or self.sizes.knows(s) for s in expression_of(example).free_symbols)
+        return self.sizes.has(example) or all(
+            s in self.state.floats or self.sizes.knows(s) for s in expression_of(example).free_symbols
+        )
 
     def _is_arithmetic_on_numbers(self, node: fx.Node) -> bool:
         """Tracing has worked out what such a node gives. An `item()` must still be read, or checked."""
@@ -131,7 +138,8 @@ class _Importer:
         """What stands for a value that Python or ATen hands to the function."""
         if isinstance(example, torch.SymFloat) and expression_of(example).is_Symbol:
             self.state.floats[expression_of(example)] = self.memory.from_python(value)
-        return self._number(example) if isinstance(example, SymbolicNumber | int | float | None) else value
+        is_number = isinstance(example, SymbolicNumber | int | float | None) and not is_ragged(example)
+        return self._number(example) if is_number else value
 
     def _is_update(self, node: fx.Node) -> bool:
         if node.target is not aten.copy_.default:
@@ -147,11 +155,17 @@ class _Importer:
             if source in self.called:
                 self._define_in_memory(node, self.values[node])
         elif self._is_arithmetic_on_numbers(node):
-            self.values[node] = self._number(example)
+            # Python's ints have no limit, so only the end of a computation has to fit 64 bits.
+            if not all(map(self._is_arithmetic_on_numbers, node.users)):
+                self.values[node] = self._number(example)
+            if any(operator_name(user.target) for user in node.users if node in self.values):
+                self.sizes.require_64_bits(self.values[node])
         elif name is None:
             raise StepwellError(
                 f"Stepwell cannot compile {node.target} at {source_of(node)}: it is no operator"
             )
+        elif node in self.in_place.done:
+            self.values[node] = self.values[node.all_input_nodes[-1]]
         elif self._is_update(node):
             self._update(node)
         else:
@@ -160,7 +174,7 @@ class _Importer:
                 self.values[node] = self._lower(node, new_sizes)
             except Unsupported as reason:
                 if not is_collective(name):
-                    self.fallbacks.append(Fallback(name, source_of(node), str(reason)))
+                    self.fallbacks.append(Fallback(wrapped_name(node) or name, source_of(node), str(reason)))
                 self._define_in_memory(node, self._call(node, name, new_sizes))
 
     def _update(self, node: fx.Node) -> None:
@@ -201,7 +215,7 @@ class _Importer:
 
     def _call(self, node: fx.Node, name: str, new_sizes: tuple[Symbol, ...]) -> Any:
         arguments = CallArguments(self._in_python, self._pass_object)
-        text, example = arguments.spell(node), example_of(node)
+        text, example = arguments.spell(node, self.in_place.keywords.get(node, {})), example_of(node)
         types = () if example is None else tuple(map(self.memory.type_of, leaves(example)))
         if isinstance(example, tuple) and len(example) == len(types):
             # Tracing is careless about the empty stand-ins for results that were not asked for.
@@ -229,7 +243,8 @@ class _Importer:
         return self.memory.buffer(node) if isinstance(value, Value) else value
 
     def _return(self, output: fx.Node) -> Convention:
-        results = [self._in_python(r) if isinstance(r, fx.Node) else r for r in leaves(output.args[0])]
+        nodes = leaves(output.args[0])
+        results = [self._in_python(node) if isinstance(node, fx.Node) else node for node in nodes]
         buffers = list(dict.fromkeys(result for result in results if isinstance(result, Value)))
         ints = list(dict.fromkeys(result for result in results if isinstance(result, Expr)))
         places: dict[object, int] = {result: place for place, result in enumerate([*buffers, *ints])}
@@ -239,4 +254,45 @@ class _Importer:
         for argument, value in self.updates.items():
             self.body.insert(Update(argument, value))
         self.body.insert(Return(tuple(buffers), tuple(ints)))
-        return Convention(self.sizes.reader(), self.constants, self.inputs, literals, outputs)
+        layouts = tuple(self._layouts())
+        return Convention(
+            self.sizes.reader(),
+            tuple(self.sizes.parameters),
+            layouts,
+            self.kind != "backward",
+            self.constants,
+            self.inputs,
+            literals,
+            outputs,
+            tuple(_twins(self.placeholders, nodes)),
+        )
+
+    def _layouts(self) -> Iterator[Layout]:
+        examples = {place: example_of(node) for place, node in enumerate(self.placeholders) if node.users}
+        tensors = {n: x for n, x in examples.items() if storage_of(x) is not None and x.device.type != "meta"}
+        for place, x in tensors.items():
+            if x.is_conj() or x.is_neg():
+                continue  # Only ATen reads these.
+            apart = None
+            if any(_is_copy_into(user, self.placeholders[place]) for user in self.placeholders[place].users):
+                apart = tuple(n for n, other in tensors.items() if not share_storage(x, other))
+            shape, strides = self.sizes.shape(x.shape), self.sizes.shape(x.stride())
+            yield Layout(place, x.dtype, x.device, shape, strides, apart)
+
+
+def _is_copy_into(node: fx.Node, target: fx.Node) -> bool:
+    return node.target is aten.copy_.default and node.args[0] is target
+
+
+def _twins(placeholders: Sequence[fx.Node], results: Sequence[Any]) -> Iterator[int]:
+    """The results that are views of all of an earlier one, or of an argument, as `detach()` gives."""
+    first: dict[Hashable, fx.Node] = {}
+    for place, node in enumerate([*placeholders, *results], -len(placeholders)):
+        if isinstance(node, fx.Node) and (storage := storage_of(x := example_of(node))) is not None:
+            where = storage, x.dtype, *map(expression_of, (*x.shape, *x.stride(), x.storage_offset()))
+            if (
+                first.setdefault(where, node) is not node
+                and place >= 0
+                and not _is_copy_into(node, first[where])
+            ):
+                yield place

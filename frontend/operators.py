@@ -1,4 +1,4 @@
-"""Operators of our own, which exist only while tracing. Each has a lowering, and no kernel in torch."""
+"""Operators of our own, which tracing puts into graphs. Each has a lowering."""
 
 from typing import Any
 
@@ -7,6 +7,9 @@ from torch import Tensor
 
 SEED_ARGUMENTS = (1 << 62, [2])
 """What `randint` is given to draw a key and a first counter."""
+
+COMPUTING = ("attention", "attention_backward", "dropout")
+"""Those that may end up in a graph that torch runs."""
 
 _ATTENTION = (
     "Tensor query, Tensor key, Tensor value, Tensor? bias, SymInt? last_visible, float? scale, float p,"

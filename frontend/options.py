@@ -10,6 +10,7 @@ from torch import fx
 from stepwell.dialects.core.errors import StepwellError
 from stepwell.dialects.gpu.machine import GPUS
 from stepwell.frontend.overrides import PRODUCTS, operators_named
+from stepwell.internals.operators import is_composite, overridden_operators
 from stepwell.internals.tensors import example_of, leaves
 from stepwell.lowering.pinning import check_pins
 from stepwell.lowering.settings import EMULATORS, TARGETS, Settings
@@ -85,7 +86,12 @@ class Options:
         products = dict.fromkeys(
             PRODUCTS * (target == "sm_75"), "Stepwell does not use the tensor cores of sm_75"
         )
-        return products | dict.fromkeys(self.fallback_ops, "the option fallback_ops names it")
+        overridden = {
+            str(operator): "its kernel has been overridden"
+            for operator in overridden_operators()
+            if not is_composite(operator)
+        }
+        return products | overridden | dict.fromkeys(self.fallback_ops, "the option fallback_ops names it")
 
     def settings_for(self, target: str, device: str = "cpu") -> Settings:
         return Settings(target, device, self.skip_passes, self.autotune, self.schedules, self.line_info)

@@ -1,7 +1,8 @@
 """Updates through an expanded view, in which several elements are one place in memory.
 
 AOTAutograd adds the view's changes to its base. That counts a change once for each copy, rounds it, and
-makes NaN of an infinity. Through `as_strided` it scatters the new values instead.
+makes NaN of an infinity. Through `as_strided` it scatters the new values instead. So the update goes to a
+strided view of a copy of the memory, and the base takes its new values from there.
 """
 
 import operator
@@ -14,7 +15,7 @@ from stepwell.dialects.core.errors import StepwellError
 from stepwell.frontend.fallback import source_of
 from stepwell.internals.operators import overloads_of
 from stepwell.internals.symbols import surely_holds
-from stepwell.internals.tensors import base_of, example_of, leaves, share_storage, storage_of
+from stepwell.internals.tensors import example_of, leaves, share_storage, storage_of
 
 _AUGMENTED = "add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor", "lshift", "rshift"
 _UPDATING_OPERATORS = {operator.setitem, *(getattr(operator, f"i{name}") for name in _AUGMENTED)}
@@ -56,33 +57,45 @@ def _viewed(node: fx.Node) -> list[fx.Node]:
     return chain
 
 
-def _fills_its_memory(node: fx.Node) -> bool:
-    return not _is_expanded(node) and all(
-        surely_holds(x.numel() * x.itemsize == x.untyped_storage().nbytes())
-        for x in leaves(example_of(node))
-        if isinstance(x, Tensor)
-    )
+def _laid_out(owner: Tensor) -> Tensor:
+    """A vector that holds the owner's elements where its memory does."""
+    span = 1 + sum((size - 1) * stride for size, stride in zip(owner.shape, owner.stride(), strict=True))
+    memory = owner.new_zeros(span)
+    memory.as_strided(owner.shape, owner.stride()).copy_(owner)
+    return memory
 
 
-def as_strided_view(view: Tensor) -> Tensor:
-    return base_of(view).as_strided(view.shape, view.stride(), view.storage_offset())
+def _view_in(memory: Tensor, view: Tensor, owner: Tensor) -> Tensor:
+    return memory.as_strided(view.shape, view.stride(), view.storage_offset() - owner.storage_offset())
+
+
+def _write_back(memory: Tensor, owner: Tensor) -> None:
+    owner.copy_(memory.as_strided(owner.shape, owner.stride()))
+
+
+def _redirect(update: fx.Node, view: fx.Node, owner: fx.Node) -> None:
+    graph = update.graph
+    with graph.inserting_before(update):
+        memory = graph.call_function(_laid_out, (owner,))
+        stand_in = graph.call_function(_view_in, (memory, view, owner))
+    with graph.inserting_after(update):
+        written = graph.call_function(_write_back, (memory, owner))
+    for node in (memory, stand_in, written):
+        node.meta["stack_trace"] = update.meta.get("stack_trace")
+    if isinstance(example_of(update), Tensor) and _are_aliases(update, view):
+        update.replace_all_uses_with(view)
+    update.replace_input_with(view, stand_in)
 
 
 def rewrite_overlaps(graph: fx.Graph) -> None:
     if not any(map(_is_expanded, graph.nodes)):
         return
-    expansions: dict[fx.Node, None] = {}
-    for update in graph.nodes:
-        for chain in (_viewed(x) for x in _written_by(update) if isinstance(x, fx.Node)):
-            expanded = [view for view in chain if _is_expanded(view)]
-            if expanded and not _fills_its_memory(chain[-1]):
+    for update in list(graph.nodes):
+        for chain in [_viewed(x) for x in _written_by(update) if isinstance(x, fx.Node)]:
+            if _is_expanded(chain[-1]):
                 raise StepwellError(
-                    f"{source_of(update)} updates an expanded tensor whose memory the graph does not own "
-                    "as a whole. Update the tensor before it is expanded, or update a clone"
+                    f"{source_of(update)} updates a tensor that was expanded before compiled code got it. "
+                    "Expand it inside the compiled function, or update a clone"
                 )
-            expansions |= dict.fromkeys(expanded)
-    for view in expansions:
-        with graph.inserting_after(view):
-            strided = graph.call_function(as_strided_view, (view,))
-        strided.meta = dict(view.meta)
-        view.replace_all_uses_with(strided, lambda user: user.target is not as_strided_view)
+            if any(map(_is_expanded, chain)) and not surely_holds(example_of(chain[-1]).numel() == 0):
+                _redirect(update, chain[0], chain[-1])

@@ -11,7 +11,8 @@ from torch import fx
 
 from stepwell.dialects.core.index import round_up
 from stepwell.frontend.memory import DTYPES, example_of, main_device, viewed
-from stepwell.internals.tensors import leaves
+from stepwell.internals.operators import anchored_operands
+from stepwell.internals.tensors import leaves, storage_of
 
 FEWEST_PARTS = 3
 MOST_BYTES = 256 << 20
@@ -45,12 +46,16 @@ def pack_saved(forward: fx.GraphModule, backward: fx.GraphModule, first_saved: i
     saved = [node for node in results[first_saved:] if isinstance(example_of(node), torch.Tensor)]
     arguments = {node.name: node for node in backward.graph.find_nodes(op="placeholder")}
     owners = {node: _owner(node) for node in saved}
+    # A part does not start where its storage does.
+    nodes = (*graph.nodes, *backward.graph.nodes)
+    anchors = {storage_of(example_of(operand)) for node in nodes for operand in anchored_operands(node)}
     packable = {
         node: owner
         for node, owner in owners.items()
         if owner.op == "call_function" and owner not in shown and node.name in arguments
         if _is_plain(example_of(node), device) and _is_plain(example_of(owner), device)
         if example_of(owner).untyped_storage().nbytes() == example_of(owner).nbytes
+        if storage_of(example_of(owner)) not in anchors
         # A collective fills or frees its memory by itself, and the backward graph may update what was saved.
         if getattr(owner.target, "namespace", "aten") in ("aten", "prims", "stepwell")
         if not any(user.target is torch.ops.aten.copy_.default for user in arguments[node.name].users)

@@ -13,7 +13,6 @@ from torch.utils.checkpoint import CheckpointPolicy
 
 from stepwell.frontend.memory import example_of
 from stepwell.frontend.operators import SEED_ARGUMENTS
-from stepwell.frontend.packing import pack_saved
 from stepwell.frontend.snapshots import save_snapshots
 from stepwell.internals.tracing import stock_partition
 
@@ -31,7 +30,6 @@ def partition(
     joint.recompile()
     forward, backward = stock_partition(joint, joint_inputs, **more)
     save_snapshots(forward, backward, more["num_fwd_outputs"])
-    pack_saved(forward, backward, more["num_fwd_outputs"])
     return forward, backward
 
 

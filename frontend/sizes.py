@@ -1,6 +1,7 @@
 """From torch's symbolic ints to index expressions, and how each call finds their values."""
 
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from functools import lru_cache, partial, reduce
 from operator import itemgetter
 from typing import Any
@@ -11,10 +12,12 @@ import torch
 from stepwell.dialects.core.errors import StepwellError
 from stepwell.dialects.core.index import (
     LARGEST_SIZE,
+    Expr,
     Index,
     Symbol,
     ceil_div,
     evaluate,
+    highest,
     lowest,
     maximum,
     minimum,
@@ -22,19 +25,22 @@ from stepwell.dialects.core.index import (
     symbols_of,
     total,
 )
-from stepwell.internals.symbols import expression_of, lower_bound, surely_holds, traced_value
+from stepwell.internals.symbols import expression_of, is_ragged, lower_bound, surely_holds, traced_value
 
 Reader = Callable[[Sequence[Any]], int]
 """Finds one size among the arguments of a call."""
+
+_INT64 = 1 << 63
 
 _SHORT_FRACTION = 1 << 10
 """A float with a numerator and denominator up to this multiplies any real size without rounding."""
 
 
 def _ints_in(example: Any) -> list[Any]:
+    numbers = [example]
     if isinstance(example, torch.Tensor):
-        return [*example.shape, *(example.stride() if example.layout is torch.strided else ())]
-    return [example]
+        numbers = [*example.shape, *(example.stride() if example.layout is torch.strided else ())]
+    return [None if is_ragged(number) else number for number in numbers]
 
 
 def _reader(argument: int, example: Any, place: int) -> Reader:
@@ -45,6 +51,11 @@ def _reader(argument: int, example: Any, place: int) -> Reader:
     return partial(_stride_of, argument, place - rank)
 
 
+def _trust(reader: Reader) -> int:
+    """Ints first, then sizes, then strides."""
+    return 1 + (_size_of, _stride_of).index(reader.func) if isinstance(reader, partial) else 0
+
+
 def _size_of(argument: int, dim: int, arguments: Sequence[torch.Tensor]) -> int:
     return arguments[argument].size(dim)
 
@@ -53,29 +64,54 @@ def _stride_of(argument: int, dim: int, arguments: Sequence[torch.Tensor]) -> in
     return arguments[argument].stride(dim)
 
 
+@dataclass(frozen=True, eq=False)
+class _Computed:
+    """What Python works out from the sizes that a call reads."""
+
+    read: tuple[Any, ...]
+    derived: tuple[Any, ...]
+    symbols: tuple[Symbol, ...]
+    limited: tuple[tuple[Index, str], ...]
+    """What kernels compute in 64 bits, and could exceed them."""
+
+
 @lru_cache(maxsize=4096)
-def _with_derived(read: tuple[Any, ...], derived: tuple[Any, ...], *sizes: int) -> list[int]:
-    values = dict(zip(read, map(sympy.Integer, sizes), strict=True))
-    return [*sizes, *(int(expression.xreplace(values)) for expression in derived)]
+def _with_derived(computed: _Computed, *read: int) -> tuple[int, ...]:
+    given = dict(zip(computed.read, map(sympy.Integer, read), strict=True)) if computed.derived else {}
+    sizes = (*read, *(int(expression.xreplace(given)) for expression in computed.derived))
+    values = dict(zip(computed.symbols, sizes, strict=True))
+    for index, text in computed.limited:
+        if not -_INT64 <= (value := evaluate(index, values)) < _INT64:
+            raise StepwellError(
+                f"the int {text} comes to {value}, which does not fit 64 bits; "
+                "compute it outside the compiled function"
+            )
+    return sizes
 
 
-def _read(
-    readers: Sequence[Reader], read: tuple[Any, ...], derived: tuple[Any, ...], arguments: Sequence[Any]
-) -> list[int]:
+def _read(readers: Sequence[Reader], computed: _Computed | None, arguments: Sequence[Any]) -> tuple[int, ...]:
     sizes = [reader(arguments) for reader in readers]
-    return _with_derived(read, derived, *sizes) if derived else sizes
+    return _with_derived(computed, *sizes) if computed else tuple(sizes)
+
+
+def _is_short_sum(expression: Any) -> bool:
+    """Such as `n + 1` or `-n`, which stay index arithmetic so that slices can be reasoned about."""
+    terms = expression.as_coefficients_dict().items()
+    return all(term == 1 or (term.is_Symbol and abs(factor) == 1) for term, factor in terms)
 
 
 class Sizes:
     """The symbols of one graph. Translating a size never adds a guard."""
 
-    def __init__(self, inputs: Sequence[Any]) -> None:
+    def __init__(self, inputs: Sequence[Any], examples: Iterable[Any]) -> None:
+        """`examples` has every tensor of the graph."""
         self.parameters: list[Symbol] = []
         """What the function takes: the sizes that are read, and then those that are derived from them."""
         self.hints: dict[str, int] = {}
         self._known: dict[Any, Index] = {}
         self._readers: dict[Any, Reader] = {}
         self._derived: list[Any] = []
+        self._limited: dict[Index, str] = {}
         self._witness: Any = None
         found = [
             (number, example, _reader(argument, example, place))
@@ -83,13 +119,17 @@ class Sizes:
             for place, number in enumerate(_ints_in(example))
             if isinstance(number, torch.SymInt)
         ]
-        # Bare symbols come first, and from ints if possible. A backward graph may get only `s // 2`.
-        found.sort(key=lambda f: (not expression_of(f[0]).is_Symbol, isinstance(f[1], torch.Tensor)))
+        # Bare symbols come first: a backward graph may get only `s // 2`. A hook may change strides.
+        found.sort(key=lambda f: (not expression_of(f[0]).is_Symbol, _trust(f[2])))
         for number, _, reader in found:
             self._witness, expression = number, expression_of(number)
             if expression not in self._known and expression.free_symbols - self._known.keys():
                 self._readers[expression] = reader
                 self._add_parameter(expression, traced_value(number))
+        tensors = (example for example in examples if isinstance(example, torch.Tensor)) if found else ()
+        numbers = {expression_of(n) for x in tensors for n in _ints_in(x) if isinstance(n, torch.SymInt)}
+        self._unbounded = set(self._readers).difference(*(number.free_symbols for number in numbers))
+        """The int arguments that size no tensor, such as a seed or a time stamp."""
 
     def index(self, number: Any) -> Index:
         """An int, a `torch.SymInt` or a sympy expression as an index."""
@@ -107,11 +147,25 @@ class Sizes:
     def shape(self, numbers: Iterable[Any]) -> tuple[Index, ...]:
         return tuple(map(self.index, numbers))
 
+    def require_64_bits(self, number: Any) -> None:
+        """Have each call check that a kernel can hold `number`, where its range leaves that open."""
+        is_known = isinstance(number, Expr) and number.symbols <= set(self.parameters)
+        if is_known and (max(highest(number), -lowest(number)) >= _INT64 or number in self._wide_symbols()):
+            named = {symbol: expression for expression, symbol in self._known.items()}
+            self._limited[number] = str(named.get(number, number))
+
+    def _wide_symbols(self) -> list[Index]:
+        return [self._known[each] for each in (*self._derived, *self._unbounded) if each in self._known]
+
     def differed(self, first: Index, second: Index) -> bool:
         """Whether the two had different values when traced. One that depends on data had none."""
         symbols = symbols_of(first - second)
         traced = {symbol: self.hints[symbol.name] for symbol in symbols if symbol.name in self.hints}
         return len(traced) == len(symbols) and bool(evaluate(first - second, traced))
+
+    def has(self, number: Any) -> bool:
+        """Whether it is one of the sizes as a whole, as `s // 2` may be though `s` is not."""
+        return expression_of(number) in self._known
 
     def knows(self, number: Any) -> bool:
         expression = expression_of(number)
@@ -132,9 +186,11 @@ class Sizes:
                         new.append(self._declare(symbol))
         return tuple(new)
 
-    def reader(self) -> Callable[[Sequence[Any]], list[int]]:
+    def reader(self) -> Callable[[Sequence[Any]], tuple[int, ...]]:
         """From the arguments of a call to the values of `parameters`. The graph cache pickles it."""
-        return partial(_read, list(self._readers.values()), tuple(self._readers), tuple(self._derived))
+        read, derived, limited = tuple(self._readers), tuple(self._derived), tuple(self._limited.items())
+        computed = _Computed(read, derived, tuple(self.parameters), limited) if derived or limited else None
+        return partial(_read, list(self._readers.values()), computed)
 
     def _declare(self, expression: Any) -> Symbol:
         low = lower_bound(expression, self._witness)
@@ -164,6 +220,9 @@ class Sizes:
 
     def _translate(self, expression: Any) -> Index | None:
         kind, parts = type(expression).__name__, expression.args
+        symbols = expression.free_symbols
+        if symbols & self._unbounded and symbols <= self._readers.keys() and not _is_short_sum(expression):
+            return None
         if kind in ("FloorToInt", "TruncToInt", "CeilToInt", "floor", "ceiling"):
             return self._rounded(kind, parts[0])
         if kind == "Piecewise":
@@ -176,15 +235,22 @@ class Sizes:
             case "Mul":
                 return product(self.shape(parts))
             case "Min" | "Max":
-                return reduce(minimum if kind == "Min" else maximum, self.shape(parts))
+                return reduce(minimum if kind == "Min" else maximum, self._operands(parts))
             case "Pow" | "PowByNatural" if parts[1].is_Integer and parts[1] >= 0:
                 return product([self.index(parts[0])] * int(parts[1]))
             case "FloorDiv" | "CleanDiv" | "Mod" | "PythonMod":
-                left, right = self.shape(parts)
+                left, right = self._operands(parts)
                 # An index takes a symbolic divisor to be positive, which an int argument need not be.
                 if isinstance(right, int) or all(symbol.low >= 0 for symbol in right.symbols):
                     return left // right if kind.endswith("Div") else left % right
         return None
+
+    def _operands(self, parts: Iterable[Any]) -> tuple[Index, ...]:
+        """Of an operation that, unlike a sum or a product, would be misled by a number that has wrapped."""
+        indices = self.shape(parts)
+        for index in indices:
+            self.require_64_bits(index)
+        return indices
 
     def _first_that_holds(self, cases: Sequence[Any]) -> Index | None:
         result: Index = 0

@@ -7,8 +7,6 @@ takes `[*saved numbers, *saved tensors, *tangents]`, and returns a gradient or N
 from dataclasses import dataclass
 from typing import Any
 
-import torch
-
 
 @dataclass(frozen=True)
 class View:
@@ -22,15 +20,6 @@ class View:
     requires_grad: bool
     steps: Any
     """torch's record of the view operations."""
-
-
-@dataclass(frozen=True)
-class Tangent:
-    """The gradient of one result, and the layout that it was traced with: a format, or else strides."""
-
-    place: int
-    strides: tuple[int, ...]
-    format: torch.memory_format | None
 
 
 @dataclass(frozen=True)
@@ -49,8 +38,21 @@ class Saving:
     """Those that require a gradient and get none, so that autograd should not go on to what made them."""
     views_of_results: tuple[int, ...]
     """Among the saved tensors. As a view, one would keep the autograd node that keeps it."""
-    tangents: tuple[Tangent, ...]
+    tangents: tuple[int, ...]
+    """The results whose gradients the backward graph takes."""
     deterministic: bool
+
+
+@dataclass(frozen=True)
+class Assumptions:
+    """What tracing took for granted about the memory of a graph's inputs, and Dynamo does not guard."""
+
+    updated: tuple[int, ...] = ()
+    """The inputs that the graph changes. Which others share their memory is part of the graph."""
+    anchored: tuple[int, ...] = ()
+    """The inputs whose storage it addresses from the start, so that their offsets are part of the graph."""
+    is_flat: bool = True
+    """If not, the places count the inner tensors of lists and subclasses, and no numbers."""
 
 
 @dataclass(frozen=True)

@@ -2,34 +2,56 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import fields
 from typing import Any
 
 from torch import Tensor, fx
 
-from stepwell.internals.boundary import Boundary, Saving, Tangent, View
+from stepwell.internals.boundary import Assumptions, Boundary, Saving, View
+from stepwell.internals.operators import anchored_operands
 from stepwell.internals.symbols import SymbolicNumber
-from stepwell.internals.tensors import storage_of
+from stepwell.internals.tensors import inner_tensors, storage_of
+from stepwell.internals.views import are_plain, has_plain_results, strided_readers
 
 _FRESH = ("non_alias", "unsafe_view_alias", "custom_function_view")
 
 _OF_INPUTS = ("alias_of_input", "is_input")
 
-_UNUSUAL = (
-    *("num_backward_tokens", "num_graphsafe_rng_states", "is_rng_op_functionalized"),
-    *("num_tensors_saved_with_no_vc_check", "num_opaque_objects_saved_for_bw", "act_input_indices"),
-    "indices_of_inputs_that_requires_grad_with_mutations_in_bw",
+_OF_RESULTS = (
+    *("alias_of_intermediate", "alias_of_intermediate_save_as_output"),
+    "alias_of_intermediate_base_is_user_output",
 )
-"""Where AOTAutograd's metadata has any of these, only its own wrappers can run the graphs."""
+
+_UNDERSTOOD = frozenset(
+    """
+    input_info output_info num_intermediate_bases keep_input_mutations is_train grad_enabled_mutation
+    deterministic traced_tangents traced_tangents_descs traced_tangent_metas subclass_inp_meta
+    subclass_fw_graph_out_meta subclass_tangent_meta num_symints_saved_for_bw saved_tensor_is_graph_input
+    static_input_indices compile_id_str tangent_source_stack_traces
+
+    is_leaf mutates_data mutations_hidden_from_autograd mutations_under_no_grad_or_inference_mode
+    mutation_inductor_storage_resize requires_grad
+
+    output_type raw_type base_idx dynamic_dims requires_grad_for_backward view_meta_sequence
+    """.split()  # noqa: SIM905
+)
+"""The fields, of the metadata and its records of inputs and outputs, that a `Boundary` carries or that do not
+matter at run time. Where any other is set, such as a new release's, only torch's wrappers run the graphs."""
 
 
-def _are_plain(records: Sequence[Any]) -> bool:
-    return all(type(each).__name__ == "PlainTensorMeta" for each in records)
+def _is_set(value: Any) -> bool:
+    return any(item is not None for item in value) if isinstance(value, list) else bool(value)
 
 
-def has_plain_results(metadata: Any) -> bool:
-    """Tokens and the parts of subclasses would shift their places."""
-    ends = (*metadata.subclass_inp_meta, *metadata.subclass_fw_graph_out_meta)
-    return not metadata.tokens and _are_plain(ends)
+def _is_understood(metadata: Any) -> bool:
+    kinds = {output.output_type.name for output in metadata.output_info}
+    records = metadata, *metadata.input_info, *metadata.output_info
+    others = (getattr(r, field.name) for r in records for field in fields(r) if field.name not in _UNDERSTOOD)
+    return (
+        kinds <= {*_FRESH, *_OF_INPUTS, *_OF_RESULTS}
+        and not metadata.is_rng_op_functionalized
+        and not any(map(_is_set, others))
+    )
 
 
 def misplaces_an_input(metadata: Any) -> bool:
@@ -73,13 +95,11 @@ def _saving(metadata: Any, views: Sequence[View], graphs: dict[str, fx.GraphModu
         n for n, record in enumerate(records) if not getattr(record, "requires_grad_for_backward", True)
     ]
     places = [n for n in tensors if n not in constant and n not in unused]
-    layouts = [tangent.memory_format for tangent in metadata.subclass_tangent_meta]
     numbers = returned[count + len(saved) :]
     if (
         not all(isinstance(number, SymbolicNumber) for number in numbers)
-        or not len(places) == len(layouts) == len(taken) - len(saved) - len(numbers)
+        or not len(places) == len(metadata.subclass_tangent_meta) == len(taken) - len(saved) - len(numbers)
         or len(gradients) != len(inputs)
-        or not all(layouts)
     ):
         return None
     themselves, memory = set(map(id, saved)), set(map(storage_of, saved)) - {None}
@@ -89,10 +109,6 @@ def _saving(metadata: Any, views: Sequence[View], graphs: dict[str, fx.GraphModu
     )
     pairs = enumerate(zip(metadata.input_info, gradients, strict=True))
     unreached = [n for n, (x, gradient) in pairs if x.requires_grad and not x.is_leaf and gradient is None]
-    tangents = tuple(
-        Tangent(place, tuple(layout.stride or ()), layout.memory_format)
-        for place, layout in zip(places, layouts, strict=True)
-    )
     owners = set(map(storage_of, results))
     viewing = [n for n, x in enumerate(saved) if storage_of(x) in owners and all(x is not y for y in results)]
     return Saving(
@@ -103,7 +119,7 @@ def _saving(metadata: Any, views: Sequence[View], graphs: dict[str, fx.GraphModu
         tuple(constant),
         tuple(unreached),
         tuple(viewing),
-        tangents,
+        tuple(places),
         bool(metadata.deterministic),
     )
 
@@ -111,14 +127,14 @@ def _saving(metadata: Any, views: Sequence[View], graphs: dict[str, fx.GraphModu
 def boundary_of(metadata: Any, inputs: Sequence[Any], graphs: dict[str, fx.GraphModule]) -> Boundary | None:
     taken, returned = _ends(graphs.get("forward") or graphs["inference"])
     if (
-        any(getattr(metadata, name, None) for name in _UNUSUAL)
-        or not (has_plain_results(metadata) and _are_plain(metadata.subclass_tangent_meta))
+        not _is_understood(metadata)
+        or not (has_plain_results(metadata) and are_plain(metadata.subclass_tangent_meta))
         or not len(inputs) == len(taken) == len(metadata.input_info)
     ):
         return None
     sharers, assigned = Counter(map(storage_of, inputs)), tuple(metadata.mutated_inp_runtime_indices)
     for place, (given, record) in enumerate(zip(inputs, metadata.input_info, strict=True)):
-        if record.mutates_metadata or (record.mutates_data and sharers[storage_of(given)] > 1):
+        if record.mutates_data and sharers[storage_of(given)] > 1:
             return None
         if place in assigned and (not record.mutates_data or (record.is_leaf and record.requires_grad)):
             return None
@@ -135,3 +151,21 @@ def boundary_of(metadata: Any, inputs: Sequence[Any], graphs: dict[str, fx.Graph
         metadata.grad_enabled_mutation,
         saving,
     )
+
+
+def assumptions_of(metadata: Any, inputs: Sequence[Any], graphs: dict[str, fx.GraphModule]) -> Assumptions:
+    first = graphs.get("forward") or graphs["inference"]
+    taken, _ = _ends(first)
+    nodes = (node for graph in graphs.values() for node in graph.graph.nodes)
+    anchors = {storage_of(x.meta.get("val")) for node in nodes for x in anchored_operands(node)} - {None}
+    readers = strided_readers(first.graph, metadata)
+    anchors |= {storage_of(given.meta["val"]) for given, reader, _ in readers if anchored_operands(reader)}
+    anchored = tuple(n for n, example in enumerate(taken) if storage_of(example) in anchors)
+    updated = tuple(n for n, record in enumerate(metadata.input_info) if record.mutates_data)
+    tensors = inner_tensors(inputs)
+    is_flat = list(map(id, tensors)) == [id(given) for given in inputs if storage_of(given) is not None]
+    if is_flat and len(inputs) == len(taken) == len(metadata.input_info):
+        return Assumptions(updated, anchored)
+    # The graph's inputs are not the caller's, so what holds for one is assumed of all.
+    every = tuple(range(len(tensors)))
+    return Assumptions(every if updated else (), every if anchored else (), is_flat=False)

@@ -1,7 +1,10 @@
 """Operators: their names, schemas and stock decompositions."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+import re
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from functools import cache
+from operator import getitem
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch._decomp import _core_aten_decompositions_post_autograd, get_decompositions
@@ -64,3 +67,71 @@ def is_composite(overload: Any) -> bool:
     """Whether autograd splits the operator into others, or no dispatcher knows it. No graph then holds it."""
     is_known = torch._C._dispatch_has_kernel(overload.name())
     return not is_known or has_kernel(overload, "CompositeImplicitAutograd")
+
+
+def strided_operands(node: torch.fx.Node) -> list[torch.fx.Node]:
+    """Those whose memory the node addresses by strides of its own, as `as_strided` does."""
+    if any(name.endswith("_storage_offset") for name in node.kwargs):
+        return _updated_tensors(node)
+    is_strided = isinstance(node.target, OpOverload) and "as_strided" in node.target.__name__
+    return node.all_input_nodes[:1] if is_strided else []
+
+
+def anchored_operands(node: torch.fx.Node) -> list[torch.fx.Node]:
+    """Those that it also addresses from the start of their storage, as `as_strided` with an offset does."""
+    operands = strided_operands(node)
+    if operands and isinstance(node.target, OpOverload):
+        given = named_arguments(node.target, node.args, node.kwargs)
+        return [] if given.get("storage_offset") is None else operands
+    return operands
+
+
+def _updated_tensors(node: torch.fx.Node) -> list[Any]:
+    """torch's functional form of a mutating operator clones these, and returns them after its results."""
+    is_wrapper = operator_name(node.target) == "higher_order.auto_functionalized_v2"
+    return list(cast(Any, node.kwargs["_all_bases"])) if is_wrapper else []
+
+
+def wrapped_name(node: torch.fx.Node) -> str | None:
+    """The name by which the user knows the node's operator, if the node is that functional form."""
+    return operator_name(node.args[0]) if _updated_tensors(node) else None
+
+
+class WrappedUpdate(NamedTuple):
+    call: torch.fx.Node
+    old: torch.fx.Node
+
+
+def updated_by(value: torch.fx.Node) -> WrappedUpdate | None:
+    """If `value` is the new contents of a tensor that such a call updates."""
+    if value.target is not getitem or not (tensors := _updated_tensors(call := value.all_input_nodes[0])):
+        return None
+    place = cast(int, value.args[1]) - (len(call.meta["val"]) - len(tensors))
+    return WrappedUpdate(call, tensors[place]) if place >= 0 else None
+
+
+def without_cloning(call: torch.fx.Node, tensors: Collection[torch.fx.Node]) -> dict[str, Any]:
+    """The keyword with which such a call updates these tensors in place."""
+    others = (n for n, tensor in enumerate(_updated_tensors(call)) if tensor not in tensors)
+    return {"_only_clone_these_bases": tuple(others)}
+
+
+@cache
+def native_functions() -> set[str]:
+    """The names under which `torch` offers ATen's operators."""
+    return {name for name in dir(torch._C._VariableFunctions) if not name.startswith("__")}
+
+
+def overridden_operators() -> Iterator[Any]:
+    """The overloads in ATen for which someone other than torch has registered a kernel from Python."""
+    for registration in sorted(torch.library._impls):
+        namespace, name, key = registration.split("/")
+        if namespace == "aten" and key != "Meta":
+            table = torch._C._dispatch_dump(f"aten::{name}")
+            files = re.findall(rf"^{key}\S*: registered at (.+?):\d+ ::", table, re.MULTILINE)
+            # `torch.library.impl` registers in its own name.
+            if any(
+                file == torch.library.__file__ or not file.startswith(torch.__path__[0]) for file in files
+            ):
+                packet, _, overload = name.partition(".")
+                yield getattr(getattr(torch.ops.aten, packet), overload or "default")

@@ -17,9 +17,14 @@ def expression_of(number: Any) -> Any:
     return number.node.expr if isinstance(number, SymbolicNumber) else number
 
 
+def is_ragged(number: Any) -> bool:
+    """Whether it stands for the lengths of a jagged tensor's rows, and so for no one number."""
+    return isinstance(number, torch.SymInt) and bool(number.node.is_nested_int())
+
+
 def traced_value(number: torch.SymInt) -> int | None:
-    """What the number was when traced, unless it depends on data."""
-    hint = number.node.hint
+    """What the number was when traced, unless it depends on data or is ragged."""
+    hint = None if is_ragged(number) else number.node.hint
     return None if hint is None else int(hint)
 
 

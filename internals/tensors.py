@@ -1,9 +1,12 @@
 """Tensors and their memory. What runs on every call avoids the dispatcher, which costs more than a kernel."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import cache
 from typing import Any, TypeAlias
 
 import torch
+from torch.autograd import forward_ad
+from torch.utils._python_dispatch import _disable_current_modes, is_traceable_wrapper_subclass
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 Allocator: TypeAlias = Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], torch.Tensor]
@@ -53,10 +56,73 @@ def example_of(part: Any) -> Any:
     return part.meta.get("example_value") if isinstance(part, torch.fx.Node) else part
 
 
+def is_transformed(tensor: torch.Tensor) -> bool:
+    """Whether it is one of the wrappers of `torch.func`, which have no memory of their own."""
+    return torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+
+
+def is_batched(tensor: torch.Tensor) -> bool:
+    """By `vmap`, or by the older one that `is_grads_batched` uses."""
+    functorch: Any = torch._C._functorch
+    return bool(functorch.is_batchedtensor(tensor) or functorch.is_legacy_batchedtensor(tensor))
+
+
+def is_plain_memory(tensor: torch.Tensor) -> bool:
+    """Whether its elements lie at its address, by its strides. Any dispatch key that an ordinary tensor
+    lacks says otherwise, as for a lazy negation, a tensor of zeros with no memory, or a wrapper."""
+    return not _dispatch_keys(tensor) & ~_ordinary_keys(tensor.device.type)
+
+
+def _dispatch_keys(tensor: torch.Tensor) -> int:
+    keys: Any = torch._C._dispatch_keys(tensor)
+    return int(keys.raw_repr())
+
+
+@cache
+def _ordinary_keys(device_type: str) -> int:
+    with torch.inference_mode(False), _disable_current_modes(), torch._C._DisableFuncTorch():
+        return _dispatch_keys(torch.empty(0, device=device_type))
+
+
+def matcher(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
+    """One native call that says whether its arguments, all distinct, have the types, dispatch keys, dtypes,
+    devices, sizes and strides of these. It keeps none of them alive."""
+    guards = _bindings.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+    return guards.check  # type: ignore[no-any-return]
+
+
+def inner_tensors(tree: Any) -> list[torch.Tensor]:
+    """The tensors in it, with those that a subclass wraps in its place."""
+    found = []
+    for leaf in leaves(tree):
+        if is_traceable_wrapper_subclass(leaf):
+            found += inner_tensors([getattr(leaf, name) for name in leaf.__tensor_flatten__()[0]])
+        elif storage_of(leaf) is not None:
+            found.append(leaf)
+    return found
+
+
+def may_overlap(sharers: Sequence[torch.Tensor]) -> bool:
+    """AOTAutograd's cautious test on tensors of one storage. If it holds, their base is traced instead."""
+    return len(_bindings.compute_overlapping_tensors(list(sharers), symbolic=True)) > 1
+
+
+def has_tangents(tree: Any) -> bool:
+    """Whether it holds a dual tensor of forward-mode differentiation."""
+    return forward_ad._current_level >= 0 and any(
+        forward_ad.unpack_dual(leaf).tangent is not None
+        for leaf in leaves(tree)
+        if isinstance(leaf, torch.Tensor)
+    )
+
+
 def storage_of(example: Any) -> int | None:
     """What identifies a tensor's storage, even a fake one's."""
-    is_strided = isinstance(example, torch.Tensor) and example.layout is torch.strided
-    return example.untyped_storage()._cdata if is_strided else None
+    if not isinstance(example, torch.Tensor) or example.layout is not torch.strided:
+        return None
+    while is_transformed(example):
+        example = torch._C._functorch.get_unwrapped(example)
+    return int(example.untyped_storage()._cdata)
 
 
 def share_storage(first: Any, second: Any) -> bool:

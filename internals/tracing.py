@@ -1,7 +1,7 @@
 """Running AOTAutograd."""
 
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,16 +9,24 @@ import torch
 from torch import Tensor, fx
 from torch._dynamo import compiled_autograd
 from torch._dynamo.backends.common import aot_autograd
+from torch._dynamo.convert_frame import compile_lock
 from torch._functorch import config as aot_config
 from torch._functorch.partitioners import min_cut_rematerialization_partition
-from torch._guards import TracingContext, detect_fake_mode
-from torch._subclasses import FakeTensor
+from torch._guards import TracingContext, detect_fake_mode, tracing
+from torch._subclasses import FakeTensor, FakeTensorMode
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
-from stepwell.internals.boundary import Boundary
-from stepwell.internals.metadata import boundary_of, has_plain_results, misplaces_an_input
+from stepwell.internals.boundary import Assumptions, Boundary
+from stepwell.internals.metadata import assumptions_of, boundary_of, misplaces_an_input
 from stepwell.internals.operators import Decompositions
 from stepwell.internals.tensors import leaves
-from stepwell.internals.views import view_the_inputs
+from stepwell.internals.views import (
+    forget_detached_steps,
+    has_plain_results,
+    misplaced_readers,
+    view_the_inputs,
+)
 
 BoxedCall = Callable[[list[Any]], Sequence[Any]]
 """Takes its arguments as one list, and may empty it to let them be freed."""
@@ -35,14 +43,23 @@ class Traced:
     """An "inference" graph, or a "forward" and a "backward"."""
     boundary: Boundary | None = None
     """None where it takes more than a `Boundary` can say, as for tensor subclasses."""
+    assumptions: Assumptions = field(default_factory=Assumptions)
+    misplaced: list[fx.Node] = field(default_factory=list)
+    """The nodes that would address other elements than in eager."""
     calls: dict[str, BoxedCall] = field(default_factory=dict)
     """What `wrapped` runs for each graph. The caller fills it in."""
     wrapped: Callable[..., Any] = field(init=False)
 
 
 def trace_to_aten(
-    graph: fx.GraphModule, example_inputs: Sequence[Any], decompositions: Decompositions, partition: Partition
+    graph: fx.GraphModule,
+    example_inputs: Sequence[Any],
+    decompositions: Decompositions,
+    partition: Partition,
+    resave: Callable[[fx.GraphModule, fx.GraphModule, int], None],
 ) -> Traced:
+    """`resave` gets the forward and backward graphs and the number of results, and may change what is saved.
+    It is called only where there is a `Boundary`, since torch's wrappers count on what they partitioned."""
     traced, metadata = Traced(), list[Any]()
     calls = traced.calls
 
@@ -54,6 +71,8 @@ def trace_to_aten(
             if kind != "backward":
                 graphs[kind] = aten
                 metadata.append(getattr(TracingContext.try_get(), "fw_metadata", None))
+                if metadata[-1]:
+                    forget_detached_steps(metadata[-1])
             call._boxed_call = True  # type: ignore[attr-defined]
             return call
 
@@ -65,30 +84,62 @@ def trace_to_aten(
 
     graphs: dict[str, fx.GraphModule] = {}
     for updates_in_graph in (True, False):
-        backend = aot_autograd(
-            inference_compiler=compiler("inference"),
-            fw_compiler=compiler("forward"),
-            bw_compiler=compiler("backward"),
-            partition_fn=split,
-            decompositions=decompositions,
-            keep_inference_input_mutations=updates_in_graph,
-        )
         # Autocast is meant to end before `.backward()`. Left on, it narrows float32 regions' gradients.
         # We never overwrite a saved tensor, so `retain_graph` need not be refused in order to donate one.
-        with aot_config.patch(backward_pass_autocast="off", donated_buffer=False):
-            traced.wrapped = backend(graph, example_inputs)
+        with (
+            _tracing_context() as is_static,
+            aot_config.patch(backward_pass_autocast="off", donated_buffer=False),
+        ):
+            traced.wrapped = aot_autograd(
+                inference_compiler=compiler("inference"),
+                fw_compiler=compiler("forward"),
+                bw_compiler=compiler("backward"),
+                partition_fn=split,
+                decompositions=decompositions,
+                keep_inference_input_mutations=updates_in_graph,
+                ignore_shape_env=is_static,
+            )(graph, example_inputs)
         if not (found := metadata.pop()) or not misplaces_an_input(found):
             break
     traced.graphs = dict(graphs)
     graphs.clear()  # The wrappers keep our compilers, and should not keep the graphs through them.
+    first = traced.graphs.get("inference") or traced.graphs["forward"]
     if found and has_plain_results(found) and any(each.mutates_data for each in found.input_info):
-        first = traced.graphs.get("inference") or traced.graphs["forward"]
         view_the_inputs(first.graph, found)
         fill_in_examples(first.graph)
         first.recompile()
+    if found:
+        traced.misplaced = list(misplaced_readers(first.graph, found))
+        traced.assumptions = assumptions_of(found, example_inputs, traced.graphs)
     if found and is_plain_call(graph, example_inputs):
         traced.boundary = boundary_of(found, example_inputs, traced.graphs)
+    if traced.boundary and traced.boundary.saving:
+        resave(traced.graphs["forward"], traced.graphs["backward"], traced.boundary.saving.results)
+        traced.boundary = boundary_of(found, example_inputs, traced.graphs)
+        assert traced.boundary is not None
     return traced
+
+
+@contextmanager
+def _tracing_context() -> Iterator[bool]:
+    """Dynamo's, or else one in which all sizes and ints are constants. It gives whether it is the latter."""
+    if TracingContext.try_get():
+        yield False
+        return
+    mode = FakeTensorMode(shape_env=ShapeEnv(), static_shapes=True, allow_non_fake_inputs=True)
+    with compile_lock, tracing(TracingContext(mode)):
+        yield True
+
+
+def trace_alone(operator: Any, arguments: Sequence[Any]) -> fx.GraphModule:
+    """A graph that takes the tensors among the arguments, and returns the operator's results in a list."""
+
+    def call(*tensors: Tensor) -> list[Any]:
+        given = iter(tensors)
+        return leaves(operator(*(next(given) if isinstance(x, Tensor) else x for x in arguments)))
+
+    with compile_lock:
+        return make_fx(call, tracing_mode="fake")(*(x.detach() for x in arguments if isinstance(x, Tensor)))
 
 
 def is_plain_call(graph: fx.GraphModule, inputs: Sequence[Any]) -> bool:

@@ -45,6 +45,10 @@ class Expr:
     def __repr__(self) -> str:
         return self.text
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Unpickling interns it again."""
+        return from_terms, (self.terms,)
+
     def __add__(self, other: Index) -> Index:
         return _add(self, other)
 
@@ -102,6 +106,9 @@ class Symbol(Atom):
             symbol = _intern((name, limit, low), symbol)
         return symbol
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Symbol, (self.name, self.limit, self.low)
+
     @property
     def size(self) -> Index:
         assert self.limit is not None, f"{self} is a size, not an axis"
@@ -115,6 +122,9 @@ class Call(Atom):
     function: str
     left: Index
     right: Index
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _call, (self.function, self.left, self.right, self.low, self.high)
 
 
 Index: TypeAlias = int | Expr

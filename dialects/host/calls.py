@@ -1,7 +1,7 @@
 """Running `host.call`.
 
 Its `arguments` are the text of a Python argument list, which is parsed and never executed. It holds
-literals, lists, `inf`, `nan`, `complex(a, b)`, `device("cpu")`, constants such as `torch.float32`,
+literals, lists, tuples, `inf`, `nan`, `complex(a, b)`, `device("cpu")`, constants such as `torch.float32`,
 `input[n]` for an operand and `size[n]` for one of the op's sizes.
 
 The op's results are the leaves of what the operator returns. A symbol that it `binds` takes its value
@@ -46,8 +46,8 @@ def _argument(node: ast.expr) -> Argument:
         case ast.Subscript(ast.Name("input" | "size" as group), ast.Constant(int(position))):
             return lambda given: given[group][position]
         case ast.List(items) | ast.Tuple(items):
-            parts = [_argument(item) for item in items]
-            return lambda given: [part(given) for part in parts]
+            parts, kind = [_argument(item) for item in items], list if isinstance(node, ast.List) else tuple
+            return lambda given: kind([part(given) for part in parts])
     constant = _constant(node)
     return lambda given: constant
 

@@ -180,7 +180,8 @@ class OpBuilder(GraphBuilder):
         if expression in self.state.floats:
             return self.memory.moved(self.state.floats[expression], self.on_host)
         if expression.is_integer:
-            return self.operand(self.memory.sizes.index(expression), DType.I64)
+            self.memory.sizes.require_64_bits(index := self.memory.sizes.index(expression))
+            return self.operand(index, DType.I64)
         return self.full(float(expression), DType.F64)
 
     def rounded(self, x: Operand, dtype: DType) -> Value:

@@ -273,7 +273,7 @@ def as_strided_scatter(
     """Where several elements of `source` share a place, one that differs from the old value wins."""
     order, size = memory_order(example_of(b.node)), x.tensor.numel
     stored, steps = b.transpose(x, order), tuple((b.type.strides or ())[dim] for dim in order)
-    if steps != row_major_strides(stored.shape) or not b.memory.fills_storage(b.node):
+    if steps != row_major_strides(stored.shape) or not b.memory.fills_storage(b.node.all_input_nodes[0]):
         raise Unsupported("the tensor that it writes to does not fill its memory")
     places = b.operand(offset or 0, DType.I64)
     for dim, stride in enumerate(strides):

@@ -9,6 +9,8 @@ from support.backends import Interpreted, compiled
 from support.eager import check_gradients, same
 from torch.testing._internal.two_tensor import TwoTensor
 
+from stepwell.internals import metadata, tracing
+
 
 def test_views_of_inputs_and_of_intermediates_stay_views(on):
     def views(x):
@@ -162,3 +164,50 @@ def test_autocast_does_not_reach_what_aten_runs(on):
     )
     with torch.autocast(on.device):
         same(run(x), function(x))
+
+
+def with_its_detach(x, w):
+    logits = x @ w
+    loss = logits.square().mean()
+    return loss, loss.detach(), logits.detach(), logits.view(-1, 2), logits.T
+
+
+def last_step_and_memory(x, w):
+    states = (x @ w).tanh()
+    return states[:, -1], states.detach()
+
+
+def one_view_twice(x, w):
+    y = x @ w
+    return y.t(), y.t().detach(), x.detach(), y.view(y.shape), y
+
+
+@pytest.mark.parametrize("function", [with_its_detach, last_step_and_memory, one_view_twice])
+@pytest.mark.parametrize("torchs_wrappers", [False, True])
+def test_a_result_beside_its_detach_keeps_its_gradient(on, function, torchs_wrappers, monkeypatch):
+    if torchs_wrappers:
+        monkeypatch.setattr("stepwell.internals.tracing.is_plain_call", lambda *_: False)
+    leaves, seen = (on.whole(4, 3).requires_grad_(), (on.whole(3, 4) / 8).requires_grad_()), []
+    for run in (compiled(function, fullgraph=True), function):
+        outputs = run(*leaves)
+        assert len(set(map(id, outputs))) == len(outputs)
+        loss = sum(output.square().sum() for output in outputs)
+        seen.append([*outputs, *torch.autograd.grad(loss, leaves)])
+    assert [x.requires_grad for x in seen[0]] == [x.requires_grad for x in seen[1]]
+    same(*seen, rtol=1e-4, atol=1e-4)
+
+
+def test_results_that_share_all_their_memory_are_still_two_objects(on):
+    first, second = compiled(lambda x: ((y := x + 1), y.view(y.shape)))(on.randn(2, 3))
+    first.t_()
+    assert second.shape == (2, 3)
+
+
+def test_a_field_that_torch_adds_to_its_metadata_selects_its_wrappers(monkeypatch):
+    boundaries, usual = [], tracing.boundary_of
+    monkeypatch.setattr(tracing, "boundary_of", lambda *args: boundaries.append(usual(*args)))
+    x = torch.ones(3, requires_grad=True)
+    for understood in (metadata._UNDERSTOOD, metadata._UNDERSTOOD - {"is_leaf"}):
+        monkeypatch.setattr(metadata, "_UNDERSTOOD", understood)
+        same(torch.autograd.grad(compiled(torch.sin)(x).sum(), x), x.cos())
+    assert [boundary is None for boundary in boundaries] == [False, True]

@@ -5,7 +5,7 @@ import logging
 import pytest
 import torch
 from support.backends import Interpreted, compiled
-from support.eager import LOOSE, check, check_gradients, same
+from support.eager import LOOSE, check, check_gradients, same, seeded
 
 from stepwell.frontend import fallback
 from stepwell.frontend.aten import LOWERINGS
@@ -107,3 +107,57 @@ def test_the_reason_is_recorded():
     compile(lambda z: z + 1)(torch.ones(2, dtype=torch.complex64))
     ((listed,),) = (graph.fallbacks for graph in compile.graphs)
     assert listed.op == "aten.add.Tensor" and "complex64" in listed.reason
+
+
+stamped = []
+
+
+@torch.library.custom_op("stepwell_test::stamp", mutates_args=["cache"])
+def stamp(cache: torch.Tensor, row: torch.Tensor) -> None:
+    stamped.append(cache.untyped_storage().data_ptr())
+    cache[0] = row
+
+
+def stamp_and_read(cache, x):
+    stamp(cache, x * 2)
+    return cache.flip(0) + 1
+
+
+def stamp_two_views(cache, x):
+    stamp(cache[2:].t(), x[2:])
+    stamp(cache.t(), x + 1)
+    return cache.sum(0)
+
+
+@pytest.mark.parametrize("function", [stamp_and_read, stamp_two_views])
+def test_a_custom_op_updates_the_cache_itself(on, function, monkeypatch):
+    monkeypatch.setattr(fallback, "_logged", set())
+    run, memory = allowing(function, fullgraph=True), on.whole(2, 8, 8)
+    for slot in (0, 1):
+        expected, x = memory.clone(), on.whole(8)
+        want = function(expected[slot], x)
+        stamped.clear()
+        same([run(memory[slot], x), memory], [want, expected])
+        assert set(stamped) == {memory.data_ptr()}
+    assert fallback._logged == {"stepwell_test.stamp.default"}
+
+
+def test_a_slice_that_torch_would_misplace_for_a_custom_op_is_refused(on):
+    memory = torch.zeros(8, 8, device=on.device)
+    with pytest.raises(RuntimeError, match="takes a view of an updated input"):
+        allowing(lambda cache, x: stamp(cache[1:3], x))(memory[2:], on.whole(8))
+    assert not memory.any()
+
+
+def test_a_custom_op_does_not_spoil_what_was_read_or_saved_before(on):
+    def function(cache, x):
+        before = cache.t() * 2
+        stamp(cache, x.detach())
+        return before + (cache * x).sin()
+
+    seen = []
+    for run in (allowing(function), function):
+        cache, x = seeded(lambda: (on.whole(8, 8), on.whole(8).requires_grad_()))
+        output = run(cache, x)
+        seen.append([output, cache, *torch.autograd.grad(output.sum(), x)])
+    same(*seen, **LOOSE)

@@ -1,6 +1,7 @@
 """A graph is neither traced nor lowered a second time, unless something that it depends on has changed."""
 
 from contextlib import contextmanager
+from functools import partial, wraps
 from unittest.mock import Mock
 
 import numpy as np
@@ -141,3 +142,37 @@ def test_floats_stay_symbolic_or_constant_as_tracing_decided(on, work):
             agree(run, function, lambda numbers=numbers: (on.whole(4, 5), *numbers))
         counts.append(work())
     assert counts[0] == counts[1] and counts[0][1] == 2
+
+
+def test_a_patched_function_of_torch_is_not_served_from_the_cache(on, monkeypatch):
+    attention, x, softmax = torch.nn.MultiheadAttention(8, 2).to(on.device), on.randn(3, 2, 8), F.softmax
+
+    def function(x):
+        return attention(x, x, x)[0]
+
+    sharper = wraps(softmax)(lambda x, dim=None, **more: softmax(x * 3, dim))
+    for replacement in (softmax, sharper, F.softmin, partial(F.softmin, dtype=torch.float32), softmax):
+        monkeypatch.setattr(F, "softmax", replacement)
+        same(compiled(function)(x), function(x), **LOOSE)
+
+
+@pytest.mark.parametrize(("name", "key"), [("selu", "CompositeImplicitAutograd"), ("silu", "")])
+@pytest.mark.filterwarnings("ignore:Warning only once")
+def test_an_overridden_operator_is_neither_lowered_nor_served_from_the_cache(on, name, key):
+    x, function = on.randn(4), getattr(F, name)
+    same(compiled(function)(x), function(x))
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        library.impl(name, lambda x: x * 2, key or on.device.upper())
+        same(compiled(function, fallback="allow")(x), x * 2)
+    same(compiled(function)(x), function(x))
+
+
+def test_a_cached_graph_still_notices_that_its_inputs_overlap(on, work):
+    def function(a, b):
+        return a.add_(1) * b
+
+    for _ in range(2):
+        run = compiled(function)
+        agree(run, function, lambda: (on.whole(6), on.whole(6)))
+    assert work() == (1, 1)
+    agree(run, function, lambda: ((x := on.whole(8))[:6], x[2:]))

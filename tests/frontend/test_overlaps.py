@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 from support.backends import compiled
-from support.eager import EXACT, check, check_gradients
+from support.eager import EXACT, check, check_gradients, same
 
 
 def fill_all(view):
@@ -76,11 +76,35 @@ def test_overlapping_windows_keep_what_was_written_to_one_of_them(on):
     check(compiled, program, lambda: (on.whole(4),), **EXACT)
 
 
-@pytest.mark.parametrize("make", [lambda: torch.zeros(4).expand(3, 4), lambda: torch.zeros(8)[::2]])
-def test_an_expanded_view_of_part_of_some_memory_is_refused_untouched(make):
-    x = make()
-    with pytest.raises(Exception, match=r"test_overlaps.py:\d+ updates an expanded tensor"):
-        compiled(lambda x: x.expand(3, 4)[0].fill_(1) * 2)(x)
+@pytest.mark.parametrize("update", UPDATES)
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_an_update_through_an_expanded_view_of_a_slice_leaves_the_rest_alone(on, update, dynamic):
+    def program(x):
+        view = x.expand(3, *x.shape)
+        update(view)
+        return view * 2
+
+    run = compiled(program, dynamic=dynamic)
+    for start in (1, 2):
+        memory = on.whole(4, 12)
+        expected = memory.clone()
+        same(run(memory[1:3, start:10:2][:, :4]), program(expected[1:3, start:10:2][:, :4]), **EXACT)
+        same(memory, expected, **EXACT)
+
+
+def test_an_update_through_an_expanded_view_under_vmap(on):
+    def row(x):
+        base = x * 2
+        base.expand(3, 4)[1, ::2].fill_(1)
+        return base
+
+    check(compiled, lambda x: torch.vmap(row)(x), lambda: (on.whole(5, 4) + 1e8,), **EXACT)
+
+
+def test_an_input_that_is_itself_expanded_is_refused_untouched():
+    x = torch.zeros(4).expand(3, 4)
+    with pytest.raises(Exception, match=r"test_overlaps.py:\d+ updates a tensor that was expanded"):
+        compiled(lambda x: x[0].fill_(1) * 2)(x)
     assert not x.any()
 
 
