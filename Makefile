@@ -52,6 +52,7 @@ sweep: $(READY)
 programs: $(READY)
 	$(PROGRAMS) --programs 20000 --device $(DEVICE)
 	$(PROGRAMS) --programs 2000 --target emulator
+	$(PROGRAMS) --programs 2000 --calls --device $(DEVICE)
 
 models: $(READY)
 	$(PYTEST) tests/sweeps
@@ -59,6 +60,8 @@ models: $(READY)
 operators: $(READY)
 	$(OPINFO) --dtype float32 --gradients
 	$(OPINFO) --dtype float16 --dtype int64
+	$(OPINFO) --samples 1 --transform vmap
+	$(OPINFO) --samples 1 --transform grad
 
 speeds: $(READY)
 	$(BIN)/stepwell bench $$($(BIN)/python benchmarks/operators.py) --device $(DEVICE) --without inductor

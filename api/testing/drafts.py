@@ -65,10 +65,6 @@ class Variable:
     def is_rounded_single(self) -> bool:
         return self.dtype is torch.float32 and not self.exact and self.name.startswith("v")
 
-    @property
-    def fills_its_memory(self) -> bool:
-        return 0 not in self.tensor.stride() and self.tensor.nbytes == self.tensor.untyped_storage().nbytes()
-
     def shares_memory_with(self, other: "Variable") -> bool:
         return self.tensor.untyped_storage().data_ptr() == other.tensor.untyped_storage().data_ptr()
 

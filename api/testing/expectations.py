@@ -36,7 +36,8 @@ class Expectation:
     def __init__(self, program: Program, device: str) -> None:
         self.program, self.device = program, device
         self.eager = program.run(0, device)
-        self._references: dict[int, tuple[Results, Results]] = {0: (self.eager, self._exact(0))}
+        self.exact = self._exact(0)
+        self._references: dict[int, tuple[Results, Results]] = {0: (self.eager, self.exact)}
         """Eager's results and the exact ones, by seed. Every step of the compiler asks for the same."""
 
     def _exact(self, seed: int) -> dict[str, torch.Tensor]:

@@ -263,7 +263,7 @@ def lookup(draft: Draft) -> None:
 def update(draft: Draft) -> None:
     x = draft.operand(NUMBERS, WITH_DIMENSIONS)
     aliases = [each for each in draft.variables.values() if each.shares_memory_with(x)]
-    if any(0 in each.tensor.stride() for each in aliases) and not aliases[0].fills_its_memory:
+    if 0 in aliases[0].tensor.stride():
         raise Unsuitable  # Stepwell refuses that.
     if 0 in x.tensor.stride():
         # Where elements overlap, eager defines only what a fill writes.

@@ -62,6 +62,8 @@ class Input:
                 return filled(*outer, 2 * last)[..., ::2]
             case "offset":
                 return filled(*outer, last + 3)[..., 1 : last + 1]
+            case "shifted":
+                return filled(math.prod(self.shape) + 3)[3:].view(self.shape)
             case "expanded":
                 return filled(1, *self.shape[1:]).expand(self.shape)
         return filled(*self.shape)

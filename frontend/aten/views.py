@@ -8,15 +8,15 @@ from stepwell.dialects.core.ir import Value
 from stepwell.dialects.core.types import DType, Shape
 from stepwell.dialects.graph.movement import Gather, Scatter, Slice
 from stepwell.dialects.scalar.ops import Bitcast
-from stepwell.frontend.aten.builder import Number, OpBuilder, Unsupported, dim_of, static
+from stepwell.frontend.aten.builder import Number, OpBuilder, Operand, Unsupported, dim_of, static
 from stepwell.frontend.aten.table import lowers
 
 
 @lowers("alias", "detach", "clone", "lift_fresh", "lift_fresh_copy")
 @lowers("expand", "_to_copy", "prims:convert_element_type")
-def same_values(b: OpBuilder, x: Value) -> Value:
-    """Moving, casting and broadcasting to the result's type is all that these do."""
-    return x
+def same_values(b: OpBuilder, x: Operand) -> Value:
+    """These only move, cast and broadcast to the result's type. `vmap` casts Python numbers too."""
+    return x if isinstance(x, Value) else b.operand(x, b.dtype)
 
 
 @lowers("copy")

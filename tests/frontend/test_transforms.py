@@ -67,6 +67,10 @@ def test_attention_trains_under_vmap_whether_or_not_it_is_mapped(on):
     check_gradients(compiled, function, lambda: (on.randn(3, 2, 8, 16), on.randn(1, 2, 8, 16)), **LOOSE)
 
 
+def test_vmap_casts_a_python_number(on):
+    check(compiled, lambda x: torch.vmap(lambda y: y.sum() + 1)(x), lambda: (on.whole(3, 4).half(),), **EXACT)
+
+
 def test_gradients_for_each_sample(on):
     model = seeded(lambda: torch.nn.Sequential(torch.nn.Linear(4, 5), torch.nn.Tanh())).to(on.device)
     weights = {name: weight.detach() for name, weight in model.named_parameters()}

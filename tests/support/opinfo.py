@@ -78,12 +78,45 @@ def _compare(got, want, draw):
         assert accuracy.holds, f"a result {accuracy.problem}"
 
 
-def try_sample(entry, sample, compile_graph, gradients=False, dynamic=False):
-    operands = (sample.input, sample.args, sample.kwargs)
-    operator, graphs = entry.op, []
+def _is_dense(x):
+    return isinstance(x, torch.Tensor) and x.layout is torch.strided
+
+
+def _under_vmap(operator, first):
+    """The first operand is mapped over two versions of itself."""
 
     def function(first, args, kwargs):
-        return operator(first, *args, **kwargs)
+        def inner(first):
+            return [x for x in tree_leaves(operator(first, *args, **kwargs)) if isinstance(x, torch.Tensor)]
+
+        return torch.vmap(inner, randomness="different")(first)
+
+    return function, tree_map(lambda x: torch.stack([x, perturbed(x, 1)]) if _is_dense(x) else x, first)
+
+
+def _under_grad(operator, first):
+    def function(first, args, kwargs):
+        def loss(first):
+            results = tree_leaves(operator(first, *args, **kwargs))
+            return sum(
+                (x * x).sum() for x in results if isinstance(x, torch.Tensor) and x.is_floating_point()
+            )
+
+        return torch.func.grad(loss)(first)
+
+    return function, first
+
+
+def _plain(operator, first):
+    return lambda first, args, kwargs: operator(first, *args, **kwargs), first
+
+
+TRANSFORMS = {"none": _plain, "vmap": _under_vmap, "grad": _under_grad}
+
+
+def try_sample(entry, sample, compile_graph, gradients=False, dynamic=False, transform="none"):
+    function, first = TRANSFORMS[transform](entry.op, sample.input)
+    operands, graphs = (first, sample.args, sample.kwargs), []
 
     def observe(imported, settings):
         graphs.append(imported)
@@ -135,13 +168,13 @@ def try_sample(entry, sample, compile_graph, gradients=False, dynamic=False):
     return Outcome("fallback", " ".join(fallbacks)) if fallbacks else Outcome("compiled")
 
 
-def try_entry(entry, dtype, device, samples, compile_graph=compile_imported, gradients=False, dynamic=False):
+def try_entry(entry, dtype, device, samples, compile_graph=compile_imported, gradients=False, **more):
     """The worst outcome on the entry's first sample and a seeded choice of its others."""
     torch.manual_seed(0)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         listed = list(entry.sample_inputs(device, dtype, requires_grad=gradients and entry.supports_autograd))
         chosen = listed[:1] + random.Random(0).sample(listed[1:], min(samples - 1, len(listed[1:])))
-        outcomes = [try_sample(entry, sample, compile_graph, gradients, dynamic) for sample in chosen]
+        outcomes = [try_sample(entry, sample, compile_graph, gradients, **more) for sample in chosen]
     order = ["wrong", "fallback", "compiled", "untraceable"]
     return min(outcomes, key=lambda o: order.index(o.verdict), default=Outcome("untraceable", "no samples"))

@@ -14,16 +14,15 @@ import torch
 
 from stepwell.frontend.backend import compile_imported
 from support.backends import interpret_imported
-from support.opinfo import Outcome, entries, try_entry
+from support.opinfo import TRANSFORMS, Outcome, entries, try_entry
 from support.workers import Workers
 
 
 def _try(name, dtype, given):
     entry = entries(dtype, given.device)[name]
     compile_graph = interpret_imported if given.interpret else compile_imported
-    outcome = try_entry(
-        entry, dtype, given.device, given.samples, compile_graph, given.gradients, given.dynamic
-    )
+    more = {"dynamic": given.dynamic, "transform": given.transform}
+    outcome = try_entry(entry, dtype, given.device, given.samples, compile_graph, given.gradients, **more)
     if given.device != "cpu":
         torch.cuda.synchronize()
     return outcome
@@ -45,6 +44,9 @@ def _parser():
     parser.add_argument("--jobs", type=int, default=1, help="the number of processes")
     parser.add_argument("--gradients", action="store_true", help="compare gradients too")
     parser.add_argument("--dynamic", action="store_true", help="trace with symbolic sizes")
+    parser.add_argument(
+        "--transform", choices=TRANSFORMS, default="none", help="of torch.func, around each op"
+    )
     parser.add_argument("--interpret", action="store_true", help="stop at the graph dialect's interpreter")
     parser.add_argument("--verbose", action="store_true", help="print every entry, not only the wrong ones")
     return parser

@@ -1,8 +1,9 @@
 """Compares many random programs with eager, and goes on past a mismatch.
 
-    PYTHONPATH=tests python -m support.program_sweep --programs 20000 [--target emulator] [--device cuda]
+    PYTHONPATH=tests python -m support.program_sweep --programs 20000 [--target emulator] [--calls]
 
-A quarter of the programs have gradients. The exit status is 1 if any program is wrong.
+A quarter of the programs have gradients, or with --calls a half. Those whose calls torch's own aot_eager
+cannot run are not counted. The exit status is 1 if any program is wrong.
 """
 
 import argparse
@@ -21,13 +22,15 @@ from stepwell.dialects.core.collector import collecting_rarely
 from stepwell.testing.levels import check_levels
 from stepwell.testing.operations import FAMILIES
 from stepwell.testing.programs import Program
-from stepwell.testing.strategies import programs
+from stepwell.testing.strategies import programs, usages
+from stepwell.testing.usages import check_usage
+from support.warm_cache import faults_in_a_new_process
 from support.workers import Workers, restart_the_clock
 
 PROGRAMS_IN_A_TASK = 20
 
 
-def for_each_program(check, count, name, family, gradients, device):
+def for_each_program(check, count, name, family, gradients, device, strategy=programs):
     """Calls `check` on `count` different programs, which `name` seeds."""
     passed = set()
 
@@ -39,7 +42,7 @@ def for_each_program(check, count, name, family, gradients, device):
         phases=[Phase.generate],  # Programs are short, and each try at shrinking one is a compilation.
         suppress_health_check=list(HealthCheck),
     )
-    @given(programs(family, gradients, device))
+    @given(strategy(family, gradients, device))
     def agrees(program):
         # Hypothesis likes to vary one detail of an example, and a compilation is better spent on a new one.
         assume(program.statements not in passed)
@@ -68,14 +71,21 @@ def _try(name, family, gradients, given):
 
     def check(program):
         try:
-            faults[program] = check_levels(program, given.target, given.device)
+            if not given.calls:
+                faults[program] = check_levels(program, given.target, given.device)
+            elif check_usage(program, given.device):
+                faults[program] = None
         except Exception as error:
             faults[program] = f"{type(error).__name__}: {str(error)[:1500]}\n{program!r}"
         if given.device != "cpu":
             torch.cuda.synchronize()
 
     with collecting_rarely(), timing_each_run(restart_the_clock):
-        for_each_program(check, PROGRAMS_IN_A_TASK, name, family, gradients, given.device)
+        strategy = usages if given.calls else programs
+        for_each_program(check, PROGRAMS_IN_A_TASK, name, family, gradients, given.device, strategy)
+    if given.calls:
+        restart_the_clock()
+        faults |= faults_in_a_new_process([usage for usage in faults if not faults[usage]], given.device)[0]
     return faults
 
 
@@ -84,6 +94,9 @@ def _parser():
     parser.add_argument("--programs", type=int, default=1800, help="at least this many, all different")
     parser.add_argument("--seed", default=str(int(time.time())))
     parser.add_argument("--first-task", type=int, default=0, help="to go on where a run of this seed ended")
+    parser.add_argument(
+        "--calls", action="store_true", help="vary how each is called, and repeat that from a warm cache"
+    )
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--jobs", type=int, default=1, help="the number of processes")
     parser.add_argument(
@@ -107,7 +120,11 @@ def main():
     def work():
         while len(faults) < given.programs:
             number = next(numbers)
-            task = f"{given.seed} {number}", families[number % len(families)], number % 4 == 3
+            task = (
+                f"{given.seed} {number}",
+                families[number % len(families)],
+                number % (2 if given.calls else 4) == 1,
+            )
             try:
                 found = workers.run(_try, *task, given)
             except Exception as error:
