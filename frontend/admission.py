@@ -56,8 +56,10 @@ class Layout:
     device: torch.device
     shape: tuple[Index, ...]
     strides: tuple[Index, ...]
-    apart_from: tuple[int, ...] | None = None
+    apart_from: tuple[int, ...] | None
     """If the graph updates it, the arguments that must not overlap it."""
+    is_packed: bool
+    """Whether its bytes hold other tensors, and so must be aligned for any dtype."""
 
 
 class _Plan(NamedTuple):
@@ -76,6 +78,7 @@ class Fitter:
     def __init__(self, layouts: Sequence[Layout], symbols: Sequence[Symbol], is_guarded: bool) -> None:
         self._layouts, self._symbols, self._is_guarded = layouts, symbols, is_guarded
         self._updated = [layout for layout in layouts if layout.apart_from and not is_guarded]
+        self._packed = [layout.place for layout in layouts if layout.is_packed]
         self._plans: dict[tuple[int, ...], _Plan] = {}
         self.is_needed = True
         """Under Dynamo's guards, every call fits if the first does."""
@@ -87,6 +90,9 @@ class Fitter:
                 arguments[layout.place] = _fitted(arguments[layout.place], layout, plan.geometry)
         else:
             self._fit_all(sizes, arguments, plan.misfits if plan else [])
+        for place in self._packed:
+            if arguments[place].data_ptr() % 16:
+                arguments[place] = arguments[place].clone()
         for layout in self._updated:
             if any(_overlap(arguments[layout.place], arguments[n]) for n in layout.apart_from or ()):
                 raise StepwellError(

@@ -273,11 +273,12 @@ class _Importer:
         for place, x in tensors.items():
             if x.is_conj() or x.is_neg():
                 continue  # Only ATen reads these.
-            apart = None
-            if any(_is_copy_into(user, self.placeholders[place]) for user in self.placeholders[place].users):
+            node, apart = self.placeholders[place], None
+            if any(_is_copy_into(user, node) for user in node.users):
                 apart = tuple(n for n, other in tensors.items() if not share_storage(x, other))
             shape, strides = self.sizes.shape(x.shape), self.sizes.shape(x.stride())
-            yield Layout(place, x.dtype, x.device, shape, strides, apart)
+            is_packed = any(user.target is torch.ops.stepwell.unpack.default for user in node.users)
+            yield Layout(place, x.dtype, x.device, shape, strides, apart, is_packed)
 
 
 def _is_copy_into(node: fx.Node, target: fx.Node) -> bool:

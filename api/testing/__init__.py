@@ -7,6 +7,5 @@ from stepwell.debugging.steps import WrongStep
 from stepwell.testing.files import check_file
 from stepwell.testing.levels import check_levels
 from stepwell.testing.programs import Input, Program
-from stepwell.testing.usages import Call, Usage, check_usage
 
-__all__ = ["Call", "Input", "Program", "Usage", "WrongStep", "check_file", "check_levels", "check_usage"]
+__all__ = ["Input", "Program", "WrongStep", "check_file", "check_levels"]

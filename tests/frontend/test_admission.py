@@ -9,10 +9,11 @@ from support.backends import compiled
 from support.eager import EXACT, LOOSE, same, seeded
 from torch import nn
 from torch.autograd import forward_ad
-from torch.autograd.graph import save_on_cpu, saved_tensors_hooks
+from torch.autograd.graph import saved_tensors_hooks
 
 from stepwell import StepwellError
 from stepwell.frontend import backend
+from stepwell.testing.usages import HOOKS
 
 either_wrappers = pytest.mark.usefixtures("wrappers")
 either_shapes = pytest.mark.parametrize("dynamic", [False, True])
@@ -28,22 +29,6 @@ def drive_alike(function, drive, tolerance=LOOSE, **settings):
     """`drive` calls a function as it likes, and returns what it saw."""
     want, got = (seeded(lambda run=run: drive(run)) for run in (function, compiled(function, **settings)))
     same(got, want, **tolerance)
-
-
-def reversed_strides(x):
-    order = list(reversed(range(x.dim())))
-    return x.detach().permute(order).contiguous().permute(order)
-
-
-HOOKS = {
-    "offload": lambda: save_on_cpu(pin_memory=torch.cuda.is_available()),
-    "clone": lambda: saved_tensors_hooks(lambda x: x.detach().clone(), lambda x: x),
-    "contiguous": lambda: saved_tensors_hooks(lambda x: x.detach().contiguous(), lambda x: x),
-    "transpose": lambda: saved_tensors_hooks(reversed_strides, lambda x: x),
-    "offset": lambda: saved_tensors_hooks(
-        lambda x: torch.cat([x.new_zeros(1), x.detach().flatten()])[1:].view(x.shape), lambda x: x
-    ),
-}
 
 
 @pytest.mark.parametrize("hooks", HOOKS)
@@ -68,7 +53,7 @@ def test_hooks_may_change_the_strides_of_what_attention_saves(on, hooks):
 def test_hooks_may_make_slices_and_expansions_dense(on, dynamic):
     def drive(run):
         found = []
-        for hooks in ("clone", "contiguous", "transpose", "clone"):
+        for hooks in ("cloned", "contiguous", "reversed", "cloned"):
             x, row = on.randn(64, 16).requires_grad_(), on.randn(8).requires_grad_()
             with HOOKS[hooks]():
                 output = run(x[:, ::2], row.expand(64, 8))
@@ -99,7 +84,7 @@ def test_a_weight_gets_other_strides_between_the_passes_and_between_calls(on):
     for _ in range(3):
         run(x).sum().backward()
     output = run(x)
-    model[0].weight.data = reversed_strides(model[0].weight)
+    model[0].weight.data = model[0].weight.data.t().contiguous().t()
     same(torch.autograd.grad(output.sum(), x), want, **LOOSE)
     same(run(x), model(x), **LOOSE)
 

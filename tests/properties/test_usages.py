@@ -9,8 +9,9 @@ from support.program_sweep import for_each_program
 from support.warm_cache import faults_in_a_new_process
 
 from stepwell.frontend import admission
-from stepwell.testing import Call, Input, Usage, check_usage
+from stepwell.testing import Input
 from stepwell.testing.strategies import usages
+from stepwell.testing.usages import Call, Usage, check_usage
 
 EXAMPLES = int(os.environ.get("STEPWELL_TEST_EXAMPLES", "3"))
 SEED = os.environ.get("STEPWELL_TEST_SEED", "0")

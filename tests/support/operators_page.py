@@ -18,7 +18,9 @@ source line. These always fall back:
 
 - complex, sparse, quantised, float8 and uint16 to uint64 tensors
 - FFTs, matrix factorisations, and most of `torch.special`
-- custom operators, and control-flow operators such as `torch.cond`
+- `flex_attention`, and control-flow operators such as `torch.cond` and `scan`, with all that is inside them
+- custom operators, and ATen operators whose kernel you have overridden. One that updates an input, such as a
+  cache, gets the input itself if nothing else in the graph reads its old contents, and otherwise a copy.
 - a random operator that is given a `generator`, and a tensor made with `pin_memory`
 - a subscript that mixes a mask with other indices
 - the backward pass of `embedding_bag`, `cdist` and `grid_sample`
