@@ -98,6 +98,12 @@ def test_control_flow_runs_through_aten(on):
         same(run(x), branch(x))
 
 
+def test_an_op_that_checks_its_result_keeps_its_place_by_a_token(on):
+    check_gradients(
+        allowing, torch.linalg.inv, lambda: (on.randn(3, 3) + 4 * torch.eye(3).to(on.device),), **LOOSE
+    )
+
+
 def test_a_symbolic_float_reaches_aten(on):
     check(allowing, lambda x: torch.special.zeta(x, 1 + 1 / x.shape[0]), lambda: (on.whole(5, low=2),), True)
 
