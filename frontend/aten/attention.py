@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from stepwell.dialects.core.index import maximum
+from stepwell.dialects.core.index import highest, lowest, maximum, minimum
 from stepwell.dialects.core.ir import Value
 from stepwell.dialects.core.types import DType, Shape, Tensor
 from stepwell.dialects.graph.algebra import Attention, AttentionGradient, Softmax
@@ -15,8 +15,6 @@ from stepwell.dialects.graph.builder import with_rank
 from stepwell.frontend.aten.builder import Number, OpBuilder
 from stepwell.frontend.aten.random import survivors, survivors_gain
 from stepwell.frontend.aten.table import lowers
-from stepwell.frontend.corrections import usual
-from stepwell.frontend.memory import example_of
 
 FEW_KEYS = 32
 """With more, attention in half precision saves a pass over the scores, as torch's fused kernels do."""
@@ -191,15 +189,12 @@ def attention_backward(
         "log_mass": b.cast(b.reshape(b.slice(log_mass, len(rows) - 1, 0, rows[-1]), rows), wide),
         "expected": b.reshape(expected, rows),
     }
-    traced_key: Any = b.node.args[1]
-    if not query.dtype.is_half or usual(example_of(traced_key).size(-2)) <= FEW_KEYS:
-        # Shifting a row's scores changes nothing, so the gradient of a shift is what `expected` is off by.
-        shared["expected"] = b.add(shared["expected"], b.emit(AttentionGradient(**shared, of="shift")))
+    shared["expected"] = _corrected(b, shared)
 
     def gradient(operand: str) -> Value:
-        if operand == "value" and rows[-1] == 1:
+        if operand == "value" and rows[-1] == 1 and not query.dtype.is_half:
             # A lone row's forward kernel sums its scores in another order. Beside that kernel's peak, a
-            # weight of 1 would be off by the last place of its score.
+            # weight of 1 would be off by the last place of its score, which 16 bits do not show.
             return b.mul(b.swap(_weights(b, shared)), b.widen(grad))
         return b.emit(AttentionGradient(**shared, of=operand))
 
@@ -208,6 +203,27 @@ def attention_backward(
         for operand, type in zip(("query", "key", "value", "bias"), b.types, strict=False)
         if isinstance(type, Tensor)
     ]
+
+
+def _corrected(b: OpBuilder, shared: dict[str, Any]) -> Value:
+    """Shifting a row's scores changes nothing, so the gradient of a shift is what `expected` is off by.
+
+    In half precision this is done for few keys only. Their number at run time decides, and not its hint.
+    """
+    expected: Value = shared["expected"]
+    keys = shared["key"].shape[-2]
+    if not shared["query"].dtype.is_half or highest(keys) <= FEW_KEYS:
+        return b.add(expected, b.emit(AttentionGradient(**shared, of="shift")))
+    if lowest(keys) > FEW_KEYS:
+        return expected
+    from_the_end = {"key": 2, "value": 2, "bias": 1, "mask": 1, "kept": 1}
+    first_keys = {
+        name: b.slice(x, x.rank - from_the_end[name], 0, minimum(keys, FEW_KEYS))
+        for name, x in shared.items()
+        if name in from_the_end and x
+    }
+    shift = b.emit(AttentionGradient(**shared | first_keys, of="shift"))
+    return b.add(expected, b.where(b.apply("le", b.operand(keys, DType.I64), FEW_KEYS), shift, 0))
 
 
 def _weights(b: OpBuilder, scored: dict[str, Any]) -> Value:
