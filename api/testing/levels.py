@@ -1,6 +1,7 @@
 """Checking a test program against eager after every step of the compiler."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import cache, partial
 from itertools import zip_longest
@@ -102,7 +103,13 @@ def check_levels(program: Program, targets: Sequence[str] = ("cpu", "emulator"),
 
     The interpreters take CPU tensors, so on a GPU `targets` must be empty.
     """
-    subject = _Subject(program, device)
+    # A convolution of symbolic sizes takes TF32 wherever it is allowed, and eager's only where it is large.
+    may_differ = program.dynamic and device != "cpu"
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False) if may_differ else nullcontext():
+        _check_levels(_Subject(program, device), targets)
+
+
+def _check_levels(subject: _Subject, targets: Sequence[str]) -> None:
     _check_steps(subject, targets)
     with blaming(lambda: NATIVE):
         subject.executables = [compile_module(parse_module(text), each) for text, each in subject.graphs]

@@ -9,13 +9,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from stepwell.dialects.core.index import Symbol, is_multiple, round_up, stride_along
+from stepwell.dialects.core.index import Symbol, is_multiple, round_up
 from stepwell.dialects.gpu.machine import GPUS, WARPGROUP, WGMMA_ROWS, Gpu
 from stepwell.dialects.loop.analysis import is_triangular
 from stepwell.dialects.loop.costs import LARGEST_HANDED_OVER, ProductSize
 from stepwell.dialects.loop.ops import Access, Load, Store
 from stepwell.dialects.loop.schedule import Schedule
-from stepwell.dialects.loop.splitting import PRODUCT_TILE
 from stepwell.lowering.schedules.shape import KernelShape, Product, Tiles, by_name, is_chain, names
 from stepwell.lowering.schedules.streaming import streaming
 
@@ -28,11 +27,10 @@ SELF_FED_DEPTH, LIGHT_LINK = 768, 32
 """A chain gains from wide steps over this depth, if no more ops than these lie between its products."""
 PRECISE_DEPTH = 128
 """The tensor cores cut sums off towards zero. Over this depth, that errs less than rounding a long sum."""
-LONGEST_PART, FEWEST_PARTS = 192, 4
-"""Such a float32 sum errs by about the accuracy rule's four ulps. With fewer parts, its worst case grows."""
-MANY_RESULTS = 128 * 64
-"""For each multiprocessor."""
-SHORTEST_PARTIAL_SUM = 32
+LONGEST_RUN, RUN_PER_SIDE = 192, 3
+"""A float32 sum this short needs no second accumulator, unless its result is thin: eager splits those."""
+SHORTEST_PARTIAL_SUM, SYMBOLIC_PARTIAL_SUM = 32, 64
+THIN_SIDE = 32
 
 
 def gpu_candidates(shape: KernelShape, target: str, gpu: Gpu) -> Iterator[Schedule]:
@@ -87,10 +85,24 @@ class _Products:
 
     @property
     def uses_tf32(self) -> bool:
-        """Small products stay exact, as they gain nothing and eager mostly leaves them so."""
-        stages, shape = [product.contraction.stage for product in self.products], self.shape
-        is_large = shape.volume(stages[0].declared) >= 1 << 24 and shape.size[self.products[0].depth] >= 32
-        return is_large and not is_chain(self.products) and all(stage.tf32 for stage in stages)
+        """Small products stay exact, as they gain nothing and eager mostly leaves them so.
+
+        Only fixed sizes count, or the first call's size would decide the precision of every later one.
+        """
+        shape, first = self.shape, self.products[0]
+        if is_chain(self.products) or not all(product.contraction.stage.tf32 for product in self.products):
+            return False
+        axes = first.contraction.stage.declared
+        if all(map(shape.is_fixed, axes)):
+            return shape.volume(axes) >= 1 << 24 and shape.size[first.depth] >= THIN_SIDE
+        return all(size is None or size > THIN_SIDE for size in self.fixed_sizes)
+
+    @property
+    def fixed_sizes(self) -> list[int | None]:
+        """The first product's M, N and K, each over all its axes, or None where one is symbolic."""
+        shape, contraction = self.shape, self.products[0].contraction
+        groups = contraction.own_axes(0), contraction.own_axes(1), contraction.stage.reduce
+        return [shape.volume(axes) if all(map(shape.is_fixed, axes)) else None for axes in groups]
 
     @property
     def only_copies(self) -> bool:
@@ -306,32 +318,17 @@ class _Products:
                     own, block=self.partial_sums(own), warps=warps, stages=2 if is_chain(products) else 3
                 )
 
-    @property
-    def is_one_run(self) -> bool:
-        """A short part of a split sum needs no second split, whose registers a large product would miss."""
-        shape, first = self.shape, self.products[0]
-        stage, depth = first.contraction.stage, shape.size[first.depth]
-        if not all(map(shape.is_fixed, shape.axes)) or len(stage.reduce) > 1 or depth > LONGEST_PART:
-            return False
-        loads = [load for load in stage.body.find(Load) if first.depth in load.symbols]
-
-        def counts_parts(axis: Symbol) -> bool:
-            strides = [(stride_along(x.offset, axis), stride_along(x.offset, first.depth)) for x in loads]
-            return len(strides) > 1 and all(step and part == step * depth for part, step in strides)
-
-        parts = max((shape.size[axis] for axis in shape.free if counts_parts(axis)), default=1)
-        share = self.gpu.multiprocessors / len(self.products)
-        # A batch can be laid out like parts, but a split never gives a multiprocessor two tiles.
-        tiles = shape.tile_count(shape.free, dict.fromkeys((self.rows, first.columns), PRODUCT_TILE))
-        return parts >= FEWEST_PARTS and tiles <= share < shape.volume(shape.free) / MANY_RESULTS
-
     def partial_sums(self, tiles: Tiles) -> dict[str, int]:
-        """Eager may split any sum, whatever its shape. Runs of about the root of the depth err least."""
+        """Runs of about the root of K err least. Short sums, such as the parts of split-K, skip the second
+        accumulator: it costs a large tile its registers."""
         shape, first = self.shape, self.products[0]
         axes, inner = first.contraction.stage.reduce, 1
-        if is_chain(self.products) or self.is_one_run:
+        rows, columns, depth = self.fixed_sizes
+        one_run = min(LONGEST_RUN, RUN_PER_SIDE * min(rows or 1, columns or 1))
+        if is_chain(self.products) or (depth and depth <= one_run):
             return {}
-        steps = max(SHORTEST_PARTIAL_SUM, math.isqrt(shape.volume(axes))) // tiles[first.depth]
+        run = max(SHORTEST_PARTIAL_SUM, math.isqrt(depth)) if depth else SYMBOLIC_PARTIAL_SUM
+        steps = run // tiles[first.depth]
         for axis in reversed(axes):
             count = shape.tile_count([axis], tiles)
             if inner * count > steps or not shape.is_fixed(axis):

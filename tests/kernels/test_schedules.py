@@ -150,19 +150,14 @@ def test_only_operands_that_both_outgrow_the_cache_are_read_in_strips(rows, has_
     ("rows", "depth", "columns", "has_partial_sums"),
     [
         (128, 3072, 768, False),
+        (128, 384, 6144, False),
+        (20000, 128, 128, False),
         (128, 8192, 768, True),
-        (128, 384, 6144, True),
-        (128, 256, 128, True),
         (64, 512, 34000, True),
-        (20000, 128, 128, True),
+        (8, 128, 34000, True),
     ],
-    ids=["short-parts", "long-parts", "few-parts", "few-results", "thin", "shallow"],
+    ids=["short-parts", "few-parts", "shallow", "long-parts", "deep", "thin"],
 )
-def test_only_the_short_parts_of_a_large_split_product_sum_in_one_run(rows, depth, columns, has_partial_sums):
+def test_only_short_sums_of_a_wide_product_take_one_run(rows, depth, columns, has_partial_sums):
     product = stepwell.inspect(torch.mm, (torch.empty(rows, depth), torch.empty(depth, columns))).kernels[0]
     assert bool(product.schedule["block"]) == has_partial_sums
-
-
-def test_the_heads_of_a_thin_product_are_not_taken_for_parts_of_one_sum():
-    operands = torch.empty(32, 16, 128).permute(1, 0, 2), torch.empty(4096, 16, 128).permute(1, 2, 0)
-    assert stepwell.inspect(torch.bmm, operands).kernels[0].schedule["block"]
