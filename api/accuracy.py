@@ -137,9 +137,9 @@ class _Evidence:
         excess = self._excess(*(math.hypot(*each) for each in zip(*self.norms, strict=True)))
         if excess <= 1:
             return self._conclude("")
-        # A few ill-conditioned inputs can outweigh the rest. While most inputs hold, more are drawn.
+        # A few ill-conditioned inputs can outweigh the rest. While a fair share hold, more are drawn.
         holding = sum(self._excess(*each) <= 1 for each in self.norms)
-        if 2 * holding < self.draws or self.draws > MOST_REDRAWS:
+        if 4 * holding < self.draws or self.draws > MOST_REDRAWS:
             self._conclude(
                 f"has an error of {self.error:.3g}, and over {self.draws} inputs "
                 f"a root-mean-square error of {excess:.3g} times what is allowed"

@@ -15,7 +15,6 @@ from stepwell.dialects.tile.ops import Axis, Dot, For, Kernel, Load, Scratch, St
 from stepwell.dialects.tile.passes import hoist_invariants, on_kernels, simplify, split_spread_dots
 from stepwell.dialects.tile.prefetching import prefetch_panels
 from stepwell.dialects.tile.rolling import roll_tiles
-from stepwell.dialects.tile.sums import round_sums_once
 from stepwell.dialects.tile.unrolling import unroll_products
 
 
@@ -108,12 +107,11 @@ PASSES = PassManager[Module](
             after=("assign-lanes",),
             required=True,
         ),
-        Pass("round-sums-once", on_kernels(round_sums_once, on_cpu=True), after=("split-spread-dots",)),
         Pass("clamp-edges", on_kernels(clamp_edges, on_cpu=True), after=("simplify-tiles",)),
         Pass(
             "roll-tiles",
             on_kernels(roll_tiles, on_cpu=True),
-            after=("hoist-invariants", "round-sums-once", "clamp-edges"),
+            after=("hoist-invariants", "split-spread-dots", "clamp-edges"),
         ),
         Pass("block-depth", on_kernels(block_depth, on_cpu=True), after=("roll-tiles",)),
         Pass("pack-operands", on_kernels(pack_operands, on_cpu=True), after=("block-depth",)),

@@ -15,18 +15,10 @@ from stepwell.frontend.aten.table import lowers
 T = TypeVar("T")
 
 
-def _is_outer_product_by_blas(b: OpBuilder, left: Value) -> bool:
-    """A CPU's BLAS adds nothing to such a product, and so keeps a -0.0 that a sum would lose."""
-    is_outer = left.shape[-1] == 1 and len(b.shape) == 2 and 1 not in b.shape
-    return is_outer and b.on_cpu and left.dtype in (DType.F32, DType.F64)
-
-
 @lowers("mm", "bmm", "mv", "dot", "vdot")
 def product(b: OpBuilder, left: Value, right: Value) -> Value:
     if left.shape[-1] == 0:
         return b.full(0, b.dtype.widened)
-    if _is_outer_product_by_blas(b, left):
-        return b.mul(left, right)
     if right.rank == 1:
         left, right = b.reshape(left, (1, *left.shape)[-2:]), b.unsqueeze(right, 1)
     return b.reshape(b.matmul(left, right), b.shape)

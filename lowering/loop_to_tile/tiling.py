@@ -43,6 +43,8 @@ from stepwell.lowering.loop_to_tile.scope import Scope
 Carried = Sequence[Value]
 Step = Callable[[Scope, Carried], Carried]
 
+CASCADE_LEVELS, JOINED_PARTS = 3, 16
+
 
 def tile_kernel(kernel: loop.Kernel) -> tile.Kernel:
     return _Tiler(kernel).run()
@@ -259,35 +261,55 @@ class _Tiler:
         def open_axes(scope: Scope, axes: Sequence[Symbol], carried: Carried) -> Carried:
             if not axes:
                 return self.accumulate(group, scope, carried)
-            axis, length, block = axes[0], self.visited_length(first, axes[0], scope), self.block(axes[0])
+            axis, length = axes[0], self.visited_length(first, axes[0], scope)
 
             def rest(inner: Scope, held: Carried) -> Carried:
                 return open_axes(inner, axes[1:], held)
 
-            def partial_sum(inner: Scope, n: Index, held: Carried) -> Carried:
-                fresh, part = [*held[: len(peaks)], *zeros(inner)], minimum(block, length - n * block)
-                totals = list(self.tiles(inner, axis, n * block, part, fresh, rest, group))
-                for place, stage in enumerate(sums, len(peaks)):
-                    earlier = held[place]
-                    if peaks:
-                        earlier = _rescaled(stage, inner, earlier, held[0], totals[0])
-                    totals[place] = _combine(stage, inner, earlier, totals[place])
-                return totals
+            def in_parts(
+                scope: Scope, start: Index, length: Index, spans: list[int], carried: Carried
+            ) -> Carried:
+                if not spans:
+                    return self.tiles(scope, axis, start, length, carried, rest, group)
+                span, *shorter = spans
 
-            if (
-                axis.name not in self.schedule.block
-                or highest(length) <= block
-                or any(stage.initial is not None for stage in sums)
-            ):
-                return self.tiles(scope, axis, 0, length, carried, rest, group)
-            self.reduce_ahead(scope, axis, group)
-            return self.repeat(scope, f"{axis}_part", ceil_div(length, block), carried, partial_sum)
+                def partial_sum(inner: Scope, n: Index, held: Carried) -> Carried:
+                    fresh, part = [*held[: len(peaks)], *zeros(inner)], minimum(span, length - n * span)
+                    totals = list(in_parts(inner, start + n * span, part, shorter, fresh))
+                    for place, stage in enumerate(sums, len(peaks)):
+                        earlier = held[place]
+                        if peaks:
+                            earlier = _rescaled(stage, inner, earlier, held[0], totals[0])
+                        totals[place] = _combine(stage, inner, earlier, totals[place])
+                    return totals
+
+                self.reduce_ahead(scope, axis, group)
+                return self.repeat(scope, f"{axis}_part", ceil_div(length, span), carried, partial_sum)
+
+            has_initial = any(stage.initial is not None for stage in sums)
+            return in_parts(scope, 0, length, [] if has_initial else self.spans(first, axis, length), carried)
 
         starts = [*(self.start(stage, scope) for stage in peaks), *zeros(scope)]
         for stage, total in zip(group, open_axes(scope, first.reduce, starts), strict=True):
             scope.known[scope.key(stage, stage.kept)] = self.fold(
                 stage, total, scope.tile_axes(stage.parallel), scope
             )
+
+    def spans(self, stage: loop.Stage, axis: Symbol, length: Index) -> list[int]:
+        """What each level of partial sums covers of a reduce axis, longest first.
+
+        On a CPU they cascade, so that no accumulator takes many steps however long the axis is at run time.
+        A GPU or a chain of products has registers for one level only. A convolution gets one too,
+        as its packed operands would be padded to the longest span along every axis.
+        """
+        block = self.block(axis)
+        if axis.name not in self.schedule.block or highest(length) <= block:
+            return []
+        is_convolution = len(stage.reduce) > 1 and as_contraction(stage) is not None
+        if self.schedule.target != "cpu" or self.schedule.rolled or is_convolution:
+            return [block]
+        upper = (block * JOINED_PARTS**level for level in range(CASCADE_LEVELS - 1, 0, -1))
+        return [*(span for span in upper if 2 * span < highest(length)), block]
 
     def visited_length(self, stage: loop.Stage, axis: Symbol, scope: Scope) -> Index:
         """How much of a reduce axis the stage's mask can reach from anywhere in the current tile."""

@@ -11,6 +11,7 @@ from stepwell.dialects.loop.schedule import Schedule
 from stepwell.lowering.schedules.cpu_products import WIDEST_WHOLE_AXIS, chained_products, one_product
 from stepwell.lowering.schedules.shape import (
     KernelShape,
+    Product,
     Tiles,
     by_name,
     is_chain,
@@ -22,19 +23,12 @@ from stepwell.lowering.targets import Cpu
 
 TASK_POINTS = 1 << 15
 """Enough work to be worth handing to another thread."""
-PARTIAL_SUM_STEPS = 64
-"""Rounding errors grow with the steps that one accumulator takes."""
-LARGE_SUM_STEPS, LARGE_SIDE = 128, 64
-"""For a product with no side shorter than the second, where a BLAS sums in longer runs still."""
-THIN_SUM_STEPS, THIN_SIDE = 16, 16
-"""For a shallow product with a side shorter than the second, where a BLAS may spread a sum over lanes."""
-FEEDING_SUM_STEPS = {4: 32, 8: 8}
-"""For a product that feeds another, mostly through an exponential, which magnifies its error.
-
-By the accumulator's bytes: who asks for float64 wants its digits more than speed.
-"""
-COLUMN_SUM_STEPS = 16
-"""For a sum in one lane, outside a product of matrices. Eager's takes as few steps, or spreads over lanes."""
+SHORTEST_RUN, LONGEST_RUN = 16, 128
+"""The steps that one accumulator of a sum takes."""
+RECOMPUTED_RUN = 32
+"""A product that is summed again, as scores are, is recomputed for each gradient and must round the same."""
+SYMBOLIC_SIDE = 32
+"""The most that a symbolic side of a product counts for, as a later call may make it thin."""
 MOST_VECTORS = 64
 """Each vector of a tile has its own instructions, and LLVM's time grows faster than their number."""
 FEWEST_ACCUMULATORS = 8
@@ -64,16 +58,9 @@ def schedule_for_cpu(shape: KernelShape, cpu: Cpu) -> Schedule:
         blocks = _bands(shape, grid, tiles, vectors[0], cpu.cores)
     else:
         blocks = _tasks(shape, grid, tiles)
-    feeding = {product.depth for product in found[1][:-1]} if found and is_chain(found[1]) else ()
+    run = _run_length(shape, found)
     for axis in shape.reduced:
-        steps = FEEDING_SUM_STEPS[shape.element_bytes] if axis in feeding else PARTIAL_SUM_STEPS
-        if reusing_rows:
-            side = min(shape.size[reusing_rows], shape.size[vectors[0]])
-            steps = _product_sum_steps(side, shape.size[axis])
-        if axis not in vectors and not reusing_rows and not feeding:
-            steps = min(steps, max(COLUMN_SUM_STEPS, math.isqrt(shape.size[axis])))
-        if axis in rolled:
-            steps = ceil_div(steps * rolled[axis], tiles[axis])
+        steps = ceil_div(run * rolled[axis], tiles[axis]) if axis in rolled else run
         if shape.tile_count([axis], tiles) > steps or not shape.is_fixed(axis):
             blocks[axis] = steps * tiles.get(axis, 1)
     if walks_down:
@@ -86,30 +73,32 @@ def schedule_for_cpu(shape: KernelShape, cpu: Cpu) -> Schedule:
         "cpu",
         names(grid),
         by_name(tiles),
-        by_name(blocks) | _sums_of_short_axes(shape, tiles, blocks),
+        by_name(blocks) | _sums_of_short_axes(shape, tiles, blocks, run),
         names(deferred),
         by_name(dict.fromkeys(vectors, lanes)),
         rolled=by_name(rolled),
     )
 
 
-def _product_sum_steps(side: int, depth: int) -> int:
-    """`side` is the shorter one of the result."""
-    if side >= LARGE_SIDE and depth > 2 * LARGE_SUM_STEPS:
-        return LARGE_SUM_STEPS
-    if side < THIN_SIDE and depth <= THIN_SUM_STEPS**2:
-        return THIN_SUM_STEPS
-    return PARTIAL_SUM_STEPS
+def _run_length(shape: KernelShape, found: tuple[Symbol, list[Product]] | None) -> int:
+    """Short runs err less. Joining them takes time only in a product whose sides are both long."""
+    if not found:
+        return SHORTEST_RUN
+    sides = found[0], found[1][0].columns
+    if sides[1] in shape.reduced:
+        return RECOMPUTED_RUN
+    side = min(shape.size[a] if shape.is_fixed(a) else min(shape.size[a], SYMBOLIC_SIDE) for a in sides)
+    return min(max(2 * side, SHORTEST_RUN), LONGEST_RUN)
 
 
-def _sums_of_short_axes(shape: KernelShape, tiles: Tiles, blocks: Tiles) -> dict[str, int]:
+def _sums_of_short_axes(shape: KernelShape, tiles: Tiles, blocks: Tiles, run: int) -> dict[str, int]:
     """Several reduce axes may be long only together. Then an outer one starts the partial sums."""
     inner = 1
     for axis in reversed(shape.combining[0].reduce if len(shape.combining) == 1 else ()):
         if axis in blocks and inner == 1:
             break
-        if inner * (steps := shape.tile_count([axis], tiles)) > 2 * PARTIAL_SUM_STEPS:
-            return {axis.name: max(PARTIAL_SUM_STEPS // inner, 1) * tiles.get(axis, 1)}
+        if inner * (steps := shape.tile_count([axis], tiles)) > run:
+            return {axis.name: max(run // inner, 1) * tiles.get(axis, 1)}
         inner *= steps
     return {}
 

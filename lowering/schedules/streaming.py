@@ -6,7 +6,9 @@ from dataclasses import replace
 from stepwell.dialects.core.index import Symbol, round_up
 from stepwell.dialects.gpu.machine import Gpu
 from stepwell.dialects.loop.analysis import reusing_contractions
+from stepwell.dialects.loop.ops import Load
 from stepwell.dialects.loop.schedule import Schedule
+from stepwell.dialects.scalar.functions import Combiner
 from stepwell.dialects.tile.layout import WARP
 from stepwell.lowering.schedules.shape import (
     KernelShape,
@@ -19,6 +21,8 @@ from stepwell.lowering.schedules.shape import (
 # Points in a tile: one that gives each of 128 threads a 16-byte access, one in a loop, and the largest.
 SMALL_TILE, LOOPED_TILE, LARGEST_TILE = 1024, 8192, 24576
 LARGEST_WINDOW = 64
+SYMBOLIC_RUN = 128
+"""The steps of one partial sum along an axis of symbolic size."""
 
 
 def streaming(shape: KernelShape, target: str, gpu: Gpu) -> Iterator[Schedule]:
@@ -106,4 +110,13 @@ def _widest(shape: KernelShape, target: str, gpu: Gpu) -> Schedule:
     )
     deferred = [axis for axis in shape.reduced if tiles[axis] < shape.size[axis] or not shape.is_fixed(axis)]
     grid = sorted(shape.rows, key=lambda axis: shape.contiguous[axis])
-    return Schedule(target, names(grid), by_name(tiles), deferred=names(deferred), warps=warps)
+    runs = {axis: SYMBOLIC_RUN * tiles[axis] for axis in _unbounded_sums(shape)}
+    return Schedule(target, names(grid), by_name(tiles), by_name(runs), names(deferred), warps=warps)
+
+
+def _unbounded_sums(shape: KernelShape) -> list[Symbol]:
+    """A tile that suits the hint may take any number of steps at another size. 16-bit data hide the error."""
+    if any(load.buffer.dtype.is_half for stage in shape.stages for load in stage.body.find(Load)):
+        return []
+    sums = [s for s in shape.combining if s.combiner is Combiner.ADD and s.result.dtype.is_float]
+    return [a for a in shape.reduced if not shape.is_fixed(a) and any(a in stage.reduce for stage in sums)]

@@ -43,13 +43,6 @@ def test_a_sum_of_one_negative_zero_is_positive(total):
     check_levels(program)
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
-@pytest.mark.parametrize("product", [torch.mm, lambda x, y: F.linear(x, y.mT)], ids=["mm", "linear"])
-def test_an_outer_product_keeps_a_negative_zero(product, dtype):
-    zeros, ones = torch.full((3, 1), -0.0, dtype=dtype), torch.ones(1, 5, dtype=dtype)
-    assert torch.compile(product, backend="stepwell")(zeros, ones).signbit().all()
-
-
 @pytest.mark.parametrize("dynamic", [False, True])
 @pytest.mark.parametrize("update", ["index_copy_(2, x1, v0[..., :1] * 2)", "cumsum_(2)", "tril_()"])
 def test_an_update_keeps_the_stride_of_a_lone_channel(update, dynamic):
