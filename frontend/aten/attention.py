@@ -217,7 +217,7 @@ def _corrected(b: OpBuilder, shared: dict[str, Any]) -> Value:
     if lowest(keys) > FEW_KEYS:
         return expected
     from_the_end = {"key": 2, "value": 2, "bias": 1, "mask": 1, "kept": 1}
-    first_keys = {
+    first_keys: dict[str, Any] = {
         name: b.slice(x, x.rank - from_the_end[name], 0, minimum(keys, FEW_KEYS))
         for name, x in shared.items()
         if name in from_the_end and x
