@@ -112,7 +112,7 @@ class _NoRacingUpdates(OperatorMode):
 def _is_defined(call: Call, device: str) -> bool:
     """Whether eager runs it, in each precision that the check needs."""
     try:
-        with _NoRacingUpdates() if call.overlap else nullcontext():
+        with _NoRacingUpdates() if call.overlap else nullcontext():  # type: ignore[no-untyped-call]
             results = call.run(0, device)
         exact = Expectation(call, device).exact
     except (RuntimeError, IndexError, ValueError, TypeError):
@@ -148,7 +148,7 @@ class _Varying:
         call, count = self.call, self.choose((2, 3))
         if call.by and self.choose((False, True)):
             return self.attempt(inner_by=call.by, by=())
-        batched = tuple(n for n in range(len(call.inputs)) if not n or self.choose((True, True, False)))
+        batched = tuple(n for n in range(len(call.inputs)) if not n or self.choose(range(3)) < 2)
         inputs = (
             replace(x, shape=(count, *x.shape)) if n in batched else x for n, x in enumerate(call.inputs)
         )
@@ -183,13 +183,13 @@ def usages(
 ) -> Usage:
     """A program of `programs`, which may return more views and lie under `vmap` or `grad`, and its calls."""
     program = draw(programs(featuring, gradients, device))
-    varying = _Varying(draw, Call(**{**vars(program), "resize": None}), device)
+    varying = _Varying(draw, replace(Call(**vars(program)), resize=None), device)
     assume(_is_defined(varying.call, device))
     for _ in range(varying.choose(range(4))):
         varying.return_again()
     if varying.choose((False, False, True)):
         varying.transform()
-    calls = []
+    calls: list[Call] = []
     for _ in range(varying.choose((2, 3))):
         if calls:
             varying.move()
