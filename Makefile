@@ -47,7 +47,7 @@ lint: $(READY)
 	PYTHONPATH=$(dir $(TYPED)) $(BIN)/lint-imports
 
 sweep: $(READY)
-	STEPWELL_TEST_EXAMPLES=$(EXAMPLES) STEPWELL_TEST_SEED=$(SEED) $(PYTEST) tests/properties tests/core/test_text.py
+	STEPWELL_TEST_EXAMPLES=$(EXAMPLES) STEPWELL_TEST_SEED=$(SEED) $(PYTEST) tests/properties tests/dialects/core/test_text.py
 
 programs: $(READY)
 	$(PROGRAMS) --programs 20000 --device $(DEVICE)

@@ -76,14 +76,14 @@ def diagnose(
 
 def parse(text: str) -> Module:
     """Read and verify IR of any level. `str` of the result is its text."""
-    from stepwell.reading import read_module
+    from stepwell.text.reading import read_module
 
     return read_module(text)
 
 
 def register_with_accelerate() -> None:
     """Let accelerate, and so the Hugging Face Trainer, take `torch_compile_backend="stepwell"`."""
-    from stepwell.accelerating import register
+    from stepwell.integrations.accelerate import register
 
     register()
 

@@ -7,7 +7,6 @@ import re
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Self
 
-from stepwell import reading  # noqa: F401  (it declares every op)
 from stepwell.dialects.core.errors import StepwellError
 from stepwell.dialects.core.ir import OPS, Op, kind_of
 from stepwell.dialects.core.passes import Pass
@@ -18,6 +17,7 @@ from stepwell.dialects.scalar.ops import ScalarBuilder
 from stepwell.lowering import extensions
 from stepwell.lowering.pipeline import passes_of
 from stepwell.lowering.settings import LEVELS
+from stepwell.text import reading  # noqa: F401  (it declares every op)
 
 __all__ = ["Extension", "compiler_pass", "decomposition", "lowering", "rewrite"]
 
@@ -130,7 +130,7 @@ def rewrite(
 
 
 def _overloads(operator: object) -> list[Any]:
-    from stepwell.frontend.overrides import operators_named
+    from stepwell.frontend.rewrites.overrides import operators_named
     from stepwell.internals.operators import is_functional
 
     if not (overloads := list(filter(is_functional, operators_named(operator)))):
@@ -150,7 +150,7 @@ def lowering(operator: object) -> _Decorator:
 
 def decomposition(operator: object) -> _Decorator:
     """Decorates a function that computes an operator with other torch ops, which are traced in its place."""
-    from stepwell.frontend.overrides import USERS_DECOMPOSITIONS
+    from stepwell.frontend.rewrites.overrides import USERS_DECOMPOSITIONS
 
     overloads = _overloads(operator)
     return lambda rule: Extension(rule, USERS_DECOMPOSITIONS, [(each, rule) for each in overloads])

@@ -13,18 +13,22 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
+from importlib.util import find_spec
 from pathlib import Path
 
 import llvmlite
 
-import stepwell.backends
-import stepwell.dialects
-import stepwell.lowering
 from stepwell.dialects.core.errors import StepwellError
 
 log = logging.getLogger("stepwell")
 
 DEFAULT_MEGABYTES = 2000
+
+PACKAGES = (
+    *("stepwell", "stepwell.dialects", "stepwell.internals"),
+    *("stepwell.lowering", "stepwell.backends", "stepwell.frontend"),
+)
+"""In a checkout, each has a folder of its own."""
 
 _HEADER = b"stepwell cache 1\n"
 _SEAL_BYTES = len(_HEADER) + hashlib.sha256().digest_size
@@ -53,11 +57,11 @@ def cap() -> int:
 
 @cache
 def _compiler_version() -> str:
-    """A digest of the compiler's own source, so that editing a pass needs no new version number."""
-    digest = hashlib.sha256(llvmlite.__version__.encode())
-    for package in (stepwell.dialects, stepwell.lowering, stepwell.backends):
-        for source in sorted(Path(package.__path__[0]).rglob("*.py")):
-            digest.update(source.read_bytes())
+    """A digest of all of the compiler's source, so that editing a pass needs no new version number."""
+    digest, specs = hashlib.sha256(llvmlite.__version__.encode()), map(find_spec, PACKAGES)
+    folders = [Path(folder) for spec in specs if spec for folder in spec.submodule_search_locations or ()]
+    for source in dict.fromkeys(source for folder in folders for source in sorted(folder.rglob("*.py"))):
+        digest.update(source.read_bytes())
     return digest.hexdigest()
 
 

@@ -9,32 +9,34 @@ from typing import Any
 import torch
 from torch import fx
 
-from stepwell.backends.compiler import Executable, compile_ahead
-from stepwell.backends.hurry import hurrying
+from stepwell.backends.compile.driver import Executable, compile_ahead
+from stepwell.backends.compile.warmup import hurrying
 from stepwell.dialects.core.errors import StepwellError
 from stepwell.dialects.core.text import Module
-from stepwell.frontend import fallback, standalone  # noqa: F401  (it registers kernels)
-from stepwell.frontend.admission import admitting
-from stepwell.frontend.assignments import rewrite_assignments
-from stepwell.frontend.calling import callable_of
-from stepwell.frontend.collectives import collective_decompositions
-from stepwell.frontend.corrections import corrected
-from stepwell.frontend.crashes import leaving_script_on_crash
-from stepwell.frontend.decompositions import decompositions
-from stepwell.frontend.double_backward import refusing_double_backward
+from stepwell.frontend import standalone  # noqa: F401  (it registers kernels)
+from stepwell.frontend.autograd.double_backward import refusing_double_backward
+from stepwell.frontend.autograd.partition import partition, seed_dropouts
+from stepwell.frontend.autograd.saved_tensors import pack_saved
+from stepwell.frontend.autograd.wrapper import callable_of
+from stepwell.frontend.cache.graphs import Portable, TracingEntry, cached_program, is_usable
+from stepwell.frontend.cache.variants import Variant, specialised, tf32_flags
+from stepwell.frontend.calls.admission import admitting
+from stepwell.frontend.diagnostics.crashes import leaving_script_on_crash
+from stepwell.frontend.diagnostics.watchers import compile_watched
 from stepwell.frontend.environment import with_environment
-from stepwell.frontend.fused_attention import fuse_attention
-from stepwell.frontend.graph_cache import Portable, TracingEntry, cached_program, is_usable
-from stepwell.frontend.importer import import_graph
-from stepwell.frontend.optimizers import optimizer_decompositions
+from stepwell.frontend.importer import fallback
+from stepwell.frontend.importer.imported import Imported
+from stepwell.frontend.importer.walk import import_graph
+from stepwell.frontend.locations import source_of
 from stepwell.frontend.options import Options
-from stepwell.frontend.overrides import decline, declines_attention, overridden
-from stepwell.frontend.packing import pack_saved
-from stepwell.frontend.partition import partition, seed_dropouts
-from stepwell.frontend.program import Imported
-from stepwell.frontend.regions import inline_regions
-from stepwell.frontend.variants import Variant, specialised, tf32_flags
-from stepwell.frontend.watching import compile_watched
+from stepwell.frontend.rewrites.assignments import rewrite_assignments
+from stepwell.frontend.rewrites.attention import fuse_attention
+from stepwell.frontend.rewrites.collectives import collective_decompositions
+from stepwell.frontend.rewrites.decompositions import decompositions
+from stepwell.frontend.rewrites.eager_strides import corrected
+from stepwell.frontend.rewrites.optimizers import optimizer_decompositions
+from stepwell.frontend.rewrites.overrides import decline, declines_attention, overridden
+from stepwell.frontend.rewrites.regions import inline_regions
 from stepwell.internals.dynamo import first_call_is_fake
 from stepwell.internals.modes import outside_tracing, seen_as_compiling, without_autocast
 from stepwell.internals.tracing import BoxedCall, Traced, trace_to_aten
@@ -75,7 +77,7 @@ def _trace(graph: fx.GraphModule, example_inputs: Sequence[Any], options: Option
         traced = trace_to_aten(graph, example_inputs, overridden(table, declined), partition, pack_saved)
     for node in traced.misplaced:
         raise StepwellError(
-            f"{fallback.source_of(node)} takes a view of an updated input that is only part of its storage, "
+            f"{source_of(node)} takes a view of an updated input that is only part of its storage, "
             "and torch would misplace it. Pass the whole tensor, and slice it in the compiled function"
         )
     for aten in traced.graphs.values():

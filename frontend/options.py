@@ -8,11 +8,11 @@ import torch
 from torch import fx
 
 from stepwell.dialects.core.errors import StepwellError
-from stepwell.dialects.gpu.machine import GPUS
-from stepwell.frontend.overrides import PRODUCTS, operators_named
+from stepwell.dialects.targets.gpu import GPUS
+from stepwell.frontend.rewrites.overrides import PRODUCTS, operators_named
 from stepwell.internals.operators import is_composite, overridden_operators
 from stepwell.internals.tensors import example_of, leaves
-from stepwell.lowering.pinning import check_pins
+from stepwell.lowering.schedules.overrides import check_pins
 from stepwell.lowering.settings import EMULATORS, TARGETS, Settings
 
 TUNING_MODES = ("max-autotune", "max-autotune-no-cudagraphs")

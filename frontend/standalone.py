@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from stepwell.backends.compiler import compile_module
-from stepwell.frontend.importer import import_graph
+from stepwell.backends.compile.driver import compile_module
+from stepwell.frontend.importer.walk import import_graph
 from stepwell.frontend.operators import COMPUTING
 from stepwell.frontend.options import Options
 from stepwell.internals.tracing import BoxedCall, trace_alone

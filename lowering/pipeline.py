@@ -12,22 +12,22 @@ from stepwell.dialects.core.origins import blame
 from stepwell.dialects.core.passes import Pass, PassManager, on_each
 from stepwell.dialects.core.text import Module
 from stepwell.dialects.core.verifier import verify
-from stepwell.dialects.gpu.machine import GPUS, Gpu
+from stepwell.dialects.cpu.passes import PASSES as CPU_PASSES
 from stepwell.dialects.gpu.passes import PASSES as GPU_PASSES
 from stepwell.dialects.graph.ops import Func
 from stepwell.dialects.graph.passes import GPU_ONLY
 from stepwell.dialects.graph.passes import PASSES as GRAPH_PASSES
-from stepwell.dialects.host.memory import plan_memory
+from stepwell.dialects.host.memory_planning import plan_memory
 from stepwell.dialects.host.ops import Program
 from stepwell.dialects.loop.ops import Kernel
 from stepwell.dialects.loop.passes import CPU_ONLY, gpu_only
 from stepwell.dialects.loop.passes import PASSES as LOOP_PASSES
-from stepwell.dialects.tile.vectors import PASSES as CPU_PASSES
+from stepwell.dialects.targets.gpu import GPUS, Gpu
 from stepwell.lowering import extensions
-from stepwell.lowering.graph_to_loop.program import lower_function
+from stepwell.lowering.graph_to_loop.function import lower_function
 from stepwell.lowering.loop_to_tile.tiling import tile_kernel
-from stepwell.lowering.pinning import pin_schedules
 from stepwell.lowering.schedules.choose import schedule_kernels
+from stepwell.lowering.schedules.overrides import pin_schedules
 from stepwell.lowering.settings import LEVELS, Observer, Settings, machine_of
 
 

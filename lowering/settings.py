@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, nullco
 from dataclasses import dataclass, field
 
 from stepwell.dialects.core.text import Module
-from stepwell.dialects.gpu.machine import Gpu
+from stepwell.dialects.targets.gpu import Gpu
 
 EMULATORS = {"emulator": "sm_90", "emulator_sm_80": "sm_80"}
 """Each runs the kernels of a GPU on CPU tensors."""

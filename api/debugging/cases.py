@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, fx
 
 from stepwell.dialects.core.arrays import span_of
-from stepwell.frontend.memory import example_of
+from stepwell.frontend.values.memory import example_of
 from stepwell.internals.operators import is_functional, named_arguments, operator_name
 from stepwell.internals.symbols import SymbolicNumber, traced_value
 from stepwell.internals.tensors import leaves

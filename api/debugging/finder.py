@@ -15,18 +15,18 @@ import torch
 from torch import Tensor, fx
 
 from stepwell.accuracy import distance, magnitude, same_special_values
-from stepwell.calls import check_call
+from stepwell.arguments import check_call
 from stepwell.debugging.cases import Case, Eager, duplicate, is_random
 from stepwell.debugging.shrinking import shrink
 from stepwell.debugging.trials import Trial, compiled
 from stepwell.dialects.core.errors import StepwellError
 from stepwell.dialects.core.printer import print_ops
 from stepwell.frontend.backend import aten_backend
-from stepwell.frontend.fallback import source_of
-from stepwell.frontend.importer import import_graph
-from stepwell.frontend.memory import example_of, main_device
+from stepwell.frontend.diagnostics.scripts import script_of
+from stepwell.frontend.importer.walk import import_graph
+from stepwell.frontend.locations import source_of
 from stepwell.frontend.options import Options
-from stepwell.frontend.scripts import script_of
+from stepwell.frontend.values.memory import example_of, main_device
 from stepwell.internals.dynamo import tracing_once
 from stepwell.internals.modes import outside_tracing
 from stepwell.internals.tensors import leaves

@@ -10,7 +10,7 @@ from torch import Tensor, fx
 
 from stepwell.accuracy import Sample, distance, judge_each, perturbed
 from stepwell.debugging.cases import Case, Eager
-from stepwell.frontend.memory import example_of
+from stepwell.frontend.values.memory import example_of
 
 NOISY_RUNS = 3
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 
-from stepwell.backends.compiler import Executable, interpret_module
+from stepwell.backends.compile.driver import Executable, interpret_module
 from stepwell.dialects.core.parser import parse_module
 from stepwell.dialects.core.text import Module
 from stepwell.dialects.gpu import ops as gpu

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from torch import fx
 
-from stepwell.backends.compiler import Executable, compile_module, interpret_module, lower_module
+from stepwell.backends.compile.driver import Executable, compile_module, interpret_module, lower_module
 from stepwell.debugging.cases import Case, Eager, duplicate
 from stepwell.debugging.reference import Reference
 from stepwell.debugging.steps import NATIVE, Step, StepWatcher, WrongStep, blaming
@@ -16,12 +16,12 @@ from stepwell.dialects.core.index import product
 from stepwell.dialects.core.text import Module
 from stepwell.dialects.host.ops import Program
 from stepwell.dialects.loop.ops import Stage
-from stepwell.frontend.graph_cache import Portable
-from stepwell.frontend.importer import import_graph
-from stepwell.frontend.memory import main_device
+from stepwell.frontend.cache.graphs import Portable
+from stepwell.frontend.cache.variants import specialised
+from stepwell.frontend.importer.imported import Imported
+from stepwell.frontend.importer.walk import import_graph
 from stepwell.frontend.options import Options
-from stepwell.frontend.program import Imported
-from stepwell.frontend.variants import specialised
+from stepwell.frontend.values.memory import main_device
 from stepwell.lowering.pipeline import passes_of
 from stepwell.lowering.settings import Settings
 

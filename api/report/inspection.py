@@ -6,14 +6,14 @@ from typing import Any
 
 import torch
 
-from stepwell.backends.compiler import Executable, compile_module, interpret_module, lower_module
-from stepwell.calls import check_call
+from stepwell.arguments import check_call
+from stepwell.backends.compile.driver import Executable, compile_module, interpret_module, lower_module
 from stepwell.dialects.core.errors import StepwellError
 from stepwell.dialects.core.text import Module
 from stepwell.frontend.backend import make_backend
-from stepwell.frontend.crashes import leaving_ir_on_crash
+from stepwell.frontend.diagnostics.crashes import leaving_ir_on_crash
+from stepwell.frontend.importer.imported import Imported
 from stepwell.frontend.options import Options
-from stepwell.frontend.program import Imported
 from stepwell.internals.dynamo import keeping_traced_frames, tracing_once
 from stepwell.lowering.settings import EMULATORS, TARGETS, Settings
 from stepwell.report.dynamo import DynamoLog

@@ -5,8 +5,8 @@ from contextlib import contextmanager
 from functools import partial
 from typing import TYPE_CHECKING
 
-from stepwell.backends import workers
-from stepwell.backends.listings import Listing, listing_of
+from stepwell.backends.compile import workers
+from stepwell.backends.compile.listings import Listing, listing_of
 from stepwell.dialects.core.errors import StepwellError
 from stepwell.dialects.core.printer import as_file, source_comment
 from stepwell.dialects.core.text import Module
@@ -15,7 +15,7 @@ from stepwell.lowering.settings import Settings
 from stepwell.report.recorder import Recorder, Row
 
 if TYPE_CHECKING:
-    from stepwell.frontend.fallback import Fallback
+    from stepwell.frontend.importer.fallback import Fallback
     from stepwell.report.dynamo import DynamoLog
     from stepwell.report.timing import Stopwatch
 

@@ -16,7 +16,7 @@ from stepwell.report.recording import Recording, levels_of
 from stepwell.report.records import Buffer, Event, Fusion, Kernel, Step
 
 if TYPE_CHECKING:
-    from stepwell.frontend.fallback import Fallback
+    from stepwell.frontend.importer.fallback import Fallback
 
 
 class Report:

@@ -8,12 +8,12 @@ from typing import Any
 
 import torch
 
-from stepwell.backends.compiler import Executable, LoadSegment, compile_module
-from stepwell.backends.segment import Run, Segment
+from stepwell.backends.compile.driver import Executable, LoadSegment, compile_module
+from stepwell.backends.runtime.segment import Run, Segment
 from stepwell.dialects.core.arrays import span_of
 from stepwell.dialects.core.text import Module
 from stepwell.dialects.core.types import DType
-from stepwell.dialects.host.calls import TORCH
+from stepwell.dialects.host.interpreter import TORCH
 from stepwell.dialects.host.ops import Launch
 from stepwell.dialects.loop.ops import Kernel, Load, Store
 from stepwell.lowering.settings import Observer, Settings

@@ -9,8 +9,8 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from stepwell.dialects.core.errors import StepwellError
-from stepwell.frontend.program import Imported
-from stepwell.frontend.watching import WATCHERS
+from stepwell.frontend.diagnostics.watchers import WATCHERS
+from stepwell.frontend.importer.imported import Imported
 from stepwell.internals.dynamo import keeping_traced_frames
 from stepwell.lowering.settings import Observer, Settings
 from stepwell.report.dynamo import DynamoLog

@@ -2,8 +2,8 @@
 
 import os
 
-from stepwell.opt.command import Request, transform
-from stepwell.reading import read_file
+from stepwell.cli.opt.command import Request, transform
+from stepwell.text.reading import read_file
 
 
 def check_file(path: str | os.PathLike[str], target: str | None = None) -> None:

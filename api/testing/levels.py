@@ -8,12 +8,12 @@ from itertools import zip_longest
 
 import torch
 
-from stepwell.backends.compiler import Executable, compile_module, interpret_module, lower_module
+from stepwell.backends.compile.driver import Executable, compile_module, interpret_module, lower_module
 from stepwell.debugging.steps import NATIVE, Step, StepWatcher, WrongStep, blaming
 from stepwell.dialects.core.parser import parse_module
 from stepwell.frontend.backend import make_backend
+from stepwell.frontend.importer.imported import Imported
 from stepwell.frontend.options import Options
-from stepwell.frontend.program import Imported
 from stepwell.lowering.settings import Settings
 from stepwell.testing.expectations import Expectation
 from stepwell.testing.programs import Program

@@ -146,7 +146,7 @@ class _Varying:
 
     def transform(self) -> None:
         call, count = self.call, self.choose((2, 3))
-        if call.by and self.choose((False, True)):
+        if call.by and self.choose(range(2)) == 1:
             return self.attempt(inner_by=call.by, by=())
         batched = tuple(n for n in range(len(call.inputs)) if not n or self.choose(range(3)) < 2)
         inputs = (

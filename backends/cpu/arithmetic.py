@@ -10,7 +10,7 @@ from stepwell.backends.llvm import approximations
 from stepwell.backends.llvm.arithmetic import Arithmetic
 from stepwell.backends.llvm.code import Register, number_like, register_type, shaped_like
 from stepwell.dialects.core.types import DType
-from stepwell.lowering.targets import host_cpu
+from stepwell.dialects.targets.cpu import host_cpu
 
 SLEEF_PREFIX = "Sleef_"
 _SLEEF_BYTES = (64, 32)

@@ -13,7 +13,7 @@ from stepwell.backends.llvm.indices import Indices
 from stepwell.dialects.core.index import Symbol, product
 from stepwell.dialects.core.ir import Op
 from stepwell.dialects.core.types import unflatten
-from stepwell.dialects.loop.strides import CACHE_LINE_BYTES
+from stepwell.dialects.loop.transforms.strides import CACHE_LINE_BYTES
 from stepwell.dialects.scalar.functions import Fault
 from stepwell.dialects.tile import ops as tile
 

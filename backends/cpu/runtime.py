@@ -15,7 +15,7 @@ from stepwell.backends.cpu.arithmetic import SLEEF_PREFIX
 from stepwell.backends.cpu.emit import FAULTS, OUT_OF_MEMORY
 from stepwell.backends.llvm import machine
 from stepwell.backends.llvm.code import F32, F64, I32, POINTER, Code
-from stepwell.backends.segment import SEGMENT_SYMBOL, FrameReader, Run, Segment
+from stepwell.backends.runtime.segment import SEGMENT_SYMBOL, FrameReader, Run, Segment
 from stepwell.dialects.core.errors import StepwellError
 from stepwell.dialects.core.origins import describe
 from stepwell.internals.tensors import library_path

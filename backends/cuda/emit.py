@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from llvmlite import ir
 
 from stepwell.backends.cuda import ptx
-from stepwell.backends.cuda.products import ProductEmitter
+from stepwell.backends.cuda.mma import ProductEmitter
 from stepwell.backends.llvm.code import I1, I8, I32, I64, VOID, Code, Register
 from stepwell.backends.llvm.tiles import Point
 from stepwell.dialects.core.index import Index
@@ -17,8 +17,8 @@ from stepwell.dialects.core.ir import Op
 from stepwell.dialects.core.types import DType
 from stepwell.dialects.gpu import ops as gpu
 from stepwell.dialects.gpu import swizzle
-from stepwell.dialects.gpu.grid import grid_position, place_symbol
-from stepwell.dialects.gpu.machine import GPUS
+from stepwell.dialects.gpu.persistent import grid_position, place_symbol
+from stepwell.dialects.targets.gpu import GPUS
 from stepwell.dialects.tile import ops as tile
 from stepwell.dialects.tile.layout import WARP
 

@@ -15,7 +15,7 @@ from llvmlite import ir
 from stepwell.backends.cuda.emit import TENSOR_MAP_ALIGNMENT, TENSOR_MAP_BYTES
 from stepwell.backends.llvm.code import I8, I32, I64, POINTER, Code, Register
 from stepwell.backends.llvm.indices import Indices
-from stepwell.backends.segment import SEGMENT_SYMBOL, FrameReader, Segment
+from stepwell.backends.runtime.segment import SEGMENT_SYMBOL, FrameReader, Segment
 from stepwell.dialects.core.index import highest, maximum, minimum, product
 from stepwell.dialects.core.ir import Value
 from stepwell.dialects.gpu import ops as gpu

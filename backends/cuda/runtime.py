@@ -16,7 +16,7 @@ from stepwell.backends.cuda import driver, launcher
 from stepwell.backends.cuda.graphs import Graph, GraphCache
 from stepwell.backends.cuda.launcher import Mode
 from stepwell.backends.llvm import machine
-from stepwell.backends.segment import SEGMENT_SYMBOL, Segment
+from stepwell.backends.runtime.segment import SEGMENT_SYMBOL, Segment
 from stepwell.dialects.core.arrays import span_of
 from stepwell.dialects.core.errors import StepwellError
 from stepwell.dialects.gpu.tma import LONGEST_DIMENSION

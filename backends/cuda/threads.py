@@ -15,9 +15,9 @@ from stepwell.dialects.core.index import Index, Symbol
 from stepwell.dialects.core.ir import Op, Value
 from stepwell.dialects.core.masks import Mask
 from stepwell.dialects.core.types import DType
-from stepwell.dialects.gpu.machine import GPUS
 from stepwell.dialects.gpu.ops import Wgmma
 from stepwell.dialects.scalar.functions import Combiner, Fault
+from stepwell.dialects.targets.gpu import GPUS
 from stepwell.dialects.tile import ops as tile
 from stepwell.dialects.tile.layout import WARP, thread_bits, thread_position
 

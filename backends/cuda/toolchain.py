@@ -8,7 +8,7 @@ import llvmlite.binding as llvm
 
 from stepwell.backends.llvm import machine
 from stepwell.dialects.core.errors import StepwellError
-from stepwell.dialects.gpu.machine import Gpu
+from stepwell.dialects.targets.gpu import Gpu
 
 PTX_VERSION = "+ptx83"
 

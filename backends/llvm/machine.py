@@ -10,7 +10,7 @@ from typing import Any
 import llvmlite.binding as llvm
 from llvmlite import ir
 
-from stepwell.lowering.targets import host_cpu
+from stepwell.dialects.targets.cpu import host_cpu
 
 LOCK = threading.RLock()
 """LLVM's context and target machines are shared, and a compilation takes many calls."""

@@ -6,10 +6,10 @@ import torch
 
 from stepwell.backends.binary import Binary
 from stepwell.backends.cuda.runtime import CudaSegment
-from stepwell.backends.segment import Segment
+from stepwell.backends.runtime.segment import Segment
 from stepwell.dialects.core.ir import Value
 from stepwell.dialects.core.types import Tensor
-from stepwell.dialects.host.calls import TORCH
+from stepwell.dialects.host.interpreter import TORCH
 from stepwell.dialects.host.ops import Launch
 from stepwell.dialects.loop.ops import Kernel, Store
 

@@ -8,17 +8,17 @@ from rich.console import Console
 from rich.progress import track
 
 from stepwell.backends.binary import Binary
-from stepwell.backends.kernels import compile_kernels
+from stepwell.backends.compile.kernels import compile_kernels
 from stepwell.backends.tuning import records
 from stepwell.backends.tuning.bench import Bench
 from stepwell.dialects.core.errors import IRError, StepwellError
 from stepwell.dialects.core.printer import print_attribute
 from stepwell.dialects.core.text import Module
-from stepwell.dialects.gpu.machine import GPUS
 from stepwell.dialects.loop.ops import Kernel
 from stepwell.dialects.scalar.ops import Bind, Check
+from stepwell.dialects.targets.gpu import GPUS
 from stepwell.lowering.pipeline import Pipeline
-from stepwell.lowering.schedules.gpu import gpu_candidates
+from stepwell.lowering.schedules.gpu.scheduler import gpu_candidates
 from stepwell.lowering.schedules.shape import KernelShape
 from stepwell.lowering.settings import Settings
 

@@ -4,8 +4,8 @@ import math
 
 from stepwell.dialects.core.ir import Op
 from stepwell.dialects.gpu import ops as gpu
-from stepwell.dialects.gpu.machine import GPUS
 from stepwell.dialects.gpu.swizzle import slot_bytes
+from stepwell.dialects.targets.gpu import GPUS
 from stepwell.dialects.tile.layout import WARP, register_positions, thread_bits
 from stepwell.dialects.tile.ops import Kernel, Reduce
 

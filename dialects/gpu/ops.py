@@ -10,7 +10,7 @@ from stepwell.dialects.core.ir import Block, Declared, Effect, Op, OpT, Value, o
 from stepwell.dialects.core.masks import Mask
 from stepwell.dialects.core.parser import TYPE_SYNTAX, Parser
 from stepwell.dialects.core.types import DType, Tile, Type
-from stepwell.dialects.gpu.machine import MMA_SIDE, WGMMA_DEPTH_BYTES, WGMMA_ROWS
+from stepwell.dialects.targets.gpu import MMA_SIDE, WGMMA_DEPTH_BYTES, WGMMA_ROWS
 from stepwell.dialects.tile.layout import WARP
 from stepwell.dialects.tile.ops import Access, Axis, Kernel, Shared, axes_of, width
 

@@ -6,12 +6,12 @@ from stepwell.dialects.core.passes import Pass, PassManager
 from stepwell.dialects.core.text import Module
 from stepwell.dialects.gpu.allocation import allocate_shared
 from stepwell.dialects.gpu.barriers import place_barriers
-from stepwell.dialects.gpu.dots import load_during_products, select_dots
-from stepwell.dialects.gpu.early import launch_early, load_ahead
-from stepwell.dialects.gpu.finishing import hand_over_epilogue, stage_epilogue
-from stepwell.dialects.gpu.grid import make_persistent
+from stepwell.dialects.gpu.dependent_launch import launch_early, load_ahead
+from stepwell.dialects.gpu.epilogue import hand_over_epilogue, stage_epilogue
 from stepwell.dialects.gpu.layouts import assign_layouts, share_windows, vectorise
+from stepwell.dialects.gpu.mma import load_during_products, select_dots
 from stepwell.dialects.gpu.overlap import copy_asynchronously, overlap_products
+from stepwell.dialects.gpu.persistent import make_persistent
 from stepwell.dialects.gpu.pipeline import build_pipeline, copy_in_step
 from stepwell.dialects.gpu.tma import fetch_with_tma, stage_stores
 from stepwell.dialects.tile.ops import Kernel

@@ -13,8 +13,8 @@ from stepwell.dialects.core.index import Index, Symbol, fresh_symbol, highest, m
 from stepwell.dialects.core.ir import Block, Builder, Effect, Op, Value, substituted
 from stepwell.dialects.gpu import ops as gpu
 from stepwell.dialects.gpu.allocation import shared_budget
-from stepwell.dialects.gpu.machine import GPUS, WARPGROUP
 from stepwell.dialects.gpu.swizzle import matrix_bytes, slot_bytes
+from stepwell.dialects.targets.gpu import GPUS, WARPGROUP
 from stepwell.dialects.tile.accesses import gathered_axes
 from stepwell.dialects.tile.layout import WARP
 from stepwell.dialects.tile.ops import Copy, For, Kernel, Let

@@ -26,9 +26,9 @@ from stepwell.dialects.core.masks import Bound, Mask
 from stepwell.dialects.core.types import Tile
 from stepwell.dialects.gpu import ops as gpu
 from stepwell.dialects.gpu.allocation import shared_budget
-from stepwell.dialects.gpu.machine import GPUS
 from stepwell.dialects.gpu.swizzle import panel_columns, slot_bytes
 from stepwell.dialects.scalar.ops import applied
+from stepwell.dialects.targets.gpu import GPUS
 from stepwell.dialects.tile.accesses import gathered_axes
 from stepwell.dialects.tile.ops import Access, Axis, Copy, Kernel, Load, Shared, Store, width
 from stepwell.dialects.tile.passes import simplify

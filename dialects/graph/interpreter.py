@@ -10,7 +10,7 @@ from stepwell.dialects.core.arrays import Array, convert, from_torch, to_torch
 from stepwell.dialects.core.function import Return
 from stepwell.dialects.core.ir import Value
 from stepwell.dialects.graph.ops import Func, Materialize, Pack, TensorOp, Unpack, Update, concrete
-from stepwell.dialects.host.calls import TORCH, Caller, part_of
+from stepwell.dialects.host.interpreter import TORCH, Caller, part_of
 from stepwell.dialects.host.ops import Alias, Call
 from stepwell.dialects.scalar.ops import Check, Elementwise
 

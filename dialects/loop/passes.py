@@ -6,19 +6,19 @@ from functools import partial
 from stepwell.dialects.core.passes import Pass, PassManager, on_each
 from stepwell.dialects.core.text import Module
 from stepwell.dialects.host.ops import Program
-from stepwell.dialects.loop.axes import merge_axes, merge_short_axes, order_sums
-from stepwell.dialects.loop.freezing import hoist_frozen
-from stepwell.dialects.loop.fusion import fuse_producers, fuse_products, fuse_prologues, fuse_siblings
-from stepwell.dialects.loop.gates import fuse_gates
-from stepwell.dialects.loop.online import rescale_sums
+from stepwell.dialects.loop.dead_code import remove_dead_stores
+from stepwell.dialects.loop.fusion.driver import fuse_producers, fuse_products, fuse_prologues, fuse_siblings
+from stepwell.dialects.loop.fusion.gated import fuse_gates
 from stepwell.dialects.loop.ops import Stage
-from stepwell.dialects.loop.outline import outline_kernels
-from stepwell.dialects.loop.pieces import multiply_in_pieces
-from stepwell.dialects.loop.simplify import remove_dead_stores
-from stepwell.dialects.loop.splitting import split_products, split_reductions
-from stepwell.dialects.loop.strides import choose_strides, repack_factors, stagger_rows
+from stepwell.dialects.loop.transforms.axes import merge_axes, merge_short_axes, order_sums
+from stepwell.dialects.loop.transforms.bf16x3 import multiply_in_pieces
+from stepwell.dialects.loop.transforms.freezing import hoist_frozen
+from stepwell.dialects.loop.transforms.online_softmax import rescale_sums
+from stepwell.dialects.loop.transforms.outline import outline_kernels
+from stepwell.dialects.loop.transforms.split_k import split_products, split_reductions
+from stepwell.dialects.loop.transforms.strides import choose_strides, repack_factors, stagger_rows
+from stepwell.dialects.scalar.activations import relax
 from stepwell.dialects.scalar.passes import clean_up
-from stepwell.dialects.scalar.relaxing import relax
 
 PASSES = PassManager[Module](
     "loop",

@@ -8,11 +8,11 @@ from stepwell.frontend.aten import (  # noqa: F401  (importing a family fills th
     linear,
     norms,
     ordering,
-    packing,
     pointwise,
     pooling,
     random,
     reductions,
+    saved_tensors,
     views,
 )
 from stepwell.frontend.aten.table import LOWERINGS, lowering_of

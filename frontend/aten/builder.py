@@ -13,11 +13,11 @@ from stepwell.dialects.core.ir import Block, Value
 from stepwell.dialects.core.types import DType, Shape, Tensor, Type
 from stepwell.dialects.graph.builder import GraphBuilder
 from stepwell.dialects.graph.movement import Iota
-from stepwell.dialects.host.calls import TORCH
+from stepwell.dialects.host.interpreter import TORCH
 from stepwell.dialects.scalar.functions import Fault
 from stepwell.dialects.scalar.ops import Check, Constant, IndexValue
 from stepwell.frontend.aten.numbers import Symbolic, compute
-from stepwell.frontend.memory import DTYPES, Memory, example_of
+from stepwell.frontend.values.memory import DTYPES, Memory, example_of
 
 Number: TypeAlias = Index | float | Symbolic
 Operand: TypeAlias = Value | Number

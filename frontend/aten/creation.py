@@ -6,7 +6,7 @@ from stepwell.dialects.core.ir import Value
 from stepwell.dialects.core.types import DType
 from stepwell.frontend.aten.builder import Number, OpBuilder, Operand, Unsupported
 from stepwell.frontend.aten.table import lowers
-from stepwell.frontend.memory import example_of
+from stepwell.frontend.values.memory import example_of
 from stepwell.internals.symbols import expression_of
 
 

@@ -12,8 +12,8 @@ from stepwell.dialects.scalar.functions import Combiner, Fault
 from stepwell.frontend.aten.builder import Number, OpBuilder, Operand, Unsupported, dim_of
 from stepwell.frontend.aten.repeatable import repeatable_scatter
 from stepwell.frontend.aten.table import lowers
-from stepwell.frontend.corrections import memory_order
-from stepwell.frontend.memory import example_of
+from stepwell.frontend.values.memory import example_of
+from stepwell.frontend.values.strides import memory_order
 
 _COMBINERS = {
     **dict.fromkeys(("sum", "add", "mean"), Combiner.ADD),

@@ -12,7 +12,7 @@ from stepwell.dialects.core.index import Index, ceil_div, product
 from stepwell.dialects.core.ir import Value
 from stepwell.dialects.core.types import DType, Shape, Tensor
 from stepwell.dialects.graph.algebra import Scan
-from stepwell.dialects.host.calls import TORCH
+from stepwell.dialects.host.interpreter import TORCH
 from stepwell.dialects.host.ops import Call
 from stepwell.dialects.scalar.functions import Combiner, Fault
 from stepwell.frontend.aten.builder import Number, OpBuilder, Operand, Unsupported

@@ -25,7 +25,7 @@ from stepwell.dialects.graph.algebra import (
     Scored,
     Softmax,
 )
-from stepwell.dialects.loop.merging import LONG_ROW
+from stepwell.dialects.loop.fusion.legality import LONG_ROW
 from stepwell.dialects.scalar.functions import Combiner
 from stepwell.dialects.scalar.ops import Cast, Masked
 from stepwell.lowering.graph_to_loop.elements import Body, NestBuilder

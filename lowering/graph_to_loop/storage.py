@@ -9,7 +9,7 @@ from stepwell.dialects.core.types import DType, index_over
 from stepwell.dialects.graph.algebra import AttentionGradient, Convolution, Matmul, Scored
 from stepwell.dialects.graph.movement import Concat, Gather, Iota, Pad, Reshape, Scatter, View
 from stepwell.dialects.graph.ops import Func, Materialize, Update
-from stepwell.dialects.loop.merging import LONG_ROW
+from stepwell.dialects.loop.fusion.legality import LONG_ROW
 from stepwell.dialects.scalar.functions import FUNCTIONS
 from stepwell.dialects.scalar.ops import Apply, Cast, Constant, Elementwise, IndexValue
 

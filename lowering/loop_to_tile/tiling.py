@@ -34,7 +34,7 @@ from stepwell.dialects.loop.analysis import (
     sharing_a_loop,
     stages_behind,
 )
-from stepwell.dialects.loop.online import depends_on
+from stepwell.dialects.loop.transforms.online_softmax import depends_on
 from stepwell.dialects.scalar.ops import Constant, ScalarBuilder
 from stepwell.dialects.tile import ops as tile
 from stepwell.lowering.loop_to_tile.bodies import BodyEmitter

@@ -1,13 +1,13 @@
 """The pass that gives each kernel a schedule, and the check of one that a user wrote."""
 
 from stepwell.dialects.core.text import Module
-from stepwell.dialects.gpu.machine import GPUS, Gpu
 from stepwell.dialects.loop.ops import Kernel
 from stepwell.dialects.loop.schedule import Schedule
-from stepwell.lowering.schedules.cpu import schedule_for_cpu
-from stepwell.lowering.schedules.gpu import gpu_candidates
+from stepwell.dialects.targets.cpu import host_cpu
+from stepwell.dialects.targets.gpu import GPUS, Gpu
+from stepwell.lowering.schedules.cpu.scheduler import schedule_for_cpu
+from stepwell.lowering.schedules.gpu.scheduler import gpu_candidates
 from stepwell.lowering.schedules.shape import KernelShape, names
-from stepwell.lowering.targets import host_cpu
 
 
 def schedule_kernels(module: Module, target: str, gpu: Gpu | None = None) -> None:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from stepwell.dialects.core.index import Symbol, ceil_div, stride_along, symbols_of
 from stepwell.dialects.loop.analysis import Contraction, axes_behind, reusing_contractions
-from stepwell.dialects.loop.merging import SHORT_VECTOR
+from stepwell.dialects.loop.fusion.legality import SHORT_VECTOR
 from stepwell.dialects.loop.ops import Access, Kernel, Store, stages_of
 
 Tiles = dict[Symbol, int]

@@ -22,7 +22,7 @@ x, weight = torch.randn(5, 9), torch.randn(9, 7)
 layer = lambda x: (x @ weight).softmax(-1)
 compiled = torch.compile(layer, backend="stepwell", options={"fallback": "error"})
 torch.testing.assert_close(compiled(x), layer(x))
-print(sys.modules["stepwell.backends.compiler"].__file__)
+print(sys.modules["stepwell.backends.compile.driver"].__file__)
 """
 
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import stepwell
-from stepwell.backends.compiler import compile_module
+from stepwell.backends.compile.driver import compile_module
 from stepwell.lowering.settings import Settings
 
 

@@ -15,7 +15,7 @@ from support.lowered import (
 )
 
 import stepwell
-from stepwell.backends.compiler import interpret_module
+from stepwell.backends.compile.driver import interpret_module
 from stepwell.testing.drafts import Draft
 from stepwell.testing.levels import check_levels
 from stepwell.testing.programs import Input, Program
@@ -91,7 +91,7 @@ def test_a_symbolic_size_that_is_one_broadcasts(use, gradients):
 
 
 def test_a_size_that_is_mistaken_for_another_is_an_error(monkeypatch):
-    monkeypatch.setattr("stepwell.frontend.sizes.surely_holds", lambda condition: False)
+    monkeypatch.setattr("stepwell.frontend.values.sizes.surely_holds", lambda condition: False)
     statements = "row = x0.cumsum(0)[::2][:-1].mul_(2)", "v0 = x0 * row.exp()"
     program = Program((Input((3, 5), torch.float32),), statements, ("v0",), True, (3, 4), ())
     with pytest.raises(Exception, match="does not broadcast to"):

@@ -8,10 +8,10 @@ import torch
 from hypothesis import Phase, find, settings
 from hypothesis import strategies as st
 
+from stepwell.dialects.cpu.passes import PASSES as CPU_PASSES
 from stepwell.dialects.gpu.passes import PASSES as GPU_PASSES
 from stepwell.dialects.graph.passes import PASSES as GRAPH_PASSES
 from stepwell.dialects.scalar.ops import Apply
-from stepwell.dialects.tile.vectors import PASSES as CPU_PASSES
 from stepwell.testing.drafts import Draft
 from stepwell.testing.expectations import Expectation
 from stepwell.testing.levels import WrongStep, check_levels

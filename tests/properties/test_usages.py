@@ -8,7 +8,7 @@ from support.backends import on_each_device
 from support.program_sweep import for_each_program
 from support.warm_cache import faults_in_a_new_process
 
-from stepwell.frontend import admission
+from stepwell.frontend.calls import admission
 from stepwell.testing import Input
 from stepwell.testing.strategies import usages
 from stepwell.testing.usages import Call, Usage, check_usage

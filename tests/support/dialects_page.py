@@ -7,7 +7,7 @@ import typing
 from collections import defaultdict
 from enum import Enum
 
-import stepwell.reading  # noqa: F401
+import stepwell.text.reading  # noqa: F401
 from stepwell.dialects.core.index import Expr, Symbol
 from stepwell.dialects.core.ir import OPS, Block, Declared, Effect, Value, kind_of
 from stepwell.dialects.core.masks import Bound

@@ -2,7 +2,7 @@
 
 from stepwell.dialects.core.parser import parse_module
 from stepwell.dialects.core.verifier import verify
-from stepwell.opt import filecheck
+from stepwell.text import filecheck
 
 
 def run_passes(text, manager):

@@ -4,8 +4,8 @@ import torch
 
 import stepwell
 from stepwell.accuracy import Sample, in_float64, judge_each, perturbed
-from stepwell.backends.compiler import compile_module, lower_module
-from stepwell.backends.interpreted import flat_memory, run_kernel
+from stepwell.backends.compile.driver import compile_module, lower_module
+from stepwell.backends.runtime.interpreted import flat_memory, run_kernel
 from stepwell.frontend.backend import make_backend
 from stepwell.frontend.options import Options
 from stepwell.internals.tensors import leaves

@@ -12,7 +12,7 @@ from torch.distributed import _functional_collectives as collectives
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
-from stepwell.counting import CountingCompiler
+from stepwell.cli.counting import CountingCompiler
 
 compile = CountingCompiler()
 dist.init_process_group("gloo")

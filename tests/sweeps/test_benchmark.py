@@ -7,10 +7,10 @@ import sys
 import transformers as hf
 from support.backends import on_each_device
 
-from stepwell.benchmark import workloads
-from stepwell.benchmark.choosing import Choice
-from stepwell.benchmark.measure import Job
-from stepwell.benchmark.processes import run_wave
+from stepwell.cli.benchmark import workloads
+from stepwell.cli.benchmark.choosing import Choice
+from stepwell.cli.benchmark.measure import Job
+from stepwell.cli.benchmark.processes import run_wave
 
 MODELS = """
 import contextlib, os, time, torch

@@ -4,7 +4,7 @@ import pytest
 import torch
 from support.backends import compiled, on_each_device
 
-from stepwell.benchmark.choosing import Choice
+from stepwell.cli.benchmark.choosing import Choice
 
 WORKLOADS = ["unet", "wav2vec2_bert", "t5", "t5_fp32", "wav2vec2", "gpt2_prefill", "gpt2_decode"]
 REPLAYS = {"cuda": 1000, "cpu": 3}

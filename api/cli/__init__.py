@@ -1,0 +1,320 @@
+"""The `stepwell` command. Each subcommand imports its work when it runs, so `--help` needs no torch."""
+
+import sys
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated, NoReturn
+
+import typer
+
+from stepwell import StepwellError, __version__
+from stepwell.cli.terminal import console
+from stepwell.dialects.core.errors import explained
+
+MODEL_PACKAGES = ("transformers", "diffusers", "huggingface_hub", "matplotlib")
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+
+Device = StrEnum("Device", ["auto", "cpu", "cuda"])
+Peer = StrEnum("Peer", ["eager", "inductor"])
+Mode = StrEnum("Mode", ["default", "max-autotune", "sm_80"])
+InductorMode = StrEnum(
+    "InductorMode",
+    ["usual", "default", "reduce-overhead", "max-autotune", "coordinate-descent", "early-launch"],
+)
+Level = StrEnum("Level", ["loop", "gpu", "cpu", "llvm", "ptx"])
+Target = StrEnum("Target", ["cpu", "sm_75", "sm_80", "sm_90"])
+
+DeviceOption = Annotated[Device, typer.Option(help="Where to run. auto is the GPU if there is one.")]
+
+
+def _fail(message: str) -> NoReturn:
+    console(stderr=True).print(f"error: {message}", soft_wrap=True)
+    raise typer.Exit(1)
+
+
+@contextmanager
+def _plain_errors() -> Iterator[None]:
+    """What the user can put right gets one message and no traceback."""
+    try:
+        yield
+    except StepwellError as error:
+        _fail(str(error))
+    except ModuleNotFoundError as error:
+        if error.name not in MODEL_PACKAGES:
+            raise
+        _fail(f'this needs {error.name}. Install Stepwell with its extra: pip install "stepwell[models]"')
+
+
+def _resolve(device: Device) -> str:
+    import torch
+
+    from stepwell.backends.cuda.toolchain import require_numba_cuda
+
+    if device is Device.cpu or (device is Device.auto and not torch.cuda.is_available()):
+        return "cpu"
+    if not torch.cuda.is_available():
+        raise StepwellError("torch finds no CUDA device; pass --device cpu")
+    require_numba_cuda()
+    return "cuda"
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        typer.echo(f"stepwell {__version__}")
+        raise typer.Exit
+
+
+def _require_text(prompt: str) -> str:
+    if not prompt:
+        raise typer.BadParameter("it is empty, and GPT-2 needs something to continue")
+    if any("\ud800" <= character <= "\udfff" for character in prompt):
+        raise typer.BadParameter("it is not valid UTF-8")
+    return prompt
+
+
+@app.callback()
+def main(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    """Stepwell, a compiler for PyTorch."""
+    # The keyword that replaces this one is missing from the older transformers that we support.
+    warnings.filterwarnings("ignore", "`past_key_values` is deprecated")
+
+
+@app.command()
+def demo(
+    prompt: Annotated[
+        str, typer.Option(callback=_require_text, help="The text to continue.")
+    ] = "The best thing about writing a compiler is",
+    tokens: Annotated[int, typer.Option(min=2, help="How many tokens to generate.")] = 32,
+    device: DeviceOption = Device.auto,
+) -> None:
+    """Compile GPT-2, generate text, and compare with eager."""
+    with _plain_errors():
+        from stepwell.cli.demo import run
+
+        passed = run(prompt, tokens, _resolve(device))
+    raise typer.Exit(0 if passed else 1)
+
+
+def _names(lists: list[str] | None) -> list[str]:
+    return [name for names in lists or () for name in names.replace(",", " ").split()]
+
+
+def _sizes(settings: list[str] | None) -> dict[str, int]:
+    pairs = [setting.partition("=") for setting in _names(settings)]
+    if not all(name and number.isdecimal() and len(number) < 19 for name, _, number in pairs):
+        raise typer.BadParameter("write a name and a whole number, such as m=128", param_hint="--size")
+    return {name: int(number) for name, _, number in pairs}
+
+
+@contextmanager
+def _plain_failures(file: str, traceback: bool) -> Iterator[None]:
+    """A pass can trip over IR that was written by hand, so here any error gets a message."""
+    try:
+        yield
+    except Exception as error:
+        if traceback:
+            raise
+        message = explained(error)
+        hint = "" if isinstance(error, StepwellError) else "\n--traceback shows where it was raised."
+        _fail(f"{'' if message.startswith(f'{file}:') else f'{file}: '}{message}{hint}")
+
+
+@app.command()
+def opt(
+    file: Annotated[
+        Path | None,
+        typer.Argument(help="IR of any level, as a .sw file.", show_default="standard input, also as -"),
+    ] = None,
+    passes: Annotated[
+        list[str] | None, typer.Option("--passes", "-p", help="Run these passes: cse,dead-code.")
+    ] = None,
+    to: Annotated[Level | None, typer.Option(help="Then lower it to this level.")] = None,
+    target: Annotated[
+        Target | None,
+        typer.Option(help="The machine to lower for.", show_default="the schedules' own, or sm_90"),
+    ] = None,
+    skip: Annotated[list[str] | None, typer.Option(help="Leave these passes out of the lowering.")] = None,
+    print_after_all: Annotated[
+        bool, typer.Option("--print-after-all", help="Print the IR after each step, to stderr.")
+    ] = False,
+    sources: Annotated[bool, typer.Option("--sources", help="Say on each line where it came from.")] = False,
+    check: Annotated[bool, typer.Option("--check", help="Obey the file's PASS and CHECK lines.")] = False,
+    run: Annotated[
+        bool, typer.Option("--run", help="Run it, and compare with its reference semantics.")
+    ] = False,
+    time: Annotated[bool, typer.Option("--time", help="Compile it, and time each kernel.")] = False,
+    size: Annotated[list[str] | None, typer.Option(help="A size for --run and --time: m=128.")] = None,
+    html: Annotated[Path | None, typer.Option(help="Write the page of its lowering here.")] = None,
+    load: Annotated[
+        list[Path] | None,
+        typer.Option(exists=True, dir_okay=False, help="Run this Python file first, for its extensions."),
+    ] = None,
+    list_passes: Annotated[bool, typer.Option("--list-passes", help="List the passes in order.")] = False,
+    traceback: Annotated[
+        bool, typer.Option("--traceback", help="Show Python's traceback of an error.")
+    ] = False,
+) -> None:
+    """Parse and verify IR, run passes on it or lower it, and print, check, run or time the result."""
+    lowers = to or html or run or time
+    for flag, is_idle, needed in (
+        ("--target", target and not (lowers or passes or check or list_passes), "--to"),
+        ("--skip", skip and not lowers, "--to"),
+        ("--print-after-all", print_after_all and not (lowers or passes or check), "--to or --passes"),
+        ("--size", size and not (run or time), "--run or --time"),
+    ):
+        if is_idle:
+            raise typer.BadParameter(f"it has no effect without {needed}", param_hint=flag)
+    if check + run + time > 1 or (time and to):
+        raise typer.BadParameter("choose one of --check, --run and --time; the last takes no --to")
+    if file is None and not list_passes and sys.stdin.isatty():
+        raise typer.BadParameter("name a file, or pipe IR to standard input", param_hint="FILE")
+    from stepwell.cli.opt import command
+    from stepwell.text import passes as named
+    from stepwell.text import reading
+
+    sizes, machine, agrees = _sizes(size), target and target.value, True
+    command.load_extensions(load or ())
+    if list_passes:
+        return typer.echo("\n".join(named.list_passes(machine)))
+    is_piped = file is None or str(file) == "-"
+    name = "<stdin>" if is_piped else str(file)
+    with _plain_failures(name, traceback):
+        text = reading.read_stream(sys.stdin.buffer, name) if is_piped else reading.read_file(name)
+        request = command.Request(
+            text,
+            name,
+            _names(passes),
+            to and to.value,
+            machine,
+            _names(skip),
+            print_after_all,
+            sources,
+            check,
+            html,
+            sizes,
+        )
+        if run:
+            agrees, output = command.run(request)
+        else:
+            output = (command.time if time else command.transform)(request)
+    typer.echo(f"{name}: ok\n" if check else output, nl=False)
+    raise typer.Exit(0 if agrees else 1)
+
+
+@app.command("run", context_settings={"allow_interspersed_args": False})
+def run_script(
+    script: Annotated[Path, typer.Argument(exists=True, dir_okay=False, help="A Python script.")],
+    arguments: Annotated[
+        list[str] | None, typer.Argument(help="Its arguments, passed on as they are.")
+    ] = None,
+) -> None:
+    """Run a training script that is not edited, so that it takes --torch_compile_backend stepwell."""
+    from stepwell.cli import run as running
+
+    running.run_script(script, arguments or ())
+
+
+@app.command()
+def bench(
+    workloads: Annotated[
+        list[str] | None,
+        typer.Argument(
+            help="Any of wav2vec2, wav2vec2_bert, t5, t5_fp32, gpt2_prefill, gpt2_decode, unet, "
+            "wav2vec2_train, wav2vec2_lengths, gpt2_generate, xls_r, wav2vec2_bert_fp32, matmul, attention "
+            "and layer_norm, or your own as FILE.py:FUNCTION. Sizes follow, as in "
+            "t5:batch=4,length=300,dynamic. Or .json files of results.",
+            show_default="gpt2_prefill gpt2_decode",
+        ),
+    ] = None,
+    without: Annotated[
+        list[Peer] | None, typer.Option(help="Do not time this peer. May be repeated.")
+    ] = None,
+    inductor: Annotated[
+        list[InductorMode] | None,
+        typer.Option(help="Time this mode of Inductor. May be repeated.", show_default="usual"),
+    ] = None,
+    mode: Annotated[
+        list[Mode] | None,
+        typer.Option(help="Time this mode of ours. May be repeated.", show_default="default"),
+    ] = None,
+    rounds: Annotated[int, typer.Option(min=1, max=80, help="Timed rounds of eight steps.")] = 7,
+    jobs: Annotated[
+        int, typer.Option(min=0, help="Compile in this many processes at once, and time them in turn.")
+    ] = 0,
+    warm: Annotated[
+        bool, typer.Option("--warm", help="Also time each first call with warm caches, in a new process.")
+    ] = False,
+    timeout: Annotated[
+        int, typer.Option(min=0, help="Give a compiler up after this many seconds in its first call.")
+    ] = 0,
+    json: Annotated[Path | None, typer.Option(dir_okay=False, help="Write the results here.")] = None,
+    compare: Annotated[
+        Path | None, typer.Option(dir_okay=False, help="Flag regressions from these earlier results.")
+    ] = None,
+    threshold: Annotated[
+        float, typer.Option(min=0, help="The percentage of time or memory that is a regression.")
+    ] = 10,
+    chart: Annotated[
+        Path | None, typer.Option(dir_okay=False, help="Draw a .svg, .png or .pdf here.")
+    ] = None,
+    device: DeviceOption = Device.auto,
+) -> None:
+    """Time real models in eager, with Inductor and with Stepwell, and check Stepwell's results."""
+    with _plain_errors():
+        from stepwell.cli.benchmark.command import Plan, run
+
+        modes = [[each.value for each in given or ()] for given in (inductor, mode)]
+        plan = Plan(
+            without or (), modes[0] or ["usual"], modes[1] or ["default"], rounds, jobs, warm, timeout
+        )
+        names = workloads or ["gpt2_prefill", "gpt2_decode"]
+        passed = run(names, lambda: _resolve(device), plan, json, compare, threshold, chart)
+    raise typer.Exit(0 if passed else 1)
+
+
+@app.command()
+def doctor() -> None:
+    """Check the versions, the devices, the assembler and the cache, and run a kernel on each device."""
+    from stepwell.cli.doctor import run
+
+    raise typer.Exit(0 if run() else 1)
+
+
+cache = typer.Typer(help="Show or clear what Stepwell keeps on disk.")
+app.add_typer(cache, name="cache")
+
+
+@cache.callback(invoke_without_command=True)
+def show_by_default(context: typer.Context) -> None:
+    if context.invoked_subcommand is None:
+        show()
+
+
+@cache.command()
+def show() -> None:
+    """Print the cache's folder, and the entries and size of each section."""
+    with _plain_errors():
+        from stepwell.cli import cache as caching
+
+        caching.show()
+
+
+@cache.command()
+def clear(
+    everything: Annotated[
+        bool, typer.Option("--all", help="Remove tuning records too, which take long to measure again.")
+    ] = False,
+) -> None:
+    """Remove the compiled kernels and graphs."""
+    with _plain_errors():
+        from stepwell.cli import cache as caching
+
+        caching.clear(everything)

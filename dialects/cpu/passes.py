@@ -1,0 +1,36 @@
+"""The passes of the CPU level."""
+
+from stepwell.dialects.core.passes import Pass, PassManager
+from stepwell.dialects.core.text import Module
+from stepwell.dialects.cpu.cache_blocking import block_depth
+from stepwell.dialects.cpu.pack_operands import pack_operands
+from stepwell.dialects.cpu.prefetch import prefetch_panels
+from stepwell.dialects.cpu.strip_mine import roll_tiles
+from stepwell.dialects.cpu.unroll import unroll_products
+from stepwell.dialects.cpu.vectorise import assign_lanes, clamp_edges
+from stepwell.dialects.tile.passes import hoist_invariants, on_kernels, simplify, split_spread_dots
+
+PASSES = PassManager[Module](
+    "cpu",
+    [
+        Pass("simplify-tiles", on_kernels(simplify, on_cpu=True)),
+        Pass("hoist-invariants", on_kernels(hoist_invariants, on_cpu=True), after=("simplify-tiles",)),
+        Pass("assign-lanes", on_kernels(assign_lanes, on_cpu=True), required=True),
+        Pass(
+            "split-spread-dots",
+            on_kernels(split_spread_dots, on_cpu=True),
+            after=("assign-lanes",),
+            required=True,
+        ),
+        Pass("clamp-edges", on_kernels(clamp_edges, on_cpu=True), after=("simplify-tiles",)),
+        Pass(
+            "roll-tiles",
+            on_kernels(roll_tiles, on_cpu=True),
+            after=("hoist-invariants", "split-spread-dots", "clamp-edges"),
+        ),
+        Pass("block-depth", on_kernels(block_depth, on_cpu=True), after=("roll-tiles",)),
+        Pass("pack-operands", on_kernels(pack_operands, on_cpu=True), after=("block-depth",)),
+        Pass("unroll-products", on_kernels(unroll_products, on_cpu=True), after=("pack-operands",)),
+        Pass("prefetch-panels", on_kernels(prefetch_panels, on_cpu=True), after=("unroll-products",)),
+    ],
+)

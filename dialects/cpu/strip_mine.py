@@ -1,0 +1,199 @@
+"""Rolling: a tile that is too wide for the registers is worked through in strips, by loops.
+
+Neighbouring ops share a loop until one needs a sum over the whole tile. Between loops, tiles wait in scratch.
+"""
+
+import math
+from collections.abc import Iterator
+
+from stepwell.dialects.core.index import Index, Symbol, fresh_symbol
+from stepwell.dialects.core.ir import Block, Builder, Op, Value, Yield, substituted, yielded
+from stepwell.dialects.core.rewriter import remove_dead_code
+from stepwell.dialects.core.types import Tile
+from stepwell.dialects.cpu.cache_blocking import new_scratch
+from stepwell.dialects.scalar.ops import Bind, Constant, ScalarBuilder
+from stepwell.dialects.tile.layout import layout_of, registers
+from stepwell.dialects.tile.ops import Axis, Dot, For, Kernel, Load, Reduce, Store, width
+from stepwell.dialects.tile.passes import remove_unused_axes
+
+_NAMING_AXES = ("type", "over")
+"""The fields in which a tile axis stands for itself, and not for a position."""
+
+
+def roll_tiles(kernel: Kernel) -> None:
+    axes = {axis.name: axis for axis in kernel.layouts if axis.name not in kernel.schedule.lanes}
+    for name, most in kernel.schedule.rolled.items():
+        if name in axes and width(axes[name]) > most:
+            _Roller(kernel, axes[name], math.gcd(width(axes[name]), most)).run()
+            remove_unused_axes(kernel)
+
+
+def _tile_type(x: Value) -> Tile:
+    return Tile(x.dtype, x.axes)
+
+
+def _within(op: Op) -> Iterator[Op]:
+    yield op
+    yield from op.region.walk() if op.region else ()
+
+
+def _values_in(loop: For) -> Iterator[Value]:
+    for op in loop.body.walk():
+        yield from (*op.results, *(op.region.arguments if op.region else ()))
+
+
+class _Roller:
+    """Values and ops that have the axis are called wide."""
+
+    def __init__(self, kernel: Kernel, axis: Symbol, strip: int) -> None:
+        self.kernel, self.axis, self.strip = kernel, axis, strip
+        self.loops: list[For] = []
+        self.homes: dict[Value, tuple[Value, Index]] = {}
+        self.written = {store.buffer for store in kernel.body.find(Store)}
+
+    def run(self) -> None:
+        self.split(self.kernel.body)
+        for loop in self.loops:
+            self.bind_again(loop)
+            self.fetch_operands(loop)
+        remove_dead_code(self.kernel.body)
+        for loop in self.loops:
+            self.narrow(loop) if loop.body.first else loop.erase()
+
+    def has_axis(self, x: Value) -> bool:
+        return isinstance(x.type, Tile) and self.axis in x.axes
+
+    def is_wide(self, op: Op) -> bool:
+        return any(map(self.has_axis, (*op.operands, *op.results)))
+
+    def is_sum(self, op: Op) -> bool:
+        return isinstance(op, Dot | Reduce) and self.axis in op.over
+
+    def fits_in_a_strip(self, op: Op) -> bool:
+        """Whether a loop can run once for each strip, and repeat nothing but loads."""
+        if isinstance(op, For):
+            return self.is_wide(op) and all(map(self.fits_in_a_strip, op.body))
+        if isinstance(op, Yield):
+            return all(map(self.has_axis, op.operands))
+        return isinstance(op, Load) or (self.is_wide(op) and not self.is_sum(op))
+
+    def split(self, block: Block) -> None:
+        for op in block:
+            if isinstance(op, For) and not self.fits_in_a_strip(op):
+                self.split(self.carrying_in_scratch(op).body)
+        run: list[Op] = []
+        for op in block:
+            sums = [earlier for earlier in run if self.is_sum(earlier)]
+            needed = {x.op for inner in _within(op) for x in inner.operands}
+            # A product has the registers to itself.
+            if not self.is_wide(op) or any(total in needed or isinstance(total, Dot) for total in sums):
+                self.wrap(run)
+                run = []
+            run += [op] * self.is_wide(op)
+        self.wrap(run)
+
+    def carrying_in_scratch(self, loop: For) -> For:
+        carried = list(zip(loop.initial, loop.body.arguments, loop.results, strict=True))
+        if not any(self.has_axis(start) for start, _, _ in carried):
+            return loop
+        homes = {n: self.new_home(start) for n, (start, _, _) in enumerate(carried) if self.has_axis(start)}
+        for n, home in homes.items():
+            start, *names = carried[n]
+            Builder.ahead_of(loop).insert(Store(*home, start))
+            for x in names:
+                for user in list(x.users):
+                    user.replace_operand(x, Builder.ahead_of(user).emit(Load(*home, _tile_type(x))))
+        following, kept = yielded(loop.body), [n for n in range(len(carried)) if n not in homes]
+        body, end = Block(), loop.body.last
+        assert end is not None
+        end.erase()
+        for op in (*loop.body, *(Store(*home, following[n]) for n, home in homes.items())):
+            body.insert(op)
+        body.arguments = [loop.body.arguments[n] for n in kept]
+        if kept:
+            body.insert(Yield(tuple(following[n] for n in kept)))
+        smaller = Builder.ahead_of(loop).insert(For(loop.counter, body, tuple(loop.initial[n] for n in kept)))
+        for n, result in zip(kept, smaller.results, strict=True):
+            loop.results[n].replace_with(result)
+        loop.erase()
+        return smaller
+
+    def new_home(self, x: Value) -> tuple[Value, Index]:
+        home = new_scratch(self.kernel, _tile_type(x), [])
+        assert home is not None
+        self.written.add(home[0])
+        return home
+
+    def wrap(self, run: list[Op]) -> None:
+        """Put the ops into a loop over strips, which carries their sums."""
+        if not run:
+            return
+        sums = [op for op in run if self.is_sum(op)]
+        is_product = sums and all(isinstance(op, Load) or (isinstance(op, Dot) and op in sums) for op in run)
+        count = width(self.axis) // (1 if is_product else self.strip)
+        outside, inside = ScalarBuilder.after(run[-1]), ScalarBuilder(Block(op.result.type for op in sums))
+        users = [list(op.result.users) for op in sums]
+        for op in run:
+            inside.insert(op)
+        starts, following = [], []
+        for op, so_far in zip(sums, inside.block.arguments, strict=True):
+            if isinstance(op, Reduce):
+                zero = op.combiner.identity(op.x.dtype)
+                starts.append(outside.emit(Constant(zero, op.infer())))
+                following.append(inside.apply(op.combiner.value, so_far, op.result))
+            elif isinstance(op, Dot):
+                starts.append(op.accumulator)
+                following.append(op.result)
+                op.update(accumulator=so_far)
+        if following:
+            inside.insert(Yield(tuple(following)))
+        counter = fresh_symbol(f"{self.axis}_strip", count, self.kernel.names)
+        self.loops.append(outside.insert(For(counter, inside.block, tuple(starts))))
+        for op, its_users, result in zip(sums, users, self.loops[-1].results, strict=True):
+            for user in its_users:
+                user.replace_operand(op.result, result)
+
+    def bind_again(self, loop: For) -> None:
+        """A gathered position lasts only as long as the loop that bound it."""
+        for bind in reversed(self.kernel.body.find(Bind)):
+            is_used = any(bind.symbol in op.symbols for op in loop.body.walk())
+            if is_used and self.is_wide(bind) and loop not in bind.ancestors():
+                again = fresh_symbol(bind.symbol.name, bind.symbol.limit, self.kernel.names)
+                for op in loop.body.walk():
+                    op.update(
+                        **{f: substituted(getattr(op, f), {bind.symbol: again}) for f in op.indexing_fields}
+                    )
+                loop.body.insert(bind.clone({}), loop.body.first).symbol = again
+
+    def fetch_operands(self, loop: For) -> None:
+        own = set(_values_in(loop))
+        fetched: dict[Value, Value] = {}
+        for op in loop.body:
+            for user in _within(op):
+                for x in [x for x in user.operands if self.has_axis(x) and x not in own]:
+                    if x not in fetched:
+                        fetched[x] = Builder.ahead_of(op).emit(self.source_of(x))
+                    user.replace_operand(x, fetched[x])
+
+    def source_of(self, x: Value) -> Op:
+        assert x.op is not None
+        is_plain_load = isinstance(x.op, Load) and not self.kernel.body.find(Bind)
+        if isinstance(x.op, Constant) or (is_plain_load and x.op.operands[0] not in self.written):
+            return x.op.clone({})
+        if x not in self.homes:
+            self.homes[x] = self.new_home(x)
+            Builder.after(x.op).insert(Store(*self.homes[x], x))
+        return Load(*self.homes[x], _tile_type(x))
+
+    def narrow(self, loop: For) -> None:
+        count = width(self.axis) // width(loop.counter)
+        part = fresh_symbol(self.axis.name, count, self.kernel.names)
+        self.kernel.body.insert(Axis(part, layout_of(registers(count))), self.kernel.body.first)
+        named, placed = {self.axis: part}, {self.axis: count * loop.counter + part}
+        for op in loop.body.walk():
+            for field in op.indexing_fields:
+                setattr(
+                    op, field, substituted(getattr(op, field), named if field in _NAMING_AXES else placed)
+                )
+        for x in _values_in(loop):
+            x.type = substituted(x.type, named)

@@ -1,0 +1,28 @@
+"""Laying a tile's axes along a CPU's vectors, and keeping its edges inside their buffers."""
+
+from stepwell.dialects.core.index import minimum, stride_along, symbols_of
+from stepwell.dialects.core.ir import substituted
+from stepwell.dialects.tile.layout import lanes, layout_of, registers
+from stepwell.dialects.tile.ops import Axis, Kernel, Load, width
+
+
+def assign_lanes(kernel: Kernel) -> None:
+    for declaration in kernel.body.find(Axis):
+        count = kernel.schedule.lanes.get(declaration.axis.name, 1)
+        kernel.require(width(declaration.axis) % count == 0, "a tile must be a whole number of vectors")
+        declaration.layout = layout_of(registers(width(declaration.axis) // count), lanes(count))
+    for op in kernel.body.walk():
+        for result in op.results:
+            along = [a for a in getattr(result.type, "axes", ()) if a.name in kernel.schedule.lanes]
+            kernel.require(len(along) <= 1, f"a tile cannot have vectors along all of {along}")
+
+
+def clamp_edges(kernel: Kernel) -> None:
+    """Past an edge, load the last row again: that needs no test, unlike leaving the row out."""
+    for load in kernel.body.find(Load):
+        for edge in load.edges:
+            (axis,) = symbols_of(edge.index) & set(load.axes)
+            if axis.name not in kernel.schedule.lanes and stride_along(edge.index, axis) == 1:
+                clamped = {axis: minimum(axis, edge.limit - 1 - (edge.index - axis))}
+                load.offset, load.mask = substituted((load.offset, load.mask), clamped)
+                load.edges = tuple(other for other in load.edges if other != edge)

@@ -1,0 +1,65 @@
+"""Early launch: a kernel starts while the one before it still runs, and waits before it touches memory.
+
+Only settled buffers, which no kernel of the segment writes, may be read ahead of that wait.
+"""
+
+from stepwell.dialects.core.index import Index, Symbol, ceil_div, fresh_symbol, highest
+from stepwell.dialects.core.ir import Block, Builder, substituted, symbols_in
+from stepwell.dialects.core.masks import Bound, needed
+from stepwell.dialects.gpu import ops as gpu
+from stepwell.dialects.targets.gpu import GPUS
+from stepwell.dialects.tile.ops import For, Kernel, Load, width
+
+MOST_PREFETCHES = 96
+MOST_READERS = 2
+"""With more, the L2 cache bounds the product, and prefetches only add to its work."""
+
+
+def launch_early(kernel: Kernel) -> None:
+    if not GPUS[kernel.schedule.target].is_hopper:
+        return
+    start = Builder(kernel.body, gpu.first_op_of_work(kernel))
+    start.insert(gpu.StartNext())
+    for b in [Builder(role.body, role.body.first) for role in kernel.body.find(gpu.Role)] or [start]:
+        b.insert(gpu.AwaitPrevious())
+
+
+def load_ahead(kernel: Kernel) -> None:
+    """Start on the weights before the wait: into registers, or for a pipeline into the L2 cache."""
+    settled = {kernel.body.arguments[n] for n in kernel.settled}
+    known = {*kernel.sizes, *kernel.grid, *kernel.layouts}
+    for wait in kernel.body.find(gpu.AwaitPrevious):
+        ahead = Builder.ahead_of(wait)
+        for op in ahead.block:
+            if (
+                isinstance(op, Load)
+                and op.buffer in settled
+                and op.symbols <= known
+                and not kernel.body.find(gpu.Wgmma)
+            ):
+                ahead.insert(op)
+            elif (
+                isinstance(op, For)
+                and op.symbols <= {*known, op.counter}
+                and highest(op.counter.size) <= MOST_PREFETCHES
+            ):
+                for load in op.body:
+                    if (
+                        isinstance(load, gpu.TmaLoad)
+                        and gpu.mapped_buffer(load.map) in settled
+                        and set(symbols_in(load.start)) <= {*known, op.counter}
+                    ):
+                        _prefetch(load, op.counter, kernel, ahead)
+
+
+def _prefetch(load: gpu.TmaLoad, step: Symbol, kernel: Kernel, b: Builder) -> None:
+    """The blocks that load the same tiles share them out."""
+    count: Index = 1
+    reader: Index = 0
+    for axis in (axis for axis in kernel.grid if axis not in load.symbols):
+        count, reader = count * axis.size, reader * axis.size + axis
+    if highest(count) <= MOST_READERS:
+        turn = fresh_symbol("ahead", ceil_div(step.size, count), kernel.names)
+        own, columns = count * turn + reader, width(gpu.shared_type(load.matrix).columns)
+        start, inside = substituted(load.start, {step: own}), needed([Bound(own, step.size)])
+        b.insert(For(turn, Block())).body.insert(gpu.TmaPrefetch(load.map, start, columns, inside))

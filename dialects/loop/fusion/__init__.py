@@ -1,0 +1,1 @@
+"""Fusion: which nests share a kernel."""

@@ -1,0 +1,158 @@
+"""Fusion: which nests share a kernel, and the order in which kernels run."""
+
+import logging
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable
+
+import networkx as nx
+
+from stepwell.dialects.core.index import product
+from stepwell.dialects.core.ir import Value
+from stepwell.dialects.core.remarks import remark
+from stepwell.dialects.host.ops import Program
+from stepwell.dialects.loop.dead_code import remove_dead_stores
+from stepwell.dialects.loop.fusion.legality import (
+    Plan,
+    Refusal,
+    Summary,
+    merge,
+    plan_merge,
+    plan_products,
+    plan_prologue,
+)
+from stepwell.dialects.loop.ops import Nest, runs_of_nests
+
+log = logging.getLogger("stepwell.fusion")
+
+# Kernels below this many points cost little more than their launch.
+SMALL = 1 << 16
+PLAIN = 1 << 22
+NEIGHBOURS_TRIED = 4
+
+
+class _Dependencies:
+    """The nests seen so far, by position, with an edge wherever one must run before another."""
+
+    def __init__(self, program: Program, plan: Plan) -> None:
+        self.program, self.plan = program, plan
+        self.graph: nx.DiGraph[int] = nx.DiGraph()
+        self.nests: dict[int, Summary] = {}
+        self.merged_into: dict[int, int] = {}
+        self.writer: dict[Value, int] = {}
+        self.readers: dict[Value, list[int]] = defaultdict(list)
+        self.by_domain: dict[object, list[int]] = defaultdict(list)
+
+    def current(self, node: int) -> int:
+        while node in self.merged_into:
+            node = self.merged_into[node]
+        return node
+
+    def add(self, node: int, nest: Summary) -> None:
+        earlier = [self.writer[buffer] for buffer in (*nest.reads, *nest.writes) if buffer in self.writer]
+        earlier += [reader for buffer in nest.writes for reader in self.readers.pop(buffer, ())]
+        self.nests[node] = nest
+        self.graph.add_node(node)
+        self.graph.add_edges_from((self.current(other), node) for other in earlier)
+        self.writer.update(dict.fromkeys(nest.writes, node))
+        for buffer in nest.reads:
+            self.readers[buffer].append(node)
+
+    def producers(self, node: int) -> list[int]:
+        reads = self.nests[node].reads
+        return sorted(
+            (p for p in self.graph.predecessors(node) if self.nests[p].writes & reads), reverse=True
+        )
+
+    def small_siblings(self, node: int) -> list[int]:
+        nest = self.nests[node]
+        sizes = tuple(axis.size for axis in nest.axes)
+        # Runs through whole arguments, as an optimizer makes them, wait for nothing and suit any schedule.
+        is_plain = len(sizes) == 1 and all(buffer.op is None or not buffer.rank for buffer in nest.reads)
+        # Joined, they run early, and results that outgrow their sources would pile up.
+        is_plain = is_plain and self._bytes(nest.writes) <= self._bytes(nest.reads)
+        if not nest.is_pointwise or self.program.hint(product(sizes)) > (PLAIN if is_plain else SMALL):
+            return []
+        recent = [self.current(other) for other in self.by_domain[sizes][-NEIGHBOURS_TRIED:]]
+        self.by_domain[sizes].append(node)
+        return [other for other in dict.fromkeys(reversed(recent)) if other < node]
+
+    def _bytes(self, buffers: Iterable[Value]) -> int:
+        return sum(self.program.hint(buffer.tensor.numel) * buffer.dtype.bytes for buffer in buffers)
+
+    def products_beside(self, node: int) -> list[int]:
+        readers = (
+            reader for buffer in self.nests[node].reads for reader in self.readers[buffer][-NEIGHBOURS_TRIED:]
+        )
+        others = sorted({other for other in map(self.current, readers) if other < node}, reverse=True)
+        return [other for other in others if self.nests[node].contracts and self.nests[other].contracts]
+
+    def try_merge(self, first: int, second: int) -> bool:
+        try:
+            move = self.plan(self.nests[first], self.nests[second], self.program)
+            if nx.has_path(self.graph, second, first) or any(
+                nx.has_path(self.graph, between, second) for between in self.graph[first] if between != second
+            ):
+                raise Refusal("another kernel must run between them")
+        except Refusal as refusal:
+            log.debug("nests %d and %d stay apart: %s", first, second, refusal)
+            remark("refused", self.nests[first].nest, self.nests[second].nest, reason=refusal)
+            return False
+        remark("fused", self.nests[first].nest, self.nests[second].nest)
+        merge(self.nests[first], self.nests.pop(second), move)
+        self.nests[first] = Summary(self.nests[first].nest)
+        self.merged_into[second] = first
+        self.graph.add_edges_from(
+            [(other, first) for other in self.graph.predecessors(second) if other != first]
+        )
+        self.graph.add_edges_from([(first, other) for other in self.graph.successors(second)])
+        self.graph.remove_node(second)
+        return True
+
+
+def _fuse(
+    program: Program, candidates: Callable[[_Dependencies, int], Iterable[int]], plan: Plan = plan_merge
+) -> None:
+    for nests, end in runs_of_nests(program):
+        dependencies = _Dependencies(program, plan)
+        for node, nest in enumerate(nests):
+            dependencies.add(node, Summary(nest))
+            while any(dependencies.try_merge(other, node) for other in candidates(dependencies, node)):
+                node = dependencies.current(node)
+        for node in nx.lexicographical_topological_sort(dependencies.graph):
+            program.body.insert(dependencies.nests[node].nest, end)
+
+
+def fuse_producers(program: Program) -> None:
+    """Join each nest to those that produce its inputs, so that the values stay in registers."""
+    _fuse(program, _Dependencies.producers)
+
+
+def fuse_siblings(program: Program) -> None:
+    """Join small independent nests of one shape, which saves launches."""
+    _fuse(program, _Dependencies.small_siblings)
+
+
+def fuse_products(program: Program) -> None:
+    """Join small contractions that read one input, such as the projections of queries, keys and values."""
+    _fuse(program, _Dependencies.products_beside, plan_products)
+
+
+def fuse_prologues(program: Program) -> None:
+    """Join a norm of one vector to the product that reads it."""
+
+    def lone_vectors(dependencies: _Dependencies, node: int) -> list[int]:
+        return [other for other in dependencies.producers(node) if len(dependencies.nests[other].axes) == 1]
+
+    if any(len(nest.body.first.declared) <= 1 for nest in program.body.find(Nest) if nest.body.first):
+        _fuse(program, lone_vectors, plan_prologue)
+        remove_dead_stores(program)
+
+
+def fuse_with_readers(program: Program, nests: Collection[Nest]) -> None:
+    def among_them(dependencies: _Dependencies, node: int) -> list[int]:
+        if any(stage.reduce[1:] for stage in dependencies.nests[node].stages):
+            return []  # its few blocks would each read too much
+        return [other for other in dependencies.producers(node) if dependencies.nests[other].nest in nests]
+
+    _fuse(program, among_them)
+    remove_dead_stores(program)

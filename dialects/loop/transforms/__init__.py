@@ -1,0 +1,1 @@
+"""The passes of the loop level, other than fusion."""

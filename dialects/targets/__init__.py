@@ -1,0 +1,1 @@
+"""What each machine can do. Passes ask these records, and know no machine by name."""

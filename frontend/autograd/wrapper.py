@@ -1,0 +1,116 @@
+"""The function that Dynamo calls: compiled graphs, joined to autograd as their `Boundary` says.
+
+AOTAutograd's own wrappers handle every case, and cost a model with graph breaks more than its kernels do.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from stepwell.frontend.autograd.double_backward import undifferentiable
+from stepwell.internals.autograd import direct_apply, mark_constant, release_saved_tensors, view_again
+from stepwell.internals.boundary import Boundary, Saving, View
+from stepwell.internals.dynamo import mark_likely_dynamic, never_traced
+from stepwell.internals.tracing import BoxedCall
+
+Call = Callable[..., Sequence[Any]]
+
+
+def _inference(forward: BoxedCall) -> Call:
+    def run(*inputs: Any) -> Sequence[Any]:
+        if torch.is_grad_enabled():
+            with torch.no_grad():
+                return run(*inputs)
+        return forward([*inputs])
+
+    return run
+
+
+def _autograd_function(
+    saving: Saving, views: Sequence[View], forward: BoxedCall, backward: BoxedCall
+) -> Call:
+    """With graph breaks, a step comes through here dozens of times, so all that is rare is skipped."""
+    results, count, end = saving.results, saving.tensors, saving.results + saving.tensors
+    watched_inputs, watched_results, tangents = saving.watched_inputs, saving.watched_results, saving.tangents
+
+    class Stepwell(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx: Any, *inputs: Any) -> tuple[Any, ...]:
+            given = [*forward([*inputs])]
+            saved, ctx.numbers = given[results:end], given[end:]
+            for place in saving.views_of_results:
+                saved[place] = saved[place].detach()
+            if watched_inputs or watched_results:
+                saved += [*map(inputs.__getitem__, watched_inputs), *map(given.__getitem__, watched_results)]
+            ctx.save_for_backward(*saved)
+            for view in views:
+                given[view.place] = [given[view.place]]  # hidden from autograd
+            if saving.constant_results:
+                mark_constant(ctx, [given[place] for place in saving.constant_results])
+            return tuple(given[:results])
+
+        @staticmethod
+        @never_traced
+        def backward(ctx: Any, *gradients: Tensor) -> tuple[Any, ...]:
+            if torch.is_grad_enabled():
+                with torch.no_grad():
+                    found = Stepwell.backward(ctx, *gradients)
+                return undifferentiable(found, ctx.next_functions, gradients)
+            if torch.are_deterministic_algorithms_enabled() and not saving.deterministic:
+                raise RuntimeError(
+                    "torch.use_deterministic_algorithms(True) must come before the forward pass"
+                )
+            arguments = [*ctx.numbers, *ctx.saved_tensors[:count], *map(gradients.__getitem__, tangents)]
+            release_saved_tensors(ctx)
+            return tuple(backward(arguments))
+
+    return direct_apply(Stepwell)
+
+
+def _training(saving: Saving, views: Sequence[View], forward: BoxedCall, backward: BoxedCall) -> Call:
+    apply, unreached = _autograd_function(saving, views, forward, backward), saving.unreached_inputs
+
+    def run(*inputs: Any) -> Sequence[Any]:
+        if not torch.is_grad_enabled():  # The graph itself turns gradients on.
+            with torch.enable_grad():
+                return run(*inputs)
+        if not (unreached or views):
+            return apply(*inputs)
+        results = [*apply(*(x.detach() if place in unreached else x for place, x in enumerate(inputs)))]
+        for view in views:
+            (results[view.place],) = results[view.place]
+        return results
+
+    return run
+
+
+def callable_of(boundary: Boundary, calls: Mapping[str, BoxedCall]) -> Call:
+    if boundary.saving:
+        call = _training(boundary.saving, boundary.views, calls["forward"], calls["backward"])
+    else:
+        call = _inference(calls["inference"])
+    updated, assigned, views = boundary.updated, boundary.assigned, boundary.views
+    if not (
+        updated or assigned or views or boundary.dynamic_dims or boundary.leaves_grad_enabled is not None
+    ):
+        return call
+
+    def run(*inputs: Any) -> Sequence[Any]:
+        if updated:
+            torch.autograd.graph.increment_version([inputs[place] for place in updated])
+        results = [*call(*inputs)]
+        for place, value in zip(assigned, results, strict=False):
+            inputs[place].copy_(value)
+        for view in views:
+            base = (inputs if view.of_input else results)[view.base]
+            results[view.place] = base if view.is_base else view_again(base, results[view.place], view)
+        outputs = results[len(assigned) : len(assigned) + boundary.outputs]
+        for place, dims in boundary.dynamic_dims.items():
+            mark_likely_dynamic(outputs[place], dims)
+        if boundary.leaves_grad_enabled is not None:
+            torch.set_grad_enabled(boundary.leaves_grad_enabled)
+        return outputs
+
+    return run

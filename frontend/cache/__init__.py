@@ -1,0 +1,1 @@
+"""Keeping compiled graphs, on disk and for each setting of the flags."""

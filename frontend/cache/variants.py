@@ -1,0 +1,65 @@
+"""What only a call shows, as Dynamo does not tell us: TF32 flags, and which inputs are weights."""
+
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from stepwell.backends.compile.driver import Executable
+from stepwell.dialects.core.types import DType
+from stepwell.dialects.graph.algebra import Convolution, Matmul
+from stepwell.dialects.graph.ops import Func, Update
+from stepwell.frontend.importer.imported import Imported
+
+
+def tf32_flags(are_followed: bool = True) -> tuple[bool, bool]:
+    """A graph that does not follow them is built once, as if they were off."""
+    # The variable overrules torch's flags inside cuBLAS and cuDNN.
+    if not are_followed or os.environ.get("NVIDIA_TF32_OVERRIDE") == "0":
+        return False, False
+    backends: Any = torch.backends
+    products = backends.cuda.matmul.fp32_precision == "tf32"
+    # Without cuDNN, eager's convolutions are cuBLAS's products.
+    return products, backends.cudnn.conv.fp32_precision == "tf32" if backends.cudnn.enabled else products
+
+
+def float32_products(imported: Imported) -> list[Matmul | Convolution]:
+    """The ops that follow the TF32 flags."""
+    ops = imported.module.walk() if imported.device.type == "cuda" else ()
+    return [op for op in ops if isinstance(op, Matmul | Convolution) and op.operands[0].dtype is DType.F32]
+
+
+@dataclass(frozen=True)
+class Variant:
+    tf32: tuple[bool, bool]
+    """For matrix products, and for convolutions."""
+    weights: tuple[int, ...]
+    """The inputs to freeze."""
+
+    def applied_to(self, imported: Imported) -> Imported:
+        for product in float32_products(imported):
+            product.tf32 = self.tf32[isinstance(product, Convolution)]
+        for func in imported.module.find(Func):
+            updated = {update.argument for update in func.body.find(Update)}
+            func.frozen = tuple(n for n in self.weights if func.body.arguments[n] not in updated)
+        return imported
+
+
+def specialised(build: Callable[[Variant], Executable], follows_flags: bool, freeze: bool) -> Executable:
+    """Builds a graph, and again whenever the flags that it depends on take values that are new to it."""
+    built: dict[object, Executable] = {}
+
+    def variant(inputs: Sequence[Any]) -> Executable:
+        flags = tf32_flags(follows_flags)
+        if flags not in built:
+            weights = (n for n, x in enumerate(inputs) if freeze and isinstance(x, torch.nn.Parameter))
+            built[flags] = build(Variant(flags, tuple(weights)))
+        return built[flags]
+
+    if not freeze:
+        first = variant(())
+        if not follows_flags:
+            return first
+    return lambda sizes, inputs: variant(inputs)(sizes, inputs)

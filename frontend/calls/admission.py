@@ -1,0 +1,307 @@
+"""The one place that checks what a compiled graph is handed, so that each kernel gets what it expects.
+
+Dynamo guards the type, dtype, device, sizes and strides of each input. It does not see where inputs lie in
+memory, and nothing guards a backward graph, whose arguments pass through autograd and the user's hooks.
+
+| What differs from the trace | What happens |
+|---|---|
+| strides, dtype or device, or a tensor that is not plain memory | `Fitter` copies the tensor |
+| the overlap with an updated input, or an offset that `as_strided` depends on | `admitting` traces again |
+| anything else | an error names it |
+"""
+
+import logging
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import combinations
+from types import SimpleNamespace
+from typing import Any, NamedTuple, NoReturn
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from stepwell.dialects.core.arrays import span_of
+from stepwell.dialects.core.errors import StepwellError
+from stepwell.dialects.core.index import Index, Symbol, evaluate
+from stepwell.frontend.calls.picking import picker
+from stepwell.internals.boundary import Assumptions
+from stepwell.internals.symbols import traced_value
+from stepwell.internals.tensors import (
+    base_of,
+    has_tangents,
+    inner_tensors,
+    is_batched,
+    is_plain_memory,
+    leaves,
+    matcher,
+    may_overlap,
+    storage_of,
+)
+
+log = logging.getLogger("stepwell")
+
+Call = Callable[..., Any]
+
+MOST_REMEMBERED = 256
+VARIANTS_WORTH_A_WARNING = 8
+
+
+@dataclass(frozen=True, eq=False)
+class Layout:
+    """What one argument was compiled as."""
+
+    place: int
+    dtype: torch.dtype
+    device: torch.device
+    shape: tuple[Index, ...]
+    strides: tuple[Index, ...]
+    apart_from: tuple[int, ...] | None
+    """If the graph updates it, the arguments that must not overlap it."""
+    is_packed: bool
+    """Whether its bytes hold other tensors, and so must be aligned for any dtype."""
+
+
+class _Plan(NamedTuple):
+    """How to check the arguments of calls with one set of sizes."""
+
+    geometry: "_Geometry"
+    misfits: list[Layout]
+    """Those that have not fitted before are looked at one by one, and the rest all at once."""
+    pick_rest: Callable[[Sequence[Any]], Sequence[Any]]
+    rest_match: Callable[..., bool]
+
+
+class Fitter:
+    """Gives a graph's arguments the layouts that it was compiled for."""
+
+    def __init__(self, layouts: Sequence[Layout], symbols: Sequence[Symbol], is_guarded: bool) -> None:
+        self._layouts, self._symbols, self._is_guarded = layouts, symbols, is_guarded
+        self._updated = [layout for layout in layouts if layout.apart_from and not is_guarded]
+        self._packed = [layout.place for layout in layouts if layout.is_packed]
+        self._plans: dict[tuple[int, ...], _Plan] = {}
+        self.is_needed = True
+        """Under Dynamo's guards, every call fits if the first does."""
+
+    def fit(self, sizes: tuple[int, ...], arguments: list[Any]) -> None:
+        plan = self._plans.get(sizes)
+        if plan and plan.rest_match(*plan.pick_rest(arguments)):
+            for layout in plan.misfits:
+                arguments[layout.place] = _fitted(arguments[layout.place], layout, plan.geometry)
+        else:
+            self._fit_all(sizes, arguments, plan.misfits if plan else [])
+        for place in self._packed:
+            if arguments[place].data_ptr() % 16:
+                arguments[place] = arguments[place].clone()
+        for layout in self._updated:
+            if any(_overlap(arguments[layout.place], arguments[n]) for n in layout.apart_from or ()):
+                raise StepwellError(
+                    "the backward pass updates a tensor that shares memory with another of its inputs, "
+                    "which it did not when it was compiled; pass a clone of one of them"
+                )
+
+    def _fit_all(self, sizes: tuple[int, ...], arguments: list[Any], earlier: Sequence[Layout]) -> None:
+        geometry, misfits = _Geometry(zip(self._symbols, sizes, strict=True)), []
+        rest: dict[int, int] = {}
+        for layout in self._layouts:
+            given = arguments[layout.place]
+            arguments[layout.place] = _fitted(given, layout, geometry)
+            if arguments[layout.place] is not given or id(given) in rest or layout in earlier:
+                misfits.append(layout)
+            else:
+                rest[id(given)] = layout.place
+        if len(self._plans) >= MOST_REMEMBERED:
+            self._plans = {}
+        pick = picker(list(rest.values()))
+        self._plans[sizes] = _Plan(geometry, misfits, pick, matcher(pick(arguments)))
+        self.is_needed = bool(misfits) or not self._is_guarded
+
+
+class _Geometry(dict[Index, int]):
+    """The value of each size or stride in one call."""
+
+    def __missing__(self, index: Index) -> int:
+        self[index] = value = int(evaluate(index, self))  # type: ignore[arg-type]
+        return value
+
+
+def _fitted(x: Tensor, layout: Layout, geometry: _Geometry) -> Tensor:
+    shape, strides = (tuple(map(geometry.__getitem__, part)) for part in (layout.shape, layout.strides))
+    if layout.apart_from is not None and len(shape) == 1 and x.dim() == 1 and len(x) > shape[0]:
+        x = x[: shape[0]]  # For inputs that overlap, torch passes their storage, but traces what they cover.
+    if not isinstance(x, Tensor) or x.is_nested or x.shape != shape:
+        found = f"a tensor of shape {list(x.shape)}" if isinstance(x, Tensor) else repr(x)
+        raise StepwellError(
+            f"a compiled graph takes a tensor of shape {list(shape)}, and was given {found}. A saved-tensor "
+            "hook must give back the shape that it got, and `.data` must keep it until the backward pass"
+        )
+    if is_plain_memory(x) and x.dtype is layout.dtype and x.device == layout.device:
+        steps = zip(shape, x.stride(), strides, strict=True)
+        if x.stride() == strides or 0 in shape or all(n == 1 or a == b for n, a, b in steps):
+            return x
+    if is_batched(x):
+        raise StepwellError(
+            "compiled code cannot take batched gradients, as is_grads_batched=True and "
+            "jacobian(vectorize=True) make them. Compile the whole of torch.func.jacrev(f) instead"
+        )
+    if layout.apart_from is not None:
+        raise StepwellError(
+            f"a compiled graph updates a tensor with the strides {strides} in place, and was given a "
+            f"{type(x).__name__} that is not laid out so"
+        )
+    copy = torch.empty_strided(shape, strides, dtype=layout.dtype, device=layout.device)
+    one_of_each = tuple(slice(None) if stride else slice(1) for stride in strides)
+    source = x.detach().to_dense() if x.layout is not torch.strided else x.detach()
+    copy[one_of_each].copy_(source if all(strides) else source[one_of_each])
+    return copy
+
+
+def _extent(x: Tensor) -> tuple[int, int]:
+    start = x.data_ptr()
+    return start, start + (x.nbytes if x.is_contiguous() else span_of(x) * x.itemsize)
+
+
+def _overlap(first: Tensor, second: Tensor) -> bool:
+    """Whether any byte belongs to both. NumPy solves that from the addresses, and reads no memory."""
+    (start, end), (other_start, other_end) = _extent(first), _extent(second)
+    if max(start, other_start) >= min(end, other_end):
+        return False
+
+    def outline(x: Tensor) -> Any:
+        strides = tuple(stride * x.itemsize for stride in x.stride())
+        where = {"data": (x.data_ptr(), True), "shape": tuple(x.shape), "strides": strides}
+        interface = {"version": 3, "typestr": f"|V{x.itemsize}", **where}
+        return np.asarray(SimpleNamespace(__array_interface__=interface))
+
+    return bool(np.shares_memory(outline(first), outline(second)))
+
+
+def _lie_apart(tensors: Sequence[Tensor]) -> bool:
+    reached = 0
+    for start, end in sorted(map(_extent, tensors)):
+        if start < min(reached, end):
+            return False
+        reached = max(reached, end)
+    return True
+
+
+def _whole(number: Any) -> Any:
+    """DDP compiles the parts of a graph on fake inputs."""
+    return traced_value(number) if isinstance(number, torch.SymInt) else number
+
+
+def _placement(x: Tensor) -> Hashable:
+    return tuple(map(_whole, (*x.shape, *x.stride(), x.storage_offset(), x.untyped_storage().nbytes())))
+
+
+def _merged(tensors: Sequence[Tensor], updated: Collection[int]) -> Iterator[list[int]]:
+    """The groups of inputs that AOTAutograd traces as views of one base."""
+    sharers: dict[int | None, list[int]] = {}
+    for place, tensor in enumerate(tensors):
+        sharers.setdefault(storage_of(tensor), []).append(place)
+    for places in sharers.values():
+        if places[1:] and any(n in updated for n in places) and may_overlap([tensors[n] for n in places]):
+            yield places
+
+
+def _refuse_overlap(cause: str) -> NoReturn:
+    raise StepwellError(
+        f"compiled code updates an input that shares memory with another, and {cause}. "
+        "Pass a clone of the one that is only read"
+    )
+
+
+class _Variants:
+    """One graph of Dynamo's, compiled for each way in which its inputs have lain in memory."""
+
+    def __init__(
+        self, first: Call, examples: Sequence[Any], assumptions: Assumptions, trace: Callable[..., Call]
+    ) -> None:
+        places = [n for n, example in enumerate(examples) if storage_of(example) is not None]
+        self._tensors: Callable[[Any], Sequence[Tensor]] = inner_tensors
+        self._numbers = picker([n for n, example in enumerate(examples) if isinstance(example, torch.SymInt)])
+        self._updated, self._anchored = set(assumptions.updated), assumptions.anchored
+        if assumptions.is_flat:
+            self._tensors = picker(places)
+            self._updated = set(map(places.index, assumptions.updated))
+            self._anchored = tuple(map(places.index, assumptions.anchored))
+        self._trace, self._first = trace, first
+        self._others: dict[Hashable, Call] = {}
+        self._separate: set[Hashable] = set()
+        """The addresses and sizes with which no inputs were merged. A loop meets the same ones again."""
+        tensors = self._tensors(examples)
+        self._traced = self._offsets(tensors), self._sharing(examples, tensors)
+
+    def choose(self, inputs: Sequence[Any]) -> Call:
+        tensors, sharing = self._tensors(inputs), None
+        if self._updated:
+            addresses = (*self._numbers(inputs), *map(Tensor.data_ptr, tensors))
+            if addresses not in self._separate:
+                if not _lie_apart(tensors):
+                    self._require_traceable(tensors)
+                    sharing = self._sharing(inputs, tensors)
+                if sharing is None:
+                    if len(self._separate) >= MOST_REMEMBERED:
+                        self._separate = set()
+                    self._separate.add(addresses)
+        arrangement = self._offsets(tensors), sharing
+        return self._first if arrangement == self._traced else self._other(arrangement, inputs)
+
+    def _offsets(self, tensors: Sequence[Tensor]) -> Hashable:
+        return self._anchored and tuple(_whole(tensors[n].storage_offset()) for n in self._anchored)
+
+    def _sharing(self, inputs: Sequence[Any], tensors: Sequence[Tensor]) -> Hashable:
+        """All that a graph with merged inputs has as constants, or None if none are merged."""
+
+        def described(place: int) -> Hashable:
+            x = tensors[place]
+            return place, _placement(x), _placement(base_of(x)), base_of(x) is x
+
+        groups = tuple(tuple(map(described, group)) for group in _merged(tensors, self._updated))
+        return (groups, tuple(map(_whole, self._numbers(inputs)))) if groups else None
+
+    def _require_traceable(self, tensors: Sequence[Tensor]) -> None:
+        merged = {pair for group in _merged(tensors, self._updated) for pair in combinations(group, 2)}
+        extents = list(map(_extent, tensors))
+        for place in self._updated:
+            start, end = extents[place]
+            for other in (n for n, (low, high) in enumerate(extents) if low < end and start < high):
+                pair = min(place, other), max(place, other)
+                if other != place and pair not in merged and _overlap(tensors[place], tensors[other]):
+                    _refuse_overlap("torch does not know them as views of one tensor")
+
+    def _other(self, arrangement: Hashable, inputs: Sequence[Any]) -> Call:
+        """These are compiled for fixed sizes, as no guards could tell which others they serve."""
+        shapes = [(x.shape, x.stride()) for x in self._tensors(inputs)]
+        key = arrangement, *shapes, *(x for x in leaves(inputs) if isinstance(x, int | float))
+        if key not in self._others:
+            try:
+                self._others[key] = self._trace(inputs)
+            except AssertionError as error:
+                if "aot_autograd() does not yet handle" not in str(error):
+                    raise
+                _refuse_overlap(f"torch cannot trace that ({error})")
+            if len(self._others) == VARIANTS_WORTH_A_WARNING:
+                log.warning(
+                    "Stepwell keeps compiling a graph again, as its inputs overlap in new ways or as_strided "
+                    "is given an offset into an input that moves. Passing clones avoids that."
+                )
+        return self._others[key]
+
+
+def admitting(
+    first: Call, examples: Sequence[Any], assumptions: Assumptions, trace: Callable[[Sequence[Any]], Call]
+) -> Call:
+    """What Dynamo calls. `first` is compiled for the examples, and `trace` compiles for other inputs."""
+    is_assuming = assumptions.updated or assumptions.anchored
+    choose = _Variants(first, examples, assumptions, trace).choose if is_assuming else None
+
+    def run(*inputs: Any) -> Any:
+        if has_tangents(inputs):
+            raise StepwellError(
+                "a dual tensor was passed to compiled code, which would drop its tangent. "
+                "Call torch.func.jvp inside the compiled function instead"
+            )
+        return (choose(inputs) if choose else first)(*inputs)
+
+    return run

@@ -1,0 +1,51 @@
+"""The thin wrapper that runs on every call of an imported graph."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from stepwell.backends.compile.driver import Executable
+from stepwell.dialects.core.index import Symbol
+from stepwell.frontend.calls.admission import Fitter, Layout
+from stepwell.frontend.calls.picking import picker
+from stepwell.internals.tracing import BoxedCall
+
+
+@dataclass(frozen=True)
+class Convention:
+    """How the arguments and results of AOTAutograd's graph map to those of our function."""
+
+    read_sizes: Callable[[Sequence[Any]], tuple[int, ...]]
+    symbols: tuple[Symbol, ...]
+    layouts: tuple[Layout, ...]
+    is_guarded: bool
+    """Whether Dynamo's guards have seen the arguments, as they have not a backward graph's."""
+    constants: list[Any]
+    inputs: list[int]
+    """For each argument of the function, its place in `[*arguments, *constants]`."""
+    literals: list[Any]
+    outputs: list[int]
+    """For each result of the graph, its place in `[*buffers, *ints, *literals]`."""
+    twins: tuple[int, ...]
+    """The results that lie exactly where another tensor does, but in eager are objects of their own."""
+
+    def wrap(self, executable: Executable) -> BoxedCall:
+        read_sizes, constants, literals, twins = self.read_sizes, self.constants, self.literals, self.twins
+        pick_inputs, pick_outputs = picker(self.inputs), picker(self.outputs)
+        fitter = Fitter(self.layouts, self.symbols, self.is_guarded)
+
+        def run(arguments: list[Any]) -> Sequence[Any]:
+            sizes = read_sizes(arguments)
+            if fitter.is_needed:
+                fitter.fit(sizes, arguments)
+            inputs = pick_inputs(arguments + constants)
+            arguments.clear()
+            buffers, ints = executable(sizes, inputs)
+            results = pick_outputs([*buffers, *ints, *literals])
+            if twins:
+                results = list(results)
+                for place in twins:
+                    results[place] = results[place].detach()
+            return results
+
+        return run

@@ -1,0 +1,1 @@
+"""Reproducers for crashes, and the hooks through which reports see each graph."""

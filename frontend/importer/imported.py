@@ -1,0 +1,20 @@
+"""What importing a graph gives."""
+
+from dataclasses import dataclass
+
+import torch
+
+from stepwell.dialects.core.text import Module
+from stepwell.frontend.calls.convention import Convention
+from stepwell.frontend.importer.fallback import Fallback
+
+
+@dataclass(frozen=True)
+class Imported:
+    module: Module
+    """Holds one `graph.func`."""
+    kind: str
+    """One of "inference", "forward" and "backward"."""
+    device: torch.device
+    fallbacks: tuple[Fallback, ...]
+    convention: Convention

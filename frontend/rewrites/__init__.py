@@ -1,0 +1,1 @@
+"""Changes to a graph before and while AOTAutograd traces it."""

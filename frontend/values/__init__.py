@@ -1,0 +1,1 @@
+"""What torch's traced values become: symbolic sizes, strides and buffers."""

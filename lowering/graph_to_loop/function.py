@@ -1,0 +1,182 @@
+"""One forward walk that turns a graph function into a host program with a nest for each stored value."""
+
+from functools import partial
+
+from stepwell.dialects.core.ancestry import lowering
+from stepwell.dialects.core.function import Return
+from stepwell.dialects.core.index import Index, Symbol, calls_in
+from stepwell.dialects.core.ir import Block, Builder, Op, Value
+from stepwell.dialects.core.types import Shape, Tensor
+from stepwell.dialects.graph.movement import Concat, Reshape, Scatter, View
+from stepwell.dialects.graph.ops import Func, Materialize, Pack, Unpack, Update
+from stepwell.dialects.host.ops import Alias, Alloc, Call, Program, is_fresh
+from stepwell.dialects.loop.dead_code import remove_dead_stages
+from stepwell.dialects.loop.ops import Nest, Store, stages_of
+from stepwell.dialects.scalar.ops import Check
+from stepwell.lowering.graph_to_loop.elements import Body, NestBuilder
+from stepwell.lowering.graph_to_loop.stages import build_stages
+from stepwell.lowering.graph_to_loop.storage import (
+    is_inlinable,
+    reused_operands,
+    scatters_in_place,
+    values_to_store,
+)
+
+PARTS_IN_A_NEST = 16
+
+
+def lower_function(func: Func, on_gpu: bool) -> Program:
+    return _Lowering(func, on_gpu).run()
+
+
+class _Lowering:
+    def __init__(self, func: Func, on_gpu: bool) -> None:
+        self.func, self.on_gpu = func, on_gpu
+        self.host = Builder(Block(argument.type for argument in func.body.arguments))
+        self.buffers = dict(zip(func.body.arguments, self.host.block.arguments, strict=True))
+        self.size_names = {symbol.name for op in (func, *func.body) for symbol in op.declared}
+        self.updates: list[tuple[Value, Value]] = []
+
+    def run(self) -> Program:
+        stored = values_to_store(self.func)
+        for op in self.func.body:
+            if not is_inlinable(op) or op.result in stored:
+                with lowering(op):
+                    self.lower(op)
+        return Program(
+            self.func.label, self.host.block, self.func.sizes, self.func.size_hints, self.func.frozen
+        )
+
+    def lower(self, op: Op) -> None:
+        match op:
+            case Materialize(x, type):
+                if op.result not in self.buffers:
+                    self.buffers[op.result] = self.copy(x, self.host.emit(Alloc(type)))
+            case Update(argument, x):
+                if self.buffers.get(x) is not self.buffers[argument]:
+                    # Every new value is computed before any argument is overwritten.
+                    snapshot = self.copy(x, self.host.emit(Alloc(x.tensor.contiguous())))
+                    self.updates.append((self.buffers[argument], snapshot))
+            case Return():
+                for buffer, snapshot in self.updates:
+                    self.buffers[snapshot] = snapshot
+                    self.copy(snapshot, buffer)
+                self.host.insert(op.clone(self.buffers))
+            case Call() | Alias():
+                self.host.insert(op.clone(self.buffers))
+            case Pack():
+                self.pack(op)
+            case Unpack(packed, type, offset):
+                self.buffers[op.result] = self.host.emit(Alloc(type, self.buffers[packed], offset))
+            case Check():
+                self.check(op)
+            case Scatter():
+                self.scatter(op)
+            case Concat() if not is_inlinable(op):
+                self.concatenate(op)
+            case _:
+                for operand in reused_operands(op):
+                    self.make_strided(operand)
+                nest = self.nest()
+                results = zip(op.results, build_stages(op, nest), strict=True)
+                for result, (index, computed) in list(results):
+                    self.buffers[result] = self.allocate(result)
+                    nest.store(self.buffers[result], index, computed)
+                self.finish(nest)
+
+    def nest(self) -> NestBuilder:
+        return NestBuilder(self.buffers, self.size_names, self.func.hint, self.on_gpu)
+
+    def finish(self, nest: NestBuilder) -> None:
+        """What stores no element is dropped. Its empty axis would leave the kernel without blocks."""
+        built = self.host.insert(Nest(nest.body))
+        empty = [s for s in stages_of(nest.body) if any(axis.size == 0 for axis in s.parallel) and s.effects]
+        for stage in empty:
+            stage.erase()
+        if empty:
+            remove_dead_stages(nest.body)
+        if nest.body.first is None:
+            built.erase()
+
+    def allocate(self, value: Value) -> Value:
+        """A buffer for `value`. If it is to be materialized, that buffer serves both."""
+        for user in value.users:
+            if isinstance(user, Materialize):
+                self.buffers[user.result] = self.host.emit(Alloc(user.type))
+                return self.buffers[user.result]
+        return self.host.emit(Alloc(value.tensor.contiguous()))
+
+    def copy(self, value: Value, buffer: Value) -> Value:
+        nest = self.nest()
+        index = nest.axes(value.shape)
+        nest.store(buffer, index, nest.map(index, lambda b: b.element(value, index)))
+        self.finish(nest)
+        return buffer
+
+    def pack(self, op: Pack) -> None:
+        """What is computed for a part is stored there in the first place."""
+        body = self.host.block
+        packed = self.buffers[op.result] = body.insert(Alloc(op.type), body.first).result
+        for part, offset in zip(op.buffers, op.offsets, strict=True):
+            buffer = self.buffers[part]
+            if is_fresh(buffer) and buffer.op and not any(isinstance(user, Return) for user in part.users):
+                buffer.op.update(arena=packed, offset=offset)
+            else:
+                self.copy(part, self.host.emit(Alloc(part.tensor, packed, offset)))
+
+    def check(self, op: Check) -> None:
+        nest = self.nest()
+        index = nest.axes(op.condition.shape)
+
+        def test(b: Body) -> None:
+            b.insert(Check(b.element(op.condition, index), op.fault))
+
+        nest.stage(index, test)
+        self.finish(nest)
+
+    def scatter(self, op: Scatter) -> None:
+        target = self.buffers[op.x] if scatters_in_place(op) else self.copy(op.x, self.allocate(op.result))
+        nest = self.nest()
+        index = nest.axes(op.domain)
+
+        def write(b: Body) -> None:
+            b.insert(Store(target, b.picked(op, index), b.element(op.updates, index), op.combiner))
+
+        nest.stage(index, write)
+        self.finish(nest)
+        self.buffers[op.result] = target
+
+    def concatenate(self, op: Concat) -> None:
+        """Each part is stored in its place, and those of one shape share a nest."""
+        buffer, dim = self.allocate(op.result), op.dim
+        start: Index = 0
+        alike: dict[Shape, list[tuple[Value, Index]]] = {}
+        for part in op.parts:
+            alike.setdefault(part.shape, []).append((part, start))
+            start += part.shape[dim]
+        for shape, placed in alike.items():
+            for first in range(0, len(placed), PARTS_IN_A_NEST):
+                nest = self.nest()
+                index = nest.axes(shape)
+                for part, start in placed[first : first + PARTS_IN_A_NEST]:
+                    place = (*index[:dim], start + index[dim], *index[dim + 1 :])
+                    element = nest.map(index, partial(Body.element, value=part, index=index))
+                    nest.store(buffer, place, element)
+                self.finish(nest)
+        self.buffers[op.result] = buffer
+
+    def make_strided(self, operand: Value) -> None:
+        """Copy what a reshape views, if a contraction would otherwise need divisions to address it."""
+        index: Shape = tuple(Symbol(f"d{dim}", size) for dim, size in enumerate(operand.shape))
+        tiled = set(index[-2:])
+        value, reshaped = operand, None
+        while value not in self.buffers and (view := value.defined_by(View)):
+            index, value = view.source_index(index), view.x
+            if isinstance(view, Reshape) and any(tiled & call.symbols for i in index for call in calls_in(i)):
+                reshaped = reshaped or value
+        if reshaped and reshaped not in self.buffers and value in self.buffers:
+            type: Tensor = self.buffers[value].tensor
+            if any(tiled & call.symbols for call in calls_in(type.offset(index))):
+                self.buffers[reshaped] = self.copy(
+                    reshaped, self.host.emit(Alloc(reshaped.tensor.contiguous()))
+                )

@@ -1,0 +1,173 @@
+"""Schedules for a CPU. A tile is what fits in vector registers, and a block is a task for one thread."""
+
+import math
+
+from stepwell.dialects.core.index import Symbol, ceil_div, round_up
+from stepwell.dialects.core.ir import symbols_in
+from stepwell.dialects.loop.analysis import reusing_contractions
+from stepwell.dialects.loop.ops import Access
+from stepwell.dialects.loop.schedule import Schedule
+from stepwell.dialects.loop.transforms.axes import FEWEST_ROWS
+from stepwell.dialects.targets.cpu import Cpu
+from stepwell.lowering.schedules.cpu.products import WIDEST_WHOLE_AXIS, chained_products, one_product
+from stepwell.lowering.schedules.cpu.vectors import square_axis, vector_axes
+from stepwell.lowering.schedules.shape import (
+    KernelShape,
+    Product,
+    Tiles,
+    by_name,
+    is_chain,
+    names,
+    power_of_two_at_least,
+)
+
+TASK_POINTS = 1 << 15
+"""Enough work to be worth handing to another thread."""
+SHORTEST_RUN, LONGEST_RUN = 16, 128
+"""The steps that one accumulator of a sum takes."""
+RECOMPUTED_RUN = 32
+"""A product that is summed again, as scores are, is recomputed for each gradient and must round the same."""
+SYMBOLIC_SIDE = 32
+"""The most that a symbolic side of a product counts for, as a later call may make it thin."""
+MOST_VECTORS = 64
+"""Each vector of a tile has its own instructions, and LLVM's time grows faster than their number."""
+FEWEST_ACCUMULATORS = 8
+ROWS_STREAMED, MOST_STREAMED_TILES = 8, 32
+"""A matrix that a vector multiplies is read along this many rows at once, which prefetchers follow."""
+
+
+def schedule_for_cpu(shape: KernelShape, cpu: Cpu) -> Schedule:
+    lanes = cpu.vector_bytes // shape.element_bytes
+    found = shape.products()
+    reusing_rows, walks_down, looped = None, False, []
+    rolled: Tiles = {}
+    if found and is_chain(found[1]):
+        vectors, (tiles, rolled) = [found[0]], chained_products(shape, *found, lanes, cpu)
+    elif found and min(shape.size[found[0]], shape.size[found[1][0].columns]) >= FEWEST_ROWS:
+        reusing_rows, vectors = found[0], [found[1][0].columns]
+        tiles, blocks = one_product(shape, reusing_rows, vectors[0], lanes, cpu)
+    else:
+        looped = [a for a in shape.free if a not in shape.rows and not _is_combined_along(shape, a)]
+        vectors, tiles = _streaming(shape, lanes, looped)
+    independent = [axis for axis in shape.free if axis not in shape.colliding]
+    shared_out = [axis for axis in independent if axis in shape.rows or tiles.get(axis, 1) < shape.size[axis]]
+    grid = sorted(shared_out, key=lambda axis: (axis is reusing_rows or axis in looped, axis in vectors))
+    if reusing_rows:
+        blocks = {axis: block for axis, block in blocks.items() if axis in grid or axis is reusing_rows}
+    elif walks_down := _walks_down_columns(shape, vectors):
+        blocks = _bands(shape, grid, tiles, vectors[0], cpu.cores)
+    else:
+        blocks = _tasks(shape, grid, tiles)
+    run = _run_length(shape, found)
+    for axis in shape.reduced:
+        steps = ceil_div(run * rolled[axis], tiles[axis]) if axis in rolled else run
+        if shape.tile_count([axis], tiles) > steps or not shape.is_fixed(axis):
+            blocks[axis] = steps * tiles.get(axis, 1)
+    if walks_down:
+        blocks[shape.reduced[0]] = ROWS_STREAMED
+    for axis in looped:
+        # Its tile only had to outlast the reductions, which a loop after them does with far less code.
+        blocks[axis], tiles[axis] = blocks.get(axis, tiles[axis]), lanes if axis in vectors else 1
+    deferred = [axis for axis in vectors if axis in shape.reduced]
+    return Schedule(
+        "cpu",
+        names(grid),
+        by_name(tiles),
+        by_name(blocks) | _sums_of_short_axes(shape, tiles, blocks, run),
+        names(deferred),
+        by_name(dict.fromkeys(vectors, lanes)),
+        rolled=by_name(rolled),
+    )
+
+
+def _run_length(shape: KernelShape, found: tuple[Symbol, list[Product]] | None) -> int:
+    """Short runs err less. Joining them takes time only in a product whose sides are both long."""
+    if not found:
+        return SHORTEST_RUN
+    sides = found[0], found[1][0].columns
+    if sides[1] in shape.reduced:
+        return RECOMPUTED_RUN
+    side = min(shape.size[a] if shape.is_fixed(a) else min(shape.size[a], SYMBOLIC_SIDE) for a in sides)
+    return min(max(2 * side, SHORTEST_RUN), LONGEST_RUN)
+
+
+def _sums_of_short_axes(shape: KernelShape, tiles: Tiles, blocks: Tiles, run: int) -> dict[str, int]:
+    """Several reduce axes may be long only together. Then an outer one starts the partial sums."""
+    inner = 1
+    for axis in reversed(shape.combining[0].reduce if len(shape.combining) == 1 else ()):
+        if axis in blocks and inner == 1:
+            break
+        if inner * (steps := shape.tile_count([axis], tiles)) > run:
+            return {axis.name: max(run // inner, 1) * tiles.get(axis, 1)}
+        inner *= steps
+    return {}
+
+
+def _is_combined_along(shape: KernelShape, axis: Symbol) -> bool:
+    return any(axis in stage.parallel for stage in shape.combining)
+
+
+def _bands(shape: KernelShape, grid: list[Symbol], tiles: Tiles, columns: Symbol, cores: int) -> Tiles:
+    """Many tiles of columns to a task, but as many tasks to each core."""
+    if columns not in grid:
+        return {}
+    count, others = shape.tile_count([columns], tiles), shape.tile_count(set(grid) - {columns}, tiles)
+    tasks = round_up(ceil_div(count, MOST_STREAMED_TILES), cores // math.gcd(others, cores))
+    return {columns: ceil_div(count, tasks) * tiles[columns]}
+
+
+def _walks_down_columns(shape: KernelShape, vectors: list[Symbol]) -> bool:
+    has_matrix = len(shape.combining) == len(reusing_contractions(shape.stages)) == len(shape.reduced) == 1
+    is_large = has_matrix and shape.volume(shape.axes) >= 8 * TASK_POINTS
+    return is_large and len(vectors) == 1 and vectors[0] in shape.free
+
+
+def _streaming(shape: KernelShape, lanes: int, looped: list[Symbol]) -> tuple[list[Symbol], Tiles]:
+    vectors = vector_axes(shape, lanes)
+    tiles: Tiles = {}
+    for axis in vectors:
+        # Several accumulators hide the latency of an addition. And a task that walks down all the rows
+        # should use whole cache lines of each.
+        unroll = 4 if axis in shape.reduced else 8 if shape.reduced or shape.colliding else 1
+        tiles[axis] = min(lanes * unroll, max(power_of_two_at_least(shape.size[axis]), lanes))
+        if along := square_axis(shape, axis):
+            tiles[along] = min(shape.size[along], lanes)
+    tiles |= _more_accumulators(shape, vectors, tiles, lanes)
+    for axis in shape.free:
+        if axis not in shape.rows:
+            tiles[axis] = round_up(min(shape.size[axis], WIDEST_WHOLE_AXIS), lanes if axis in vectors else 1)
+    for axis in (axis for axis in vectors if axis in shape.rows or axis in shape.reduced):
+        while (
+            tiles[axis] > lanes and shape.tile_volume(tiles | dict.fromkeys(looped, 1)) > MOST_VECTORS * lanes
+        ):
+            tiles[axis] //= 2
+    return vectors, tiles
+
+
+def _more_accumulators(shape: KernelShape, vectors: list[Symbol], tiles: Tiles, lanes: int) -> Tiles:
+    """Where a row is too short to keep the adders busy, several are summed at once, and share their masks."""
+    if len(shape.combining) != 1 or len(vectors) != 1 or vectors[0] not in shape.rows or not shape.reduced:
+        return {}
+    masked = set(symbols_in(tuple(access.mask for access in shape.combining[0].body.find(Access))))
+    count = FEWEST_ACCUMULATORS * lanes // tiles[vectors[0]]
+    others = [a for a in shape.rows if a not in (*vectors, *masked) and shape.size[a] >= 4 * count]
+    return {others[-1]: count} if others and count > 1 else {}
+
+
+def _tasks(shape: KernelShape, grid: list[Symbol], tiles: Tiles) -> Tiles:
+    """Widen blocks, innermost axis first, until each is a task."""
+    work = max(shape.volume(a for a in stage.declared if a not in grid) for stage in shape.stages)
+    for axis in grid:
+        work *= tiles.get(axis, 1)
+    blocks: Tiles = {}
+    for axis in reversed(grid):
+        wanted = ceil_div(TASK_POINTS, work)
+        count = (
+            min(wanted, shape.tile_count([axis], tiles))
+            if shape.is_fixed(axis) or axis is not grid[0]
+            else wanted
+        )
+        if count > 1:
+            blocks[axis] = count * tiles.get(axis, 1)
+            work *= count
+    return blocks

@@ -1,0 +1,122 @@
+"""GPU schedules for kernels that memory bounds."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from stepwell.dialects.core.index import Symbol, round_up
+from stepwell.dialects.loop.analysis import reusing_contractions
+from stepwell.dialects.loop.ops import Load
+from stepwell.dialects.loop.schedule import Schedule
+from stepwell.dialects.scalar.functions import Combiner
+from stepwell.dialects.targets.gpu import Gpu
+from stepwell.dialects.tile.layout import WARP
+from stepwell.lowering.schedules.shape import (
+    KernelShape,
+    Tiles,
+    by_name,
+    names,
+    power_of_two_at_least,
+)
+
+# Points in a tile: one that gives each of 128 threads a 16-byte access, one in a loop, and the largest.
+SMALL_TILE, LOOPED_TILE, LARGEST_TILE = 1024, 8192, 24576
+LARGEST_WINDOW = 64
+SYMBOLIC_RUN = 128
+"""The steps of one partial sum along an axis of symbolic size."""
+
+
+def streaming(shape: KernelShape, target: str, gpu: Gpu) -> Iterator[Schedule]:
+    yield from _windows(shape, target)
+    yield (first := _widest(shape, target, gpu))
+    # Its neighbours: fewer or more rows to a block, and fewer or more threads for them.
+    tiles = {axis: first.extent(axis.name) for axis in shape.axes}
+    busiest: list[Symbol | None] = [*sorted(shape.rows, key=lambda axis: -shape.contiguous[axis])[:2]]
+    for axis in busiest or [None]:
+        for rows, threads in ((1, 2), (1, 0.5), (2, 1), (2, 2), (4, 2), (0.5, 1), (0.5, 0.5)):
+            other = tiles | ({axis: int(tiles[axis] * rows)} if axis else {})
+            warps, volume = int(first.warps * threads), shape.tile_volume(other)
+            is_useful = axis is None or 1 <= other[axis] < 2 * shape.size[axis]
+            if is_useful and 1 <= warps <= 16 and WARP * warps <= volume <= 128 * WARP * warps:
+                yield replace(first, tile=by_name(other), warps=warps)
+
+
+def _windows(shape: KernelShape, target: str) -> Iterator[Schedule]:
+    """A short sum over a sliding window stays in one thread, whose neighbouring windows share their loads."""
+    found, streamed = reusing_contractions(shape.stages), shape.streamed()
+    if len(found) != 1 or len(shape.combining) != 1 or not streamed:
+        return
+    across, window = streamed[0], shape.volume(shape.reduced)
+    if across not in shape.free or shape.size[across] < WARP or window > LARGEST_WINDOW:
+        return
+    if all(map(shape.is_fixed, shape.reduced)):
+        lanes = min(power_of_two_at_least(shape.size[across]), 4 * WARP)
+        sliding = [axis for side in (0, 1) for axis in found[0].own_axes(side) if axis is not across][-1:]
+        for length in (16, 8, 32):
+            tiles = {axis: min(length, shape.size[axis]) for axis in sliding}
+            tiles |= {axis: shape.size[axis] for axis in shape.reduced} | {across: lanes}
+            grid = names(sorted(shape.free, key=lambda axis: axis is across))
+            yield Schedule(target, grid, by_name(tiles), lanes={across.name: lanes}, warps=lanes // WARP)
+
+
+def _widest(shape: KernelShape, target: str, gpu: Gpu) -> Schedule:
+    """For kernels that memory bounds: wide accesses, whole rows in registers, and enough blocks."""
+    streamed = shape.streamed()
+    inner = sorted(
+        (a for a in shape.axes if a not in shape.rows), key=lambda a: (a not in streamed, shape.size[a])
+    )
+    scale = shape.element_bytes // 4
+    # A matrix that is held whole can be loaded while the kernel before still runs.
+    held = shape.volume(inner) if len(reusing_contractions(shape.stages)) == 1 else 1
+    widest = max(min(LARGEST_TILE // scale // held, SMALL_TILE), 8)
+    tiles: Tiles = {axis: WARP if axis in streamed else 1 for axis in shape.scanned}
+
+    def widen(axis: Symbol, most: int, fewest_blocks: int) -> bool:
+        wider = tiles | {axis: 2 * tiles.get(axis, 1)}
+        padded = shape.tile_count([axis], wider) * wider[axis]
+        useful = tiles.get(axis, 1) < shape.size[axis] and (
+            padded <= 1.2 * shape.size[axis] or wider[axis] <= WARP
+        )
+        if (
+            fits := useful
+            and shape.tile_volume(wider) <= most
+            and shape.tile_count(shape.rows, wider) >= fewest_blocks
+        ):
+            tiles.update(wider)
+        return fits
+
+    # Whole sectors first, as a tile that is too narrow wastes most of what it fetches.
+    for axis in (a for a in streamed if a in shape.rows):
+        for most, fewest_blocks in ((8, 0), (16, gpu.multiprocessors // 3), (32, gpu.multiprocessors // 2)):
+            while tiles.get(axis, 1) < most and widen(axis, widest, fewest_blocks):
+                pass
+    for axis in (a for a in inner if a not in shape.scanned):
+        whole = round_up(shape.size[axis], max(power_of_two_at_least(shape.size[axis]) // 4, 1))
+        if shape.is_fixed(axis) and shape.tile_volume(tiles | {axis: whole}) <= LARGEST_TILE // scale:
+            tiles[axis] = whole
+        else:
+            room = max(LOOPED_TILE // scale // shape.tile_volume(tiles | {axis: 1}), 1)
+            tiles[axis] = min(1 << room.bit_length() - 1, max(power_of_two_at_least(shape.size[axis]), WARP))
+    for most, fewest_blocks in ((4 * WARP, 0), (SMALL_TILE * (4 if inner else 1), 2 * gpu.multiprocessors)):
+        # The contiguous axes grow in turn, so that a transposition gets a square tile.
+        while sum(widen(axis, most, fewest_blocks) for axis in streamed if axis in shape.rows):
+            pass
+        while any(widen(axis, most, fewest_blocks) for axis in reversed(shape.rows)):
+            pass
+
+    volume = shape.tile_volume(tiles)
+    warps = min(
+        power_of_two_at_least(volume // (8 * WARP)),
+        4 if volume <= 4 * SMALL_TILE else 8,
+    )
+    deferred = [axis for axis in shape.reduced if tiles[axis] < shape.size[axis] or not shape.is_fixed(axis)]
+    grid = sorted(shape.rows, key=lambda axis: shape.contiguous[axis])
+    runs = {axis: SYMBOLIC_RUN * tiles[axis] for axis in _unbounded_sums(shape)}
+    return Schedule(target, names(grid), by_name(tiles), by_name(runs), names(deferred), warps=warps)
+
+
+def _unbounded_sums(shape: KernelShape) -> list[Symbol]:
+    """A tile that suits the hint may take any number of steps at another size. 16-bit data hide the error."""
+    if any(load.buffer.dtype.is_half for stage in shape.stages for load in stage.body.find(Load)):
+        return []
+    sums = [s for s in shape.combining if s.combiner is Combiner.ADD and s.result.dtype.is_float]
+    return [a for a in shape.reduced if not shape.is_fixed(a) and any(a in stage.reduce for stage in sums)]

@@ -1,0 +1,115 @@
+"""Each scalar function's machine code against its reference, on ordinary and on awkward numbers."""
+
+import math
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from support.lowered import TARGETS, compile_recording, device_of
+
+import stepwell
+from stepwell.backends.compile.driver import compile_module, interpret_module
+from stepwell.dialects.core.types import DType
+from stepwell.dialects.host.interpreter import TORCH
+from stepwell.dialects.scalar.functions import FUNCTIONS
+from stepwell.lowering.settings import Settings
+
+NATIVE = [target for target in TARGETS if target not in ("emulator", "sm_80")]
+AWKWARD = [0.0, -0.0, 1.0, -1.0, 0.5, 2.5, 1e-40, 1e-8, 88.7, -103.0, 3e38, math.inf, -math.inf, math.nan]
+
+
+def operands(dtype):
+    """Every pair of awkward numbers, and then many ordinary ones."""
+    torch.manual_seed(0)
+    if dtype.is_float:
+        awkward, ordinary = torch.tensor(AWKWARD), torch.randn(2, 20_000) * 10 ** torch.randn(2, 20_000)
+    else:
+        bits = 8 * dtype.bytes
+        awkward = torch.tensor([0, 1, -1, 7, -7, bits - 1, bits, -(2 ** (bits - 1)), 2 ** (bits - 1) - 1])
+        ordinary = torch.randint(-100, 100, (2, 200))
+    return list(torch.cat([torch.cartesian_prod(awkward, awkward).T, ordinary], 1).to(TORCH[dtype]))
+
+
+@pytest.mark.parametrize("target", NATIVE)
+@pytest.mark.parametrize("dtype", [DType.F32, DType.F64, DType.I64, DType.I8, DType.U8, DType.BOOL], ids=str)
+def test_functions_match_their_references(dtype, target):
+    x, y = operands(dtype)
+    names = [
+        name
+        for name, f in FUNCTIONS.items()
+        if dtype in f.dtypes and name not in ("select", "fma", "exp2_flush", "recip_flush")
+    ]
+    buffer = f"[{len(x)}]{{1}}"
+    lines = [
+        f"%{name} = {name} {', '.join(['%x', '%y'][: FUNCTIONS[name].arity])}\n"
+        f"%{name}_out = graph.materialize %{name} : {'bool' if FUNCTIONS[name].compares else dtype}{buffer}"
+        for name in names
+    ]
+    returned = ", ".join(f"%{name}_out" for name in names)
+    text = "\n".join(
+        [
+            "stepwell 1",
+            f"graph.func @f (%x: {dtype}{buffer}, %y: {dtype}{buffer}) {{",
+            *lines,
+            f"return {returned}",
+            "}",
+        ]
+    )
+    device = device_of(target)
+    got, _ = compile_module(stepwell.parse(text), Settings(target, device))([], [x.to(device), y.to(device)])
+    want, _ = interpret_module(stepwell.parse(text))([], [x, y])
+    for name, ours, reference in zip(names, got, want, strict=True):
+        limits = torch.finfo(ours.dtype) if ours.is_floating_point() else None
+        # Near its zeros lgamma has an absolute error only.
+        tolerance = (
+            {"rtol": 8 * limits.eps, "atol": 8 * limits.eps * (1 if name == "lgamma" else limits.tiny)}
+            if limits
+            else {}
+        )
+        torch.testing.assert_close(
+            ours.cpu(), reference, equal_nan=True, msg=lambda m, name=name: f"{name}: {m}", **tolerance
+        )
+
+
+@pytest.mark.parametrize("target", NATIVE)
+@pytest.mark.parametrize("function", [torch.exp, torch.tanh, torch.erf])
+def test_own_approximations_are_within_a_few_ulps(function, target):
+    x = torch.cat(
+        [torch.linspace(-80, 80, 100_001), torch.linspace(-4, 4, 400_001), torch.logspace(-30, 0, 1000)]
+    )
+    got = compile_recording(function, target)[0](x.to(device_of(target))).cpu()
+    exact = function(x.double())
+    assert ((got - exact).abs() / torch.from_numpy(np.spacing(exact.abs().float().numpy()))).max() <= 4
+
+
+@pytest.mark.parametrize("target", NATIVE)
+def test_division_and_root_after_a_product_round_as_eager_does(target):
+    def epilogue(a, b, x, y):
+        picked = torch.where((a @ b) == 0, x, y)
+        return picked / y, picked.sqrt()
+
+    x, y = (values[: 64 * 256].view(64, 256).to(device_of(target)) for values in operands(DType.F32))
+    a, b = x.new_zeros(64, 16).half(), x.new_zeros(16, 256).half()
+    compiled, record = compile_recording(epilogue, target)
+    exact = (x.double() / y.double()).float(), x.double().sqrt().float()
+    torch.testing.assert_close(compiled(a, b, x, y), exact, rtol=0, atol=0, equal_nan=True)
+    assert record.launches == 1
+
+
+@pytest.mark.parametrize("target", NATIVE)
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_relaxed_activations_are_within_a_rounding_for_every_input(dtype, target):
+    def activations(x):
+        return torch.tanh(x), torch.sigmoid(x), F.silu(x), F.gelu(x), F.gelu(x, approximate="tanh")
+
+    x = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(dtype).to(device_of(target))
+    x = x[~(x.abs() > 1e30)]  # past that, float32 overflows inside GELU
+    compiled, record = compile_recording(activations, target)
+    for n, (got, exact) in enumerate(zip(compiled(x), activations(x.double()), strict=True)):
+        # GELU's negative tail cancels in float32, for eager too.
+        noise = max(2e-6 * (n >= 3), torch.finfo(dtype).smallest_normal * torch.finfo(dtype).eps, 1e-35)
+        torch.testing.assert_close(
+            got.double(), exact, rtol=torch.finfo(dtype).eps, atol=noise, equal_nan=True
+        )
+    assert "recip_flush" in record.text["loop"]

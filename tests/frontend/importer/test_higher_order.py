@@ -1,0 +1,178 @@
+"""Operators that hold graphs, jagged tensors and compiled autograd. What torch runs for us is listed."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+import transformers as hf
+from support.backends import compiled
+from support.eager import LOOSE, check_gradients, same, seeded
+from torch import nn
+from torch._higher_order_ops import associative_scan, scan, while_loop
+from torch._higher_order_ops import map as map_rows
+from torch.nn.attention import flex_attention as flex
+
+from stepwell.frontend.importer import fallback
+
+
+@pytest.fixture
+def listed(monkeypatch):
+    """The names of the ops that have been logged as fallbacks."""
+    monkeypatch.setattr(fallback, "_logged", set())
+    return fallback._logged
+
+
+def allowing(function, **settings):
+    return compiled(function, fallback="allow", **settings)
+
+
+def test_a_nested_region_trains_with_kernels(on):
+    @torch.compiler.nested_compile_region
+    def block(x, w):
+        heads = F.layer_norm(x, (8,)).view(1, 1, 3, 8)
+        return x + F.gelu(F.scaled_dot_product_attention(heads, heads, heads)[0, 0] @ w)
+
+    def make():
+        return on.randn(3, 8), on.randn(8, 8), on.randn(8, 8)
+
+    check_gradients(compiled, lambda x, a, b: block(block(x, a), b).sum(1), make, **LOOSE)
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_attention_trains_inside_cond(on, sign, listed):
+    def attend(x):
+        return F.scaled_dot_product_attention(x, x, x, is_causal=True).contiguous()
+
+    def function(x):
+        return torch.cond(x.square().sum() * sign > 0, attend, torch.sin, (x * 2,))
+
+    check_gradients(allowing, function, lambda: (on.randn(1, 2, 8, 16) / 2,), **LOOSE)
+    assert listed == {"higher_order.cond"}
+
+
+def looped(x, w):
+    def step(n, x):
+        return n + 1, (x @ w).tanh()
+
+    return while_loop(lambda n, x: n < 3, step, (torch.zeros((), dtype=torch.int64, device=x.device), x))[1]
+
+
+def scanned(x, w):
+    def step(state, row):
+        state = (state @ w + row).tanh()
+        return state, state * 2
+
+    return scan(step, torch.zeros_like(x[0]), x)
+
+
+def mapped(x, w):
+    return map_rows(lambda row, w: (row @ w).sin(), x, w)
+
+
+@pytest.mark.parametrize("function", [looped, scanned, mapped])
+def test_loops_train(on, function, listed):
+    check_gradients(allowing, function, lambda: (on.randn(3, 4), on.randn(4, 4) / 2), **LOOSE)
+    assert listed and all(name.startswith("higher_order.") for name in listed)
+
+
+def test_an_associative_scan_trains(on):
+    def function(x):
+        return associative_scan(lambda a, b: a * b, x.sin(), 0, combine_mode="generic")
+
+    x = on.randn(6, 3).requires_grad_()
+    got, want = allowing(function)(x), x.sin().cumprod(0)
+    same([got, *torch.autograd.grad(got.sum(), x)], [want, *torch.autograd.grad(want.sum(), x)], **LOOSE)
+
+
+def test_plain_flex_attention(on, listed):
+    q, k, v = (on.randn(1, 2, 16, 16) for _ in range(3))
+    same(allowing(flex.flex_attention)(q, k, v), F.scaled_dot_product_attention(q, k, v), **LOOSE)
+    assert listed == {"higher_order.flex_attention"}
+
+
+def test_flex_attention_trains_with_a_mask_and_a_learnt_bias(on, listed, monkeypatch):
+    monkeypatch.setattr(flex, "_validate_device", lambda *_: None)  # Only Inductor lacks the CPU's gradients.
+    mask = flex.create_block_mask(lambda b, h, i, j: j <= i, None, None, 16, 16, device=on.device)
+
+    def flexible(q, k, v, bias):
+        return flex.flex_attention(q, k, v, lambda s, b, h, i, j: s + bias[j], mask, enable_gqa=True)
+
+    def written_out(q, k, v, bias):
+        scores = q @ k.mT / 4 + bias
+        return scores.masked_fill(torch.ones_like(scores).tril() == 0, -torch.inf).softmax(-1) @ v
+
+    def make():
+        return on.randn(1, 2, 16, 16), on.randn(1, 1, 16, 16), on.randn(1, 1, 16, 16), on.randn(16)
+
+    check_gradients(lambda _, **settings: allowing(flexible, **settings), written_out, make, **LOOSE)
+    assert listed == {"higher_order.flex_attention", "higher_order.flex_attention_backward"}
+
+
+def test_mamba(on):
+    config = hf.MambaConfig(vocab_size=128, hidden_size=32, state_size=8, num_hidden_layers=1)
+    model, tokens = hf.MambaForCausalLM(config).to(on.device).eval(), on.whole(2, 9, low=0, dtype=torch.int64)
+    with torch.no_grad():
+        same(allowing(model)(tokens).logits, model(tokens).logits, **LOOSE)
+
+
+def jagged(on, lengths, *trailing):
+    offsets = on.tensor([0, *lengths]).cumsum(0)
+    return torch.nested.nested_tensor_from_jagged(on.randn(sum(lengths), *trailing), offsets)
+
+
+def test_jagged_batches_get_kernels(on):
+    run = compiled(lambda x: x.sin() * 2, fullgraph=True)
+    for lengths in ((2, 5, 1), (4, 4, 3), (1, 6)):
+        x = jagged(on, lengths, 4)
+        same(run(x).values(), x.values().sin() * 2, **LOOSE)
+
+
+def test_jagged_batches_train(on):
+    def function(x, w):
+        return F.layer_norm(F.linear(x, w).tanh(), (4,))
+
+    run, w = allowing(function), on.randn(4, 4).requires_grad_()
+    for lengths in ((2, 5, 1), (4, 4, 3)):
+        x = jagged(on, lengths, 4)
+        outputs = run(x, w).values(), function(x, w).values()
+        got, want = ([y, *torch.autograd.grad(y.exp().sum(), w)] for y in outputs)
+        same(got, want, **LOOSE)
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.Sequential(nn.Linear(4, 8), nn.GELU(), nn.LayerNorm(8), nn.Linear(8, 8))
+
+    def forward(self, x):
+        heads = self.layers(x)[None, None]
+        return F.scaled_dot_product_attention(heads, heads, heads)
+
+
+def test_compiled_autograd_accumulates_eagers_gradients(on):
+    def gradients(wrap):
+        model = seeded(Block).to(on.device)
+        with torch._dynamo.config.patch(compiled_autograd=True):
+            step = wrap(lambda x: model(x).square().mean().backward())
+            for _ in range(2):
+                step(on.randn(3, 4))
+        return [weight.grad for weight in model.parameters()]
+
+    same(gradients(compiled), gradients(lambda step: step), **LOOSE)
+
+
+def test_compiled_autograd_begins_after_the_forward_pass(on):
+    model, x = seeded(Block).to(on.device), on.randn(3, 4)
+    loss = compiled(model)(x).square().mean()
+    with torch._dynamo.compiled_autograd._enable(torch.compile(backend="stepwell")):
+        loss.backward()
+    want = torch.autograd.grad(model(x).square().mean(), list(model.parameters()))
+    same([weight.grad for weight in model.parameters()], want, **LOOSE)
+
+
+def test_dropout_keeps_its_mask_in_a_backward_graph_that_torch_runs(on):
+    x = torch.ones(64, device=on.device, requires_grad=True)
+    with torch._dynamo.compiled_autograd._enable(torch.compile(backend="eager")):
+        thinned = compiled(lambda x: F.dropout(x, 0.5))(x)
+        thinned.sum().backward()
+    assert 8 < (thinned == 0).sum() < 56
+    same(x.grad, thinned)

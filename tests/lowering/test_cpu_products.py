@@ -1,0 +1,93 @@
+"""Products that are deep enough for cache blocking, or chained, at ragged and changing sizes."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support.lowered import assert_as_accurate_as_eager, compile_recording, run_and_check
+
+from stepwell.dialects.targets.cpu import host_cpu
+from stepwell.lowering.schedules import choose
+
+PRODUCTS = {
+    "rows by columns": (torch.mm, lambda n: [(n, 600), (600, 75)]),
+    "transposed weights": (F.linear, lambda n: [(n, 603), (75, 603)]),
+    "changing depth": (F.linear, lambda n: [(30, 20 * n), (75, 20 * n)]),
+    "one row": (torch.mm, lambda n: [(1, 20 * n), (20 * n, 1500)]),
+    "window": (lambda x, w: F.conv1d(x, w, padding=2), lambda n: [(2, 300, n), (40, 300, 3)]),
+}
+
+
+@pytest.mark.parametrize("name", PRODUCTS)
+def test_blocked_product(name, monkeypatch):
+    # With many cores, a task has a single tile and nothing to block.
+    monkeypatch.setattr(choose, "host_cpu", lambda: replace(host_cpu(), cores=2))
+    function, shapes = PRODUCTS[name]
+    compiled, record = compile_recording(function, "cpu", dynamic=None)
+    torch.manual_seed(0)
+    for n in (37, 50, 3, 301):
+        inputs = [torch.randn(shape) for shape in shapes(n)]
+        assert_as_accurate_as_eager(compiled, function, inputs)
+    assert "tile.scratch" in record.text["cpu"]
+
+
+@pytest.fixture(params=[(64, 32), (32, 16), (16, 32)], ids=["avx512", "avx2", "neon"])
+def each_register_file(request, monkeypatch):
+    """LLVM splits vectors that are too wide, so any CPU runs the schedules of any other."""
+    cpu = replace(host_cpu(), vector_bytes=request.param[0], vector_registers=request.param[1], cores=2)
+    monkeypatch.setattr(choose, "host_cpu", lambda: cpu)
+
+
+def looked_up_bias(q, k, v):
+    distance = (torch.arange(q.shape[2])[:, None] - torch.arange(k.shape[2])).abs()
+    bias = v.flatten()[(distance * distance) % 7]
+    return F.scaled_dot_product_attention(q, k, v, bias)
+
+
+ATTENTIONS = {
+    "plain": F.scaled_dot_product_attention,
+    "causal": lambda *xs: F.scaled_dot_product_attention(*xs, is_causal=True),
+    "masked": lambda q, k, v: F.scaled_dot_product_attention(q, k, v, k[..., None, :, 0] > -1),
+    "looked up bias": looked_up_bias,
+}
+
+
+@pytest.mark.usefixtures("each_register_file")
+@pytest.mark.parametrize("name", ATTENTIONS)
+def test_attention_in_strips(name):
+    compiled, record = compile_recording(lambda *xs: ATTENTIONS[name](*xs), "cpu", dynamic=None)
+    torch.manual_seed(0)
+    for rows, keys in ((70, 150), (37, 45), (130, 131)):
+        inputs = [torch.randn(1, 2, n, width) for n, width in ((rows, 40), (keys, 40), (keys, 22))]
+        assert_as_accurate_as_eager(compiled, ATTENTIONS[name], inputs)
+        assert "_strip" in record.text["cpu"]
+
+
+@pytest.mark.usefixtures("each_register_file")
+def test_a_large_product_with_ragged_edges():
+    torch.manual_seed(0)
+    run_and_check(F.linear, [torch.randn(301, 700), torch.randn(203, 700)], "cpu")
+
+
+def test_a_long_window_over_few_channels_gets_partial_sums():
+    """With a single float32 sum for each 64 taps, the error is 9e-7."""
+    torch.manual_seed(0)
+    x, weight = torch.randn(1, 99, 48).mT, torch.randn(48, 128, 48).mT
+    exact = F.conv1d(x.double(), weight.double(), padding=64)
+    got = compile_recording(lambda *xs: F.conv1d(*xs, padding=64), "cpu")[0](x, weight)
+    assert (got - exact).norm() < 3e-7 * exact.norm()
+
+
+def test_a_sum_down_columns_of_equal_elements_drifts_no_more_than_eager_s():
+    torch.manual_seed(0)
+    run_and_check(lambda x: x.sum(0), [torch.randn(300).repeat(72, 1)], "cpu")
+
+
+def test_short_axes_that_are_long_together_get_partial_sums():
+    """A single float32 sum of these 3,600 terms errs four times as much."""
+    torch.manual_seed(0)
+    x, weight = torch.randn(1, 4, 40, 40), torch.randn(8, 4, 30, 30)
+    exact = F.conv2d(x.double(), weight.double())
+    got = compile_recording(lambda *xs: F.conv2d(*xs), "cpu")[0](x, weight)
+    assert (got - exact).norm() < 3e-7 * exact.norm()
