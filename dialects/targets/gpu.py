@@ -15,6 +15,7 @@ MMA_SIDE = 16
 
 @dataclass(frozen=True)
 class Gpu:
+    name: str
     architecture: str
     multiprocessors: int
     shared_bytes: int
@@ -26,9 +27,9 @@ class Gpu:
 
 
 GPUS = {
-    "sm_75": Gpu("sm_75", 40, 64 * 1024, is_hopper=False, is_turing=True),
-    "sm_80": Gpu("sm_80", 108, 99 * 1024, is_hopper=False),
-    "sm_90": Gpu("sm_90a", 132, 227 * 1024, is_hopper=True),
+    "sm_75": Gpu("sm_75", "sm_75", 40, 64 * 1024, is_hopper=False, is_turing=True),
+    "sm_80": Gpu("sm_80", "sm_80", 108, 99 * 1024, is_hopper=False),
+    "sm_90": Gpu("sm_90", "sm_90a", 132, 227 * 1024, is_hopper=True),
 }
 """The two numbers are for compiling without a device, which otherwise gives its own."""
 

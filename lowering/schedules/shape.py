@@ -13,6 +13,7 @@ from stepwell.dialects.loop.ops import Access, Kernel, Store, stages_of
 Tiles = dict[Symbol, int]
 
 CHEAP_REDUCTION = 16
+"""A reduction of at most this many points may be repeated by every block that needs its result."""
 
 
 def power_of_two_at_least(n: int) -> int:
@@ -29,16 +30,16 @@ def names(axes: Iterable[Symbol]) -> tuple[str, ...]:
 
 @dataclass(frozen=True)
 class Product:
-    """A contraction seen as a product of matrices, whose rows the whole kernel shares."""
+    """A contraction seen as an M by N by K product of matrices. A kernel's products all have the same M."""
 
     contraction: Contraction
-    columns: Symbol
-    depth: Symbol
+    n: Symbol
+    k: Symbol
 
 
 def is_chain(products: list[Product]) -> bool:
-    """Whether the products feed each other, and do not stand side by side."""
-    return len({product.columns for product in products}) > 1
+    """Whether one product's result is an operand of the next. Products side by side have the same N."""
+    return len({product.n for product in products}) > 1
 
 
 class KernelShape:
@@ -51,21 +52,21 @@ class KernelShape:
         self.scanned = {stage.scan for stage in self.combining if stage.scan}
         self.reduced = [axis for axis in self.axes if any(axis in stage.reduce for stage in self.combining)]
         self.free = [axis for axis in self.axes if axis not in self.reduced and axis not in self.scanned]
-        """The axes that blocks can share out."""
+        """The axes that are neither reduced nor scanned, and so can be divided among blocks."""
         common = [axis for axis in self.free if all(axis in stage.parallel for stage in self.combining)]
         work = {s: self.volume(set(s.declared) - set(common)) for s in self.combining}
-        # Beside a matrix, its vector is cheap.
+        # In a matrix-vector product, reducing the vector again costs little beside reading the matrix.
         has_matrix = any(not found.is_product for found in reusing_contractions(self.stages))
         cheap = SHORT_VECTOR if has_matrix and not common and len(self.reduced) == 1 else CHEAP_REDUCTION
-        dear = [s for s in self.combining if work[s] > (CHEAP_REDUCTION if s.parallel else cheap)]
-        self.rows = [axis for axis in self.free if all(axis in stage.parallel for stage in dear)]
-        """The axes that they can share out without repeating much of a reduction."""
+        costly = [s for s in self.combining if work[s] > (CHEAP_REDUCTION if s.parallel else cheap)]
+        self.rows = [axis for axis in self.free if all(axis in stage.parallel for stage in costly)]
+        """The free axes that can be divided among blocks without repeating a costly reduction."""
         self.contiguous: Counter[Symbol] = Counter()
         """For each axis, the bytes that are touched with unit stride along it."""
         self.colliding: set[Symbol] = set()
         """The axes along which two points may store to one element."""
         self.element_bytes = max([4, *(stage.result.dtype.bytes for stage in self.combining)])
-        """Of the widest accumulator."""
+        """The size of the widest accumulator's elements."""
         for stage in self.stages:
             for access in stage.body.find(Access):
                 volume = self.volume(axes_behind(stage, access)) * access.buffer.dtype.bytes
@@ -89,31 +90,31 @@ class KernelShape:
         return isinstance(axis.size, int)
 
     def streamed(self) -> list[Symbol]:
-        """The axes that carry a fair share of the contiguous traffic, most first."""
+        """The axes with at least a quarter of the busiest one's contiguous traffic, busiest first."""
         ranked = self.contiguous.most_common()
         return [axis for axis, volume in ranked if 4 * volume >= ranked[0][1]]
 
     def products(self) -> tuple[Symbol, list[Product]] | None:
-        """The kernel's row axis and its products, if every contraction reuses both of its factors."""
+        """The kernel's M axis and its products, if every contraction reuses both of its factors."""
         contractions = reusing_contractions(self.stages)
         if not contractions or not all(contraction.is_product for contraction in contractions):
             return None
         last = contractions[-1]
         candidates = [max(last.own_axes(side), key=self.size.__getitem__) for side in (0, 1)]
-        # Rows are best the axis along which the result is not contiguous.
-        for rows in sorted(candidates, key=self._stored_contiguously):
-            found = [self._as_product(contraction, rows) for contraction in contractions]
-            if rows in self.free and all(rows in stage.parallel for stage in self.combining) and all(found):
-                return rows, [product for product in found if product]
+        # Accumulators hold neighbours along N, so N should be the axis along which stores are contiguous.
+        for m in sorted(candidates, key=self._stored_contiguously):
+            found = [self._as_product(contraction, m) for contraction in contractions]
+            if m in self.free and all(m in stage.parallel for stage in self.combining) and all(found):
+                return m, [product for product in found if product]
         return None
 
     def _stored_contiguously(self, axis: Symbol) -> bool:
         stores = (store for stage in self.stages for store in stage.body.find(Store))
         return any(stride_along(store.offset, axis) == 1 for store in stores)
 
-    def _as_product(self, contraction: Contraction, rows: Symbol) -> Product | None:
+    def _as_product(self, contraction: Contraction, m: Symbol) -> Product | None:
         for side in (0, 1):
-            if rows in contraction.own_axes(side):
-                columns = max(contraction.own_axes(1 - side), key=self.size.__getitem__)
-                return Product(contraction, columns, contraction.depth(self.hint))
+            if m in contraction.own_axes(side):
+                n = max(contraction.own_axes(1 - side), key=self.size.__getitem__)
+                return Product(contraction, n, contraction.depth(self.hint))
         return None

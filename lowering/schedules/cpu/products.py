@@ -73,9 +73,9 @@ def chained_products(
     options = [(vectors, 1 << (most.bit_length() - 1)) for vectors, most in _register_tiles(cpu)]
     vectors, strip = min(options, key=lambda option: time(*option))
     is_causal = any(is_triangular(stage, axis) for stage in shape.stages for axis in stage.parallel)
-    last, longest = products[-1].columns, LONGEST_CAUSAL_LINK if is_causal else LONGEST_LINK
+    last, longest = products[-1].n, LONGEST_CAUSAL_LINK if is_causal else LONGEST_LINK
     tiles = {last: round_up(min(shape.size[last], WIDEST_WHOLE_AXIS), strip)}
-    for link in (product.columns for product in products if product.columns is not last):
+    for link in (product.n for product in products if product.n is not last):
         evenly = ceil_div(shape.size[link], shape.tile_count([link], {link: longest}))
         tiles[link] = round_up(evenly, strip) if shape.is_fixed(link) else LONGEST_CAUSAL_LINK
     return tiles | {rows: vectors * lanes}, dict.fromkeys(tiles, strip)

@@ -43,8 +43,8 @@ def schedule_for_cpu(shape: KernelShape, cpu: Cpu) -> Schedule:
     rolled: Tiles = {}
     if found and is_chain(found[1]):
         vectors, (tiles, rolled) = [found[0]], chained_products(shape, *found, lanes, cpu)
-    elif found and min(shape.size[found[0]], shape.size[found[1][0].columns]) >= FEWEST_ROWS:
-        reusing_rows, vectors = found[0], [found[1][0].columns]
+    elif found and min(shape.size[found[0]], shape.size[found[1][0].n]) >= FEWEST_ROWS:
+        reusing_rows, vectors = found[0], [found[1][0].n]
         tiles, blocks = one_product(shape, reusing_rows, vectors[0], lanes, cpu)
     else:
         looped = [a for a in shape.free if a not in shape.rows and not _is_combined_along(shape, a)]
@@ -84,7 +84,7 @@ def _run_length(shape: KernelShape, found: tuple[Symbol, list[Product]] | None) 
     """Short runs err less. Joining them takes time only in a product whose sides are both long."""
     if not found:
         return SHORTEST_RUN
-    sides = found[0], found[1][0].columns
+    sides = found[0], found[1][0].n
     if sides[1] in shape.reduced:
         return RECOMPUTED_RUN
     side = min(shape.size[a] if shape.is_fixed(a) else min(shape.size[a], SYMBOLIC_SIDE) for a in sides)

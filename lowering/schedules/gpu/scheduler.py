@@ -15,7 +15,7 @@ from stepwell.dialects.loop.costs import LARGEST_HANDED_OVER, ProductSize
 from stepwell.dialects.loop.ops import Access, Load, Store
 from stepwell.dialects.loop.schedule import Schedule
 from stepwell.dialects.targets.gpu import GPUS, WARPGROUP, WGMMA_ROWS, Gpu
-from stepwell.lowering.schedules.gpu.streaming import streaming
+from stepwell.lowering.schedules.gpu.streaming import streaming_candidates
 from stepwell.lowering.schedules.shape import KernelShape, Product, Tiles, by_name, is_chain, names
 
 CACHED_BYTES = 32 << 20
@@ -36,7 +36,7 @@ THIN_SIDE = 32
 def gpu_candidates(shape: KernelShape, target: str, gpu: Gpu) -> Iterator[Schedule]:
     found = shape.products()
     if not found or not _fit_together(shape, *found):
-        return streaming(shape, target, gpu)
+        return streaming_candidates(shape, gpu)
     products = _Products(shape, *found, target, gpu)
     dtypes = {factor.value.dtype for product in found[1] for factor in product.contraction.factors}
     if gpu.is_turing or len(dtypes) > 1 or not (dtypes.pop().is_half or products.uses_tf32):
@@ -48,7 +48,7 @@ def gpu_candidates(shape: KernelShape, target: str, gpu: Gpu) -> Iterator[Schedu
 
 def _fit_together(shape: KernelShape, rows: Symbol, products: list[Product]) -> bool:
     """Whether every stage's tile is a matrix: rows by the columns of a product, or by its depth."""
-    tiled = {axis for product in products for axis in (product.columns, product.depth)}
+    tiled = {axis for product in products for axis in (product.n, product.k)}
     contractions = {product.contraction.stage for product in products}
     return not shape.scanned and all(
         len(tiled.intersection(stage.declared)) <= (2 if stage in contractions else 1)
@@ -94,7 +94,7 @@ class _Products:
             return False
         axes = first.contraction.stage.declared
         if all(map(shape.is_fixed, axes)):
-            return shape.volume(axes) >= 1 << 24 and shape.size[first.depth] >= THIN_SIDE
+            return shape.volume(axes) >= 1 << 24 and shape.size[first.k] >= THIN_SIDE
         return all(size is None or size > THIN_SIDE for size in self.fixed_sizes)
 
     @property
@@ -114,7 +114,7 @@ class _Products:
     def schedule(self, tiles: Tiles, **more: Any) -> Schedule:
         """Neighbouring blocks walk along the shorter side, so the longer operand is read from memory once."""
         shape, rows = self.shape, self.rows
-        sides = {rows, self.products[-1].columns} & set(shape.free)
+        sides = {rows, self.products[-1].n} & set(shape.free)
         grid = [axis for axis in shape.free if axis not in sides]
         grid += sorted(sides, key=lambda axis: (-shape.size[axis], axis is not rows))
         # Where later rows have more to do they go first, so that short blocks fill the last gaps.
@@ -141,10 +141,10 @@ class _Products:
         shape, last, tiles = self.shape, self.products[-1], Tiles()
         deepest = 256 if self.gpu.shared_bytes >= 200 * 1024 else 160 if len(self.products) == 2 else 128
         for product in self.products:
-            size = _wide_rows(shape.size[product.depth])
-            tiles[product.depth] = size if size <= deepest and shape.is_fixed(product.depth) else 64
-        tiles |= {product.columns: 64 for product in self.products}
-        tiles[last.columns] = min(_wide_rows(shape.size[last.columns]), 256)
+            size = _wide_rows(shape.size[product.k])
+            tiles[product.k] = size if size <= deepest and shape.is_fixed(product.k) else 64
+        tiles |= {product.n: 64 for product in self.products}
+        tiles[last.n] = min(_wide_rows(shape.size[last.n]), 256)
         options = [
             _Chain(1, 64, 2, 1),
             _Chain(1, 128, 2, 2),
@@ -154,7 +154,7 @@ class _Products:
             _Chain(1, 64, 2, 3),
             _Chain(1, 64, 4, 1),
         ]
-        widest, depth = max(tiles.values()), shape.size[last.depth]
+        widest, depth = max(tiles.values()), shape.size[last.k]
 
         def fills_the_machine(warpgroups: int, blocks: float) -> bool:
             count = shape.tile_count(shape.free, tiles | {self.rows: warpgroups * WGMMA_ROWS})
@@ -179,7 +179,7 @@ class _Products:
         for warpgroups, step, stages, occupancy, self_fed in dict.fromkeys(options):
             if warpgroups * occupancy > 2 and widest > 64:
                 continue
-            own = tiles | {self.rows: warpgroups * WGMMA_ROWS, last.depth: step}
+            own = tiles | {self.rows: warpgroups * WGMMA_ROWS, last.k: step}
             # Blocks that start early pile up on the first free multiprocessors, unless each needs its own.
             if self.gpu.is_hopper and shape.tile_count(shape.free, own) <= self.gpu.multiprocessors:
                 stages, occupancy = 8, 1
@@ -188,7 +188,7 @@ class _Products:
     @property
     def has_light_links(self) -> bool:
         """Whether what lies between a chain's products needs few registers, and only plain copies."""
-        link = {self.rows, self.products[-1].depth}
+        link = {self.rows, self.products[-1].k}
         ops = [op for stage in self.shape.stages if link <= set(stage.declared) for op in stage.body]
         return len(ops) <= LIGHT_LINK and all(_has_aligned_rows(op) for op in ops if isinstance(op, Load))
 
@@ -196,13 +196,13 @@ class _Products:
         shape, first, count = self.shape, self.products[0], len(self.products)
         deepest = 32 if self.uses_tf32 else 64
         shallowest = deepest if first.contraction.stage.precise else 16
-        depths = {p.depth: min(round_up(shape.size[p.depth], shallowest), deepest) for p in self.products}
+        depths = {p.k: min(round_up(shape.size[p.k], shallowest), deepest) for p in self.products}
         stores = [store for stage in shape.stages for store in stage.body.find(Store)]
         size = ProductSize(
             shape.size[self.rows],
-            shape.size[first.columns],
-            shape.tile_count(first.contraction.stage.reduce, depths) * depths[first.depth] * 64 // deepest,
-            shape.volume(axis for axis in shape.free if axis not in (self.rows, first.columns)),
+            shape.size[first.n],
+            shape.tile_count(first.contraction.stage.reduce, depths) * depths[first.k] * 64 // deepest,
+            shape.volume(axis for axis in shape.free if axis not in (self.rows, first.n)),
             count,
             first.contraction.stage.precise,
             epilogue=sum(len(list(stage.body)) for stage in shape.stages if not stage.reduce),
@@ -224,7 +224,7 @@ class _Products:
         for rank, (height, width, hands_over) in enumerate(
             sorted(useful, key=lambda o: size.cycles(o[0], o[1], o[2], machine))
         ):
-            tiles = depths | {self.rows: height, first.columns: width}
+            tiles = depths | {self.rows: height, first.n: width}
             schedule = self.schedule(
                 tiles,
                 block=by_name(dict.fromkeys(depths, PRECISE_DEPTH * size.precise)),
@@ -265,7 +265,7 @@ class _Products:
 
         def cycles(side: tuple[int, int]) -> float:
             height, width = side
-            blocks = shape.tile_count(shape.free, {self.rows: height, first.columns: width})
+            blocks = shape.tile_count(shape.free, {self.rows: height, first.n: width})
             # Beside producers, a larger accumulator leaves too few registers to load operands ahead.
             crowding = 1.3 if height * width * count > 128 * 128 else 1
             if is_self_fed(height, width):
@@ -276,18 +276,17 @@ class _Products:
         for height, width in sorted((s for s in sides if s[0] * s[1] * count <= 256 * 128), key=cycles):
             # Warps stall as they move to the next slot, so slots are deep if enough of them still fit.
             room = self.gpu.shared_bytes // (height + width * count)
-            is_long = shape.size[first.depth] * element_bytes >= 2 * LONG_DEPTH
+            is_long = shape.size[first.k] * element_bytes >= 2 * LONG_DEPTH
             row_bytes = 256 if is_long and room >= 3 * 256 else 128 if room >= 4 * 128 else 64
             depths = {
-                p.depth: min(round_up(shape.size[p.depth], 16), row_bytes // element_bytes)
-                for p in self.products
+                p.k: min(round_up(shape.size[p.k], 16), row_bytes // element_bytes) for p in self.products
             }
             is_large = height * width * count >= 128 * 96 and height >= 128
             teams = (8, 4)[: 1 + (height * width * count <= 128 * 160)] if is_large else (4,)
             # Fewer warps read less of shared memory, and more are quicker over the epilogue.
             for warps in sorted(teams, reverse=depth < LONG_DEPTH):
                 yield self.schedule(
-                    depths | {self.rows: height, first.columns: width},
+                    depths | {self.rows: height, first.n: width},
                     warps=warps,
                     tf32=self.uses_tf32,
                     stages=6,
@@ -297,10 +296,10 @@ class _Products:
 
     def on_cuda_cores(self) -> Iterator[Schedule]:
         """16 by 16 threads, each with a small block of the result."""
-        shape, products, last = self.shape, self.products, self.products[-1].columns
+        shape, products, last = self.shape, self.products, self.products[-1].n
         depth = 32 if shape.element_bytes <= 4 else 16
-        tiles = {product.depth: min(round_up(shape.size[product.depth], 16), depth) for product in products}
-        tiles |= {product.columns: 32 for product in products}
+        tiles = {product.k: min(round_up(shape.size[product.k], 16), depth) for product in products}
+        tiles |= {product.n: 32 for product in products}
         sides = [(32, 32), (64, 32), (64, 64), (128, 64), (128, 128)]
         sides = sides[: 5 if shape.element_bytes * len(products) <= 4 else 3]
         if is_chain(products):
@@ -328,7 +327,7 @@ class _Products:
         if is_chain(self.products) or (depth and depth <= one_run):
             return {}
         run = max(SHORTEST_PARTIAL_SUM, math.isqrt(depth)) if depth else SYMBOLIC_PARTIAL_SUM
-        steps = run // tiles[first.depth]
+        steps = run // tiles[first.k]
         for axis in reversed(axes):
             count = shape.tile_count([axis], tiles)
             if inner * count > steps or not shape.is_fixed(axis):

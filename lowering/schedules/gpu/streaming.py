@@ -1,4 +1,4 @@
-"""GPU schedules for kernels that memory bounds."""
+"""GPU schedules for memory-bound kernels: elementwise work, reductions, scans and matrix-vector products."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -18,17 +18,22 @@ from stepwell.lowering.schedules.shape import (
     power_of_two_at_least,
 )
 
-# Points in a tile: one that gives each of 128 threads a 16-byte access, one in a loop, and the largest.
-SMALL_TILE, LOOPED_TILE, LARGEST_TILE = 1024, 8192, 24576
+SMALL_TILE = 1024
+"""The points of a tile that gives each of 128 threads one 16-byte access of 16-bit elements."""
+LOOPED_TILE = 8192
+"""The most points in a tile that a block loops over."""
+LARGEST_TILE = 24576
+"""The most points that a block holds in registers, so as to read a whole row only once."""
 LARGEST_WINDOW = 64
+"""The most terms of a sliding window that one thread sums by itself."""
 SYMBOLIC_RUN = 128
 """The steps of one partial sum along an axis of symbolic size."""
 
 
-def streaming(shape: KernelShape, target: str, gpu: Gpu) -> Iterator[Schedule]:
-    yield from _windows(shape, target)
-    yield (first := _widest(shape, target, gpu))
-    # Its neighbours: fewer or more rows to a block, and fewer or more threads for them.
+def streaming_candidates(shape: KernelShape, gpu: Gpu) -> Iterator[Schedule]:
+    yield from _windows(shape, gpu)
+    yield (first := _coalesced(shape, gpu))
+    # For tuning, also try fewer or more rows in a block, and fewer or more threads for them.
     tiles = {axis: first.extent(axis.name) for axis in shape.axes}
     busiest: list[Symbol | None] = [*sorted(shape.rows, key=lambda axis: -shape.contiguous[axis])[:2]]
     for axis in busiest or [None]:
@@ -40,8 +45,8 @@ def streaming(shape: KernelShape, target: str, gpu: Gpu) -> Iterator[Schedule]:
                 yield replace(first, tile=by_name(other), warps=warps)
 
 
-def _windows(shape: KernelShape, target: str) -> Iterator[Schedule]:
-    """A short sum over a sliding window stays in one thread, whose neighbouring windows share their loads."""
+def _windows(shape: KernelShape, gpu: Gpu) -> Iterator[Schedule]:
+    """Each thread sums several neighbouring windows by itself, so that they share their loads."""
     found, streamed = reusing_contractions(shape.stages), shape.streamed()
     if len(found) != 1 or len(shape.combining) != 1 or not streamed:
         return
@@ -55,22 +60,24 @@ def _windows(shape: KernelShape, target: str) -> Iterator[Schedule]:
             tiles = {axis: min(length, shape.size[axis]) for axis in sliding}
             tiles |= {axis: shape.size[axis] for axis in shape.reduced} | {across: lanes}
             grid = names(sorted(shape.free, key=lambda axis: axis is across))
-            yield Schedule(target, grid, by_name(tiles), lanes={across.name: lanes}, warps=lanes // WARP)
+            yield Schedule(gpu.name, grid, by_name(tiles), lanes={across.name: lanes}, warps=lanes // WARP)
 
 
-def _widest(shape: KernelShape, target: str, gpu: Gpu) -> Schedule:
-    """For kernels that memory bounds: wide accesses, whole rows in registers, and enough blocks."""
+def _coalesced(shape: KernelShape, gpu: Gpu) -> Schedule:
+    """Aims for wide coalesced accesses, whole rows in registers, and enough blocks to fill the GPU."""
     streamed = shape.streamed()
     inner = sorted(
         (a for a in shape.axes if a not in shape.rows), key=lambda a: (a not in streamed, shape.size[a])
     )
     scale = shape.element_bytes // 4
-    # A matrix that is held whole can be loaded while the kernel before still runs.
+    # Keep a block's part of a matrix within one tile: with programmatic dependent launch, it can then
+    # be loaded while the previous kernel still runs.
     held = shape.volume(inner) if len(reusing_contractions(shape.stages)) == 1 else 1
     widest = max(min(LARGEST_TILE // scale // held, SMALL_TILE), 8)
     tiles: Tiles = {axis: WARP if axis in streamed else 1 for axis in shape.scanned}
 
     def widen(axis: Symbol, most: int, fewest_blocks: int) -> bool:
+        """Doubles the axis's tile, unless that passes `most` points, pads much or leaves too few blocks."""
         wider = tiles | {axis: 2 * tiles.get(axis, 1)}
         padded = shape.tile_count([axis], wider) * wider[axis]
         useful = tiles.get(axis, 1) < shape.size[axis] and (
@@ -98,8 +105,9 @@ def _widest(shape: KernelShape, target: str, gpu: Gpu) -> Schedule:
             tiles[axis] = min(1 << room.bit_length() - 1, max(power_of_two_at_least(shape.size[axis]), WARP))
     for most, fewest_blocks in ((4 * WARP, 0), (SMALL_TILE * (4 if inner else 1), 2 * gpu.multiprocessors)):
         # The contiguous axes grow in turn, so that a transposition gets a square tile.
-        while sum(widen(axis, most, fewest_blocks) for axis in streamed if axis in shape.rows):
-            pass
+        growing = [axis for axis in streamed if axis in shape.rows]
+        while growing:
+            growing = [axis for axis in growing if widen(axis, most, fewest_blocks)]
         while any(widen(axis, most, fewest_blocks) for axis in reversed(shape.rows)):
             pass
 
@@ -111,11 +119,14 @@ def _widest(shape: KernelShape, target: str, gpu: Gpu) -> Schedule:
     deferred = [axis for axis in shape.reduced if tiles[axis] < shape.size[axis] or not shape.is_fixed(axis)]
     grid = sorted(shape.rows, key=lambda axis: shape.contiguous[axis])
     runs = {axis: SYMBOLIC_RUN * tiles[axis] for axis in _unbounded_sums(shape)}
-    return Schedule(target, names(grid), by_name(tiles), by_name(runs), names(deferred), warps=warps)
+    return Schedule(gpu.name, names(grid), by_name(tiles), by_name(runs), names(deferred), warps=warps)
 
 
 def _unbounded_sums(shape: KernelShape) -> list[Symbol]:
-    """A tile that suits the hint may take any number of steps at another size. 16-bit data hide the error."""
+    """The axes of symbolic size that need partial sums, as a later call may make them arbitrarily long.
+
+    Sums of 16-bit data need none: the error of a float32 accumulator is far below their rounding.
+    """
     if any(load.buffer.dtype.is_half for stage in shape.stages for load in stage.body.find(Load)):
         return []
     sums = [s for s in shape.combining if s.combiner is Combiner.ADD and s.result.dtype.is_float]
