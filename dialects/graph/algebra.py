@@ -77,7 +77,7 @@ class Moments(TensorOp):
         x = _exact(operands[0], self.x)
         count = np.prod([x.shape[dim] for dim in self.dims])
         mean = x.sum(self.dims, keepdims=True) / count
-        # What that sum lost, which is all of the spread in a constant row.
+        # Add back that sum's rounding error, or a constant row would seem to have a variance.
         mean = mean + np.nan_to_num((x - mean).sum(self.dims, keepdims=True) / count, posinf=0, neginf=0)
         return mean, np.square(x - mean).sum(self.dims, keepdims=True) / count
 
@@ -165,8 +165,10 @@ class Convolution(TensorOp):
             window = x
             geometry = zip(taps, self.stride, concrete(self.padding, sizes), self.dilation, strict=True)
             for dim, (tap, stride, padding, dilation) in enumerate(geometry, 2):
-                places = stride * np.arange(shape[dim]) + dilation * tap - padding
-                window = window.take(np.where((places >= 0) & (places < x.shape[dim]), places, -1), dim)
+                positions = stride * np.arange(shape[dim]) + dilation * tap - padding
+                window = window.take(
+                    np.where((positions >= 0) & (positions < x.shape[dim]), positions, -1), dim
+                )
             filters = weight[:, :, *taps].reshape(groups, result.shape[2], weight.shape[1])
             result += filters @ window.reshape(shape[0], groups, weight.shape[1], result.shape[3])
         return result.reshape(shape)
@@ -179,7 +181,7 @@ class Scored(TensorOp):
     The operands are `[..., rows, d]`, `[..., keys, d]` and `[..., keys, e]`, with equal leading sizes.
     `bias`, `mask` and `kept` are `[..., rows, keys]`. Scores, `scale`, `bias` and the results have the
     widened dtype. A row sees the keys where `mask` holds, and if `causal` none past its own position.
-    Where `kept` fails, a weight counts in its row's softmax and is then dropped.
+    `kept` is the dropout mask: where it fails, a weight counts in its row's softmax and is then dropped.
     """
 
     query: Value
@@ -219,7 +221,7 @@ class Scored(TensorOp):
             scores = np.where(np.tri(*scores.shape[-2:], dtype=np.bool), scores, -np.inf)
         return scores
 
-    def thinned(self, x: Array, held: dict[Value, Array]) -> Array:
+    def after_dropout(self, x: Array, held: dict[Value, Array]) -> Array:
         return np.where(held[self.kept], x, 0) if self.kept else x
 
 
@@ -230,8 +232,9 @@ _SCORED = ("$query, $key, $value scale $scale", "bias $bias", "mask $mask", "kep
 class Attention(Scored):
     """`softmax(scores) @ value`, and the log of each row's softmax denominator.
 
-    With `gives_peak` that log comes as two terms, the last being the row's highest score, beside which
-    the other could round away. A row that sees no key gives NaN, or zeros if `empty_rows_are_zero`.
+    With `gives_peak` that log-sum-exp comes as two terms, `log_mass` and the row's highest score, because
+    adding them could round the first away. A row that sees no key gives NaN, or zeros if
+    `empty_rows_are_zero`.
     A `bias_from_mask` has a finite stand-in for -inf, and may become the mask again if every row sees a key.
     """
 
@@ -242,7 +245,8 @@ class Attention(Scored):
     def infer(self) -> list[Tensor]:
         scores = self.scores_type()
         rows = scores.with_shape(scores.shape[:-1])
-        return [scores.with_shape((*rows.shape, self.value.shape[-1])), rows] + [rows] * self.gives_peak
+        output = scores.with_shape((*rows.shape, self.value.shape[-1]))
+        return [output, rows, rows] if self.gives_peak else [output, rows]
 
     def evaluate(self, sizes: Sizes, *operands: Array) -> Any:
         held = self.exact(operands)
@@ -250,7 +254,7 @@ class Attention(Scored):
         rounded = peak.astype(NUMPY[self.scale.dtype])
         lost = np.where(np.isfinite(rounded), peak - rounded, 0)  # A kernel's peak is one of its own scores.
         statistics = (log_mass + lost, rounded) if self.gives_peak else (log_mass + peak,)
-        return self.thinned(weights, held) @ held[self.value], *(x[..., 0] for x in statistics)
+        return self.after_dropout(weights, held) @ held[self.value], *(x[..., 0] for x in statistics)
 
 
 @op("graph.attention_gradient", *_SCORED, "grad $grad rows $peak, $log_mass, $expected")
@@ -286,8 +290,8 @@ class AttentionGradient(Scored):
         peak, log_mass, expected = (held[x][..., None] for x in (self.peak, self.log_mass, self.expected))
         weights = np.exp(self.scores(held) - peak - log_mass)
         if self.of == "value":
-            return self.thinned(weights, held).swapaxes(-1, -2) @ held[self.grad]
-        of_weights = self.thinned(held[self.grad] @ held[self.value].swapaxes(-1, -2), held)
+            return self.after_dropout(weights, held).swapaxes(-1, -2) @ held[self.grad]
+        of_weights = self.after_dropout(held[self.grad] @ held[self.value].swapaxes(-1, -2), held)
         if self.peak_is_highest:
             weights = np.where((log_mass == 0) & (weights > 0.5), 0, weights)
         # Rounded as `expected` is, or the two would not cancel where one key has most of the weight.

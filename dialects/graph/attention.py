@@ -94,26 +94,26 @@ def _as_scores(x: Value, dtype: DType, b: GraphBuilder) -> _Scores | None:
         )
         return _Scores(_rebatched(inner.query, x, b), _rebatched(inner.keys, x, b), inner.scale, bias, mask)
     if isinstance(op, Apply) and len(set(op.inputs)) == len(op.inputs):
-        for place, operand in enumerate(op.inputs):
-            if _may_follow_scores(op, place) and (inner := _as_scores(operand, dtype, b)):
-                return _followed_by(inner, op, place, b)
+        for position, operand in enumerate(op.inputs):
+            if _may_follow_scores(op, position) and (inner := _as_scores(operand, dtype, b)):
+                return _followed_by(inner, op, position, b)
     return None
 
 
-def _may_follow_scores(op: Apply, place: int) -> bool:
-    """Whether `op` scales, biases or masks its operand at `place`."""
+def _may_follow_scores(op: Apply, position: int) -> bool:
+    """Whether `op` scales, biases or masks its operand at `position`."""
     if op.function == "select":
-        return place > 0 and uniform_constant(op.inputs[3 - place]) == -math.inf
-    if op.function == "mul" or (op.function == "div" and place == 0):
-        return op.inputs[1 - place].rank == 0
+        return position > 0 and uniform_constant(op.inputs[3 - position]) == -math.inf
+    if op.function == "mul" or (op.function == "div" and position == 0):
+        return op.inputs[1 - position].rank == 0
     return op.function == "add"
 
 
-def _followed_by(scores: _Scores, op: Apply, place: int, b: GraphBuilder) -> _Scores | None:
+def _followed_by(scores: _Scores, op: Apply, position: int, b: GraphBuilder) -> _Scores | None:
     if op.function == "select":
-        mask = op.inputs[0] if place == 1 else b.apply("not", op.inputs[0])
+        mask = op.inputs[0] if position == 1 else b.apply("not", op.inputs[0])
         return replace(scores, mask=b.apply("and", scores.mask, mask) if scores.mask else mask)
-    other = op.inputs[1 - place]
+    other = op.inputs[1 - position]
     if op.function == "add":
         return replace(scores, bias=b.apply("add", scores.bias, other) if scores.bias else other)
     if scores.mask and not 0 < (uniform_constant(other) or 0) < math.inf:

@@ -50,8 +50,8 @@ def interpret(func: Func, sizes: Sequence[int], inputs: Sequence[Any]) -> tuple[
                 results = [torch.zeros(concrete(type.shape, symbols), dtype=torch.uint8)]
                 for buffer, offset in zip(buffers, offsets, strict=True):
                     part_of(results[0], offset, buffer.tensor, symbols).copy_(values[buffer].detach())
-            case Unpack(packed, type, offset):
-                results = [part_of(values[packed], offset, type, symbols)]
+            case Unpack(bundle, type, offset):
+                results = [part_of(values[bundle], offset, type, symbols)]
             case Call():
                 results = Caller(op)([values[operand] for operand in op.inputs], symbols)
             case Update(argument, x):

@@ -30,17 +30,19 @@ def _through_views(x: Value, index: Shape) -> tuple[Value, Shape, list[View]]:
 def look_up_products(op: Matmul, b: GraphBuilder) -> Value | None:
     """`a @ table[rows]^T` is `(a @ table^T)[rows]`."""
     index = tuple(Symbol(f"d{dim}", size) for dim, size in enumerate(op.b.shape))
-    source, place, views = _through_views(op.b, index)
-    lookup, depth = source.defined_by(Gather), index[-2]
+    source, source_index, views = _through_views(op.b, index)
+    lookup, k_axis = source.defined_by(Gather), index[-2]
     if lookup is None or len(lookup.dims) != 2 or lookup.dims[0] is not None or lookup.dims[1] is None:
         return None
     table, (rows,), along = lookup.x, lookup.indices, lookup.dims[1]
-    takes_whole_rows = place[along] is depth and table.shape[1] == depth.size and lowest(depth.size) > 0
+    takes_whole_rows = (
+        source_index[along] is k_axis and table.shape[1] == k_axis.size and lowest(k_axis.size) > 0
+    )
     is_small = highest(table.shape[0]) <= min(LONGEST_TABLE, highest(op.b.shape[-1]) // 2)
     if (
         not takes_whole_rows
         or not is_small
-        or any(depth in symbols_of(i) for i in _through_views(rows, place)[1])
+        or any(k_axis in symbols_of(i) for i in _through_views(rows, source_index)[1])
     ):
         return None
     for view in views:

@@ -94,7 +94,7 @@ class Broadcast(View):
 
 @op("graph.slice")
 class Slice(View):
-    """Puts `shape` in the place of dimension `dim`, which is read at `start + sum(steps * index)`.
+    """Replaces dimension `dim` with `shape`. That dimension is read at `start + sum(steps * index)`.
 
     One new dimension makes a slice, or with a negative step a flip. None selects, and two make windows.
     """
@@ -159,9 +159,9 @@ class Pad(TensorOp):
     def evaluate(self, sizes: Sizes, *operands: Array) -> Array:
         (x,) = operands
         padded = np.full(concrete(self.result.shape, sizes), convert(self.fill, self.x.dtype))
-        places = evaluate(self.start, sizes) + self.step * np.arange(x.shape[self.dim])
-        inside = (places >= 0) & (places < padded.shape[self.dim])
-        np.moveaxis(padded, self.dim, 0)[places[inside]] = np.moveaxis(x, self.dim, 0)[inside]
+        positions = evaluate(self.start, sizes) + self.step * np.arange(x.shape[self.dim])
+        inside = (positions >= 0) & (positions < padded.shape[self.dim])
+        np.moveaxis(padded, self.dim, 0)[positions[inside]] = np.moveaxis(x, self.dim, 0)[inside]
         return padded
 
 

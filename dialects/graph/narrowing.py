@@ -1,4 +1,4 @@
-"""Attention that was only widened for the length of the op, put back on 16-bit operands.
+"""Running attention on its 16-bit operands, where the graph widens them just for that op.
 
 Eager's unfused attention casts to float32, scales the query and the key, and casts its result back.
 """

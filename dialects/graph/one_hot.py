@@ -1,6 +1,6 @@
 """Comparing positions, where a scatter would put one element into each row of a constant.
 
-That is the gradient of cross entropy. As a comparison it joins its reader, and needs no buffer.
+That is the gradient of cross entropy. As a comparison it fuses into its reader, and needs no buffer.
 """
 
 from stepwell.dialects.core.ir import Value

@@ -73,7 +73,7 @@ class Update(Op):
 
 @op("graph.pack", effect=Effect.READ)
 class Pack(Op):
-    """New bytes that hold each buffer from its offset on, so that many cost Python as little as one."""
+    """Bundles buffers into one byte buffer, each at its offset, so that Python handles one tensor for all."""
 
     buffers: tuple[Value, ...]
     offsets: tuple[int, ...]
@@ -88,7 +88,7 @@ class Pack(Op):
 
 @op("graph.unpack", "$packed", "at $offset", effect=Effect.READ)
 class Unpack(Op):
-    """The buffer that lies in packed bytes from `offset` on."""
+    """The buffer that lies in a bundle from `offset` on."""
 
     packed: Value
     type: Tensor

@@ -86,7 +86,7 @@ class _Formulas:
             case Gather() if op.x in self._known and (index := self.source_index(op)):
                 return self.at(op.x, index)
             case Cast() if op.x.dtype is DType.BOOL and (truth := _truth(self.at(op.x, axes))) is not None:
-                return int(truth)
+                return 1 if truth else 0
             case Scan(Combiner.ADD) if op.x.dtype is DType.I64 and isinstance(
                 step := self.at(op.x, axes), int
             ):
@@ -105,7 +105,7 @@ class _Formulas:
         axis, starts = axes[op.dim], [0, *(part.shape[op.dim] for part in op.parts)]
         if not isinstance(axis, Symbol):
             return None
-        placed = [(part, sum(starts[: place + 1])) for place, part in enumerate(op.parts)]
+        placed = [(part, sum(starts[: n + 1])) for n, part in enumerate(op.parts)]
 
         def describes(formula: Index, part: Value, start: Index) -> bool:
             own = _axes(part.shape)
@@ -131,10 +131,12 @@ def _arithmetic(function: str, dtype: DType, operands: Sequence[Index | None]) -
             return x - y
         case "mul" if isinstance(x, int) or isinstance(y, int):
             return x * y
-        case "lt" | "le":
-            return y - x + (function == "le")
+        case "lt":
+            return y - x
+        case "le":
+            return y - x + 1
         case "eq" | "ne" if x == y or is_less(x, y) or is_less(y, x):
-            return int((x == y) == (function == "eq"))
+            return 1 if (x == y) == (function == "eq") else 0
     return None
 
 

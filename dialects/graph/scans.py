@@ -38,8 +38,8 @@ def _scan(b: GraphBuilder, combiner: Combiner, x: Value, dim: int, func: Func) -
     wide = b.cast(parts, DType.F64 if x.dtype.is_float else x.dtype)
     running = _scan(b, combiner, b.reduce(combiner, wide, [dim + 1]), dim, func)
     joined = b.cast(b.apply(combiner.value, b.pad(running, dim, 1, count, fill=neutral), wide), x.dtype)
-    places = b.along(
+    positions = b.along(
         b.emit(Iota(0, x.tensor.with_dtype(DType.I64).with_shape([length]))), dim + 1, parts.rank
     )
-    scanned = b.emit(Scan(combiner, b.apply("select", b.apply("eq", places, 0), joined, parts), dim + 1))
+    scanned = b.emit(Scan(combiner, b.apply("select", b.apply("eq", positions, 0), joined, parts), dim + 1))
     return b.slice(b.reshape(scanned, (*before, count * length, *after)), dim, 0, size)

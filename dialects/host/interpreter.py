@@ -27,11 +27,11 @@ TORCH: dict[DType, torch.dtype] = {dtype: getattr(torch, name) for dtype, name i
 Argument = Callable[[dict[str, Sequence[Any]]], Any]
 
 
-def part_of(packed: torch.Tensor, offset: Index, type: Tensor, symbols: dict[Symbol, int]) -> torch.Tensor:
+def part_of(bundle: torch.Tensor, offset: Index, type: Tensor, symbols: dict[Symbol, int]) -> torch.Tensor:
     """The buffer that lies in some bytes from `offset` on."""
     shape, strides = ([evaluate(n, symbols) for n in group or ()] for group in (type.shape, type.strides))
     start = evaluate(offset, symbols)
-    elements = packed[start : start + evaluate(type.span, symbols) * type.dtype.bytes].view(TORCH[type.dtype])
+    elements = bundle[start : start + evaluate(type.span, symbols) * type.dtype.bytes].view(TORCH[type.dtype])
     return elements.as_strided(shape, strides)
 
 

@@ -48,7 +48,7 @@ class Program(Entry):
 
 @op("host.alloc", "in $arena at $offset", effect=Effect.READ)
 class Alloc(Op):
-    """A new buffer, or the bytes from `offset` on in an arena or in a buffer of packed bytes."""
+    """A new buffer, or the bytes from `offset` on in an arena or in a bundle (see `graph.pack`)."""
 
     type: Tensor
     arena: Value | None = None
@@ -90,7 +90,7 @@ class Alias(Op):
 
 @op("host.call", "$target($inputs)", "binds($binds)", effect=Effect.WRITE)
 class Call(Op):
-    """Runs a torch operator, such as `aten.sort.default`. `calls.py` says how.
+    """Runs a torch operator, such as `aten.sort.default`. `interpreter.py` says how.
 
     It `computes` unless it only moves data between devices, reads a number or checks one.
     """

@@ -10,8 +10,8 @@ from stepwell.dialects.loop.ops import Access, Load, Nest, Read, Stage, stages_o
 from stepwell.dialects.scalar.functions import Combiner
 from stepwell.dialects.scalar.ops import Apply, Bind, Cast, Constant, applied, before_widening
 
-SHORTEST_RUN = 16
-"""So many neighbouring elements of a factor are worth moving together."""
+MIN_CONTIGUOUS = 16
+"""A factor needs this many contiguous elements to gain from vector loads."""
 
 
 def symbols_used(op: Op) -> set[Symbol]:
@@ -66,7 +66,7 @@ def sharing_a_loop(stage: Stage, candidates: Sequence[Stage]) -> list[Stage]:
     """
     for maximum in candidates:
         online = [maximum, *(other for other in candidates if other.maximum is maximum.result)]
-        if online[1:] and stage in online:
+        if len(online) > 1 and stage in online:
             return online
 
     def needs(stage: Stage) -> object:
@@ -100,7 +100,7 @@ class Contraction:
     factors: tuple[Factor, Factor]
 
     def own_axes(self, side: int) -> list[Symbol]:
-        """The axes that only one factor uses. The other is reused along them."""
+        """The axes that only one factor uses: M for side 0, N for side 1. The other is reused along them."""
         own = self.factors[side].axes - self.factors[1 - side].axes
         return [axis for axis in self.stage.parallel if axis in own]
 
@@ -109,8 +109,8 @@ class Contraction:
         """Whether both factors are reused, as two matrices are."""
         return bool(self.own_axes(0) and self.own_axes(1))
 
-    def depth(self, hint: Callable[[Index], int]) -> Symbol:
-        """The reduce axis to tile: the last that is long enough to fill an instruction."""
+    def k_axis(self, hint: Callable[[Index], int]) -> Symbol:
+        """The reduce axis to tile as K: the last that is long enough to fill a matrix instruction."""
         return max(reversed(self.stage.reduce), key=lambda axis: min(hint(axis.size), 16))
 
     @property
@@ -135,14 +135,14 @@ def reusing_contractions(stages: Iterable[Stage]) -> list[Contraction]:
 
 
 def factor_loads(nest: Nest, program: Program) -> Iterator[tuple[Load, list[Symbol]]]:
-    """The loads of a product's factors, each with the axes along which it can use runs."""
+    """The loads of a product's factors, each with the axes along which it would gain by being contiguous."""
     for contraction in reusing_contractions(stages_of(nest.body)):
         for side, factor in enumerate(contraction.factors):
             own = contraction.own_axes(side)
-            # Several own axes are about to become one, along which nothing has a stride.
-            # The tensor cores take TF32 only in runs along the depth.
+            # Several M or N axes will be merged into one, which has no single stride.
+            # The tensor cores take TF32 operands only if they are contiguous along K.
             usable = [
-                contraction.depth(program.hint),
+                contraction.k_axis(program.hint),
                 *(own if len(own) == 1 and not contraction.stage.tf32 else ()),
             ]
             if contraction.is_product:

@@ -1,4 +1,4 @@
-"""A rough time for a product on Hopper's tensor cores, which both splitting and scheduling go by."""
+"""A cost model of a product on Hopper's tensor cores, which both split-K and the scheduler use."""
 
 import math
 from dataclasses import dataclass
@@ -6,51 +6,52 @@ from dataclasses import dataclass
 TILE_WIDTHS = (16, 32, 48, 64, 80, 96, 128, 160, 192, 256)
 WIDEST_TILE = 256
 LARGEST_HANDED_OVER = 128 * 192
-"""A larger accumulator leaves no registers for finishing warps."""
+"""A larger accumulator leaves no registers for epilogue warps."""
 
 # What one multiprocessor does in a clock cycle, while the others work too.
 MULTIPLY_ADDS, SHARED_BYTES, FETCHED_BYTES, STORED_BYTES, EPILOGUE_OPS = 2048, 128, 44, 24, 200
 ROUNDING_OPS = 10
 """The shortest epilogue, which adds a bias and rounds."""
 STEP_CYCLES, TILE_CYCLES = 190, 600
-"""The least that 64 of depth take, and what starting and ending a tile take."""
+"""The fewest cycles that a step of 64 along K takes, and the fixed cost of each output tile."""
 
 
 @dataclass(frozen=True)
 class ProductSize:
-    rows: int
-    columns: int
-    depth: int
+    m: int
+    n: int
+    k: int
     """In 16-bit elements."""
     batch: int
     count: int
-    """How many products share the factor with the rows."""
+    """How many products share the M x K factor, and so one loop."""
     precise: bool = False
     """Whether each accumulator has a second, for partial sums."""
     epilogue: int = ROUNDING_OPS
     """Scalar ops for each element."""
     stored_bytes: int = 0
-    """For each element, apart from what TMA stores in the background."""
+    """Bytes that the epilogue stores for each element, apart from what TMA stores in the background."""
 
     @property
     def widths(self) -> list[int]:
-        return [width for width in TILE_WIDTHS if width * self.count * (1 + self.precise) <= WIDEST_TILE]
+        accumulators = 2 * self.count if self.precise else self.count
+        return [width for width in TILE_WIDTHS if width * accumulators <= WIDEST_TILE]
 
     def waves(self, height: int, width: int, multiprocessors: int) -> int:
-        tiles = self.batch * math.ceil(self.rows / height) * math.ceil(self.columns / width)
+        tiles = self.batch * math.ceil(self.m / height) * math.ceil(self.n / width)
         return math.ceil(tiles / multiprocessors)
 
-    def cycles(self, height: int, width: int, hands_over: bool, multiprocessors: int) -> float:
-        """`hands_over` says that other warps run the epilogue meanwhile."""
+    def cycles(self, height: int, width: int, epilogue_warps: bool, multiprocessors: int) -> float:
+        """With `epilogue_warps`, one tile's epilogue overlaps the next tile's main loop."""
         all_columns = width * self.count
         multiply = height * all_columns / MULTIPLY_ADDS
-        fetched = (min(height, self.rows) + all_columns) * 2
+        fetched = (min(height, self.m) + all_columns) * 2
         read_shared = ((64 * self.count + all_columns) * 2 * (height // 64) + fetched / 2) / SHARED_BYTES
         fetch = fetched / FETCHED_BYTES
-        loop = TILE_CYCLES + self.depth * max(multiply, read_shared, fetch, STEP_CYCLES / 64)
+        loop = TILE_CYCLES + self.k * max(multiply, read_shared, fetch, STEP_CYCLES / 64)
         epilogue = height * width * (self.epilogue / EPILOGUE_OPS + self.stored_bytes / STORED_BYTES)
         waves = self.waves(height, width, multiprocessors)
-        if hands_over:
+        if epilogue_warps:
             rounding = height * all_columns * ROUNDING_OPS / EPILOGUE_OPS
             return loop + (waves - 1) * max(loop, epilogue) + epilogue + waves * rounding
         return waves * (loop + epilogue)

@@ -1,4 +1,4 @@
-"""Rewrites that make a nest smaller."""
+"""Removing the stores, stages and ops of a nest that nothing needs."""
 
 from stepwell.dialects.core.ir import Block
 from stepwell.dialects.host.ops import Alloc, Program, is_fresh

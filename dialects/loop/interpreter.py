@@ -38,12 +38,12 @@ def interpret(body: Block, sizes: Mapping[Symbol, int], memory: Mapping[Value, A
                         active = holds(op.mask, symbols) & (everywhere.size > 0)
                         values[op.result] = points.load(memory[buffer], evaluate(op.offset, symbols), active)
                     case Store(buffer, _, x, combiner):
-                        place = (
+                        destination = (
                             memory[buffer],
                             evaluate(op.offset, symbols),
                             everywhere & holds(op.mask, symbols),
                         )
-                        stores.append((*place, values[x], combiner and combiner.ufunc))
+                        stores.append((*destination, values[x], combiner and combiner.ufunc))
                     case Yield((x,)):
                         terms = space.spread(values[x], stage.declared)
                         values[stage.result] = (

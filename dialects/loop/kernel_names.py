@@ -49,6 +49,6 @@ def description(kernel: Kernel) -> str:
     words += dict.fromkeys(function for function in functions if function not in _TOO_COMMON)
     if not heavy:
         moves = map(_graph_op, (*stages, *kernel.body.find(Load)))
-        arithmetic = words or functions or ["cast"] * bool(kernel.body.find(Cast))
+        arithmetic = words or functions or (["cast"] if kernel.body.find(Cast) else [])
         words = ["map", *(dict.fromkeys(filter(None, (*moves, *arithmetic))) or ["copy"])]
     return "_".join(words[:MOST_WORDS])

@@ -23,7 +23,7 @@ from stepwell.dialects.scalar.ops import Check
 @op("loop.kernel", *SIGNATURE, effect=Effect.WRITE)
 class Kernel(Function):
     settled: tuple[int, ...] = ()
-    """The buffers, by position, that no kernel writes in the segments where this one runs."""
+    """The read-only buffers, by position: no kernel writes them in any segment where this one runs."""
     schedule: Schedule | None = None
 
     def verify(self) -> None:
@@ -77,8 +77,10 @@ class Stage(Op):
         self.require(
             all(axis.limit is not None for axis in self.declared), "each axis needs a limit: `i < n`"
         )
+        combines = bool(self.reduce or self.scan)
         self.require(
-            bool(self.reduce) + bool(self.scan) == bool(self.combiner), "combines by reduce or by scan"
+            combines == bool(self.combiner) and not (self.reduce and self.scan),
+            "combines by reduce or by scan",
         )
         self.require(self.reduce or not self.mask, "only a reduction takes a mask")
         self.require(len(values := yielded(self.body)) <= 1, "yields at most one value")
@@ -184,8 +186,8 @@ def is_private(buffer: Value) -> bool:
     return is_fresh(buffer) and all(isinstance(user, Access) for user in buffer.users)
 
 
-def runs_of_nests(program: Program) -> Iterator[tuple[list[Nest], Op]]:
-    """Each stretch of nests that Python has no part in, and the op that ends it."""
+def nests_by_segment(program: Program) -> Iterator[tuple[list[Nest], Op]]:
+    """Each sequence of nests that runs without a return to Python, and the op that ends it."""
     nests: list[Nest] = []
     for each in program.body:
         if isinstance(each, Nest):

@@ -11,7 +11,7 @@ from stepwell.dialects.loop.fusion.driver import fuse_producers, fuse_products, 
 from stepwell.dialects.loop.fusion.gated import fuse_gates
 from stepwell.dialects.loop.ops import Stage
 from stepwell.dialects.loop.transforms.axes import merge_axes, merge_short_axes, order_sums
-from stepwell.dialects.loop.transforms.bf16x3 import multiply_in_pieces
+from stepwell.dialects.loop.transforms.bf16x3 import multiply_as_bf16x3
 from stepwell.dialects.loop.transforms.freezing import hoist_frozen
 from stepwell.dialects.loop.transforms.online_softmax import rescale_sums
 from stepwell.dialects.loop.transforms.outline import outline_kernels
@@ -47,15 +47,15 @@ CPU_ONLY: list[Pass[Module]] = [
 
 
 def gpu_only(multiprocessors: int, is_hopper: bool) -> list[Pass[Module]]:
-    """A CPU has no registers for several products at once, and has few cores."""
+    """A CPU needs none of these: it lacks the registers to fuse products, and its few cores are soon busy."""
 
     def between(earlier: str, name: str, run: Callable[[Program], None], later: str) -> Pass[Module]:
         return Pass(name, on_each(Program, run), (earlier,), (later,))
 
     split = partial(split_products, multiprocessors=multiprocessors)
-    # Elsewhere the tensor cores need not be six times as fast as the others.
-    pieces = Pass[Module](
-        "multiply-in-pieces", on_each(Program, multiply_in_pieces), before=("fuse-producers",)
+    # bf16x3 does six products for one, so it pays only where tensor cores are over six times as fast.
+    bf16x3 = Pass[Module](
+        "multiply-in-pieces", on_each(Program, multiply_as_bf16x3), before=("fuse-producers",)
     )
     return [
         between("fuse-producers", "fuse-products", fuse_products, "remove-dead-stores"),
@@ -63,5 +63,5 @@ def gpu_only(multiprocessors: int, is_hopper: bool) -> list[Pass[Module]]:
         between("merge-axes", "merge-short-axes", merge_short_axes, "hoist-frozen"),
         between("split-reductions", "split-products", split, "outline-kernels"),
         between("split-products", "fuse-prologues", fuse_prologues, "outline-kernels"),
-        *[pieces] * is_hopper,
+        *([bf16x3] if is_hopper else []),
     ]

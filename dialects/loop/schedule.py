@@ -24,26 +24,26 @@ class Schedule:
     """GPU: whether the contractions that allow it round their factors to TF32, for the tensor cores."""
     warps: int = 1
     stages: int = 1
-    """GPU: how many tiles of an operand may be in flight."""
+    """GPU: the depth of the software pipeline, which is how many tiles of an operand may be in flight."""
     occupancy: int = 1
     """GPU: how many blocks should fit on a multiprocessor, which limits their registers and shared memory."""
     resident_blocks: int | None = None
-    """GPU: if set, at most this many blocks start, and each works through several places of the grid."""
+    """GPU: if set, the kernel is persistent: at most this many blocks start, and each takes several tiles."""
 
     finishing_warps: int = 0
-    """GPU: so many more warps finish and store one place's product while the others multiply for the next."""
+    """GPU: extra warps that run one output tile's epilogue while the others multiply the next tile."""
 
     shared_bytes: int | None = None
     """GPU: the shared memory that a block may have, if that is not what is usual for the target."""
 
     strip: int | None = None
-    """GPU: blocks cover the last two axes of the grid in strips, so many tiles of the last one wide."""
+    """GPU: blocks cover the last two grid axes in strips this many tiles wide, to reuse operands in L2."""
 
     self_fed: bool = False
-    """GPU: whether the warps copy their own operands ahead, and so have the registers of a producer too."""
+    """GPU: whether the consumer warps issue their own copies, which saves a producer warp's registers."""
 
     rolled: dict[str, int] = field(default_factory=dict)
-    """CPU: the axes whose tiles are too wide for the registers, and how much of each is in them at once."""
+    """CPU: the axes to strip-mine, as their tiles outgrow the registers, and each one's strip length."""
 
     def extent(self, axis: str) -> int:
         return self.tile.get(axis, 1)

@@ -137,7 +137,7 @@ class Combiner(Enum):
 
     def identity(self, dtype: DType) -> int | float:
         if self in (Combiner.ADD, Combiner.MUL):
-            return int(self is Combiner.MUL)
+            return 1 if self is Combiner.MUL else 0
         if dtype.is_float:
             return -math.inf if self is Combiner.MAX else math.inf
         if dtype is DType.BOOL:

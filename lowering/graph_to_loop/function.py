@@ -66,8 +66,8 @@ class _Lowering:
                 self.host.insert(op.clone(self.buffers))
             case Pack():
                 self.pack(op)
-            case Unpack(packed, type, offset):
-                self.buffers[op.result] = self.host.emit(Alloc(type, self.buffers[packed], offset))
+            case Unpack(bundle, type, offset):
+                self.buffers[op.result] = self.host.emit(Alloc(type, self.buffers[bundle], offset))
             case Check():
                 self.check(op)
             case Scatter():
@@ -88,7 +88,7 @@ class _Lowering:
         return NestBuilder(self.buffers, self.size_names, self.func.hint, self.on_gpu)
 
     def finish(self, nest: NestBuilder) -> None:
-        """What stores no element is dropped. Its empty axis would leave the kernel without blocks."""
+        """A stage that stores no element is dropped, as its empty axis would leave the kernel no blocks."""
         built = self.host.insert(Nest(nest.body))
         empty = [s for s in stages_of(nest.body) if any(axis.size == 0 for axis in s.parallel) and s.effects]
         for stage in empty:
@@ -114,15 +114,15 @@ class _Lowering:
         return buffer
 
     def pack(self, op: Pack) -> None:
-        """What is computed for a part is stored there in the first place."""
+        """A part that this function computes is stored straight into the bundle, without a copy."""
         body = self.host.block
-        packed = self.buffers[op.result] = body.insert(Alloc(op.type), body.first).result
+        bundle = self.buffers[op.result] = body.insert(Alloc(op.type), body.first).result
         for part, offset in zip(op.buffers, op.offsets, strict=True):
             buffer = self.buffers[part]
             if is_fresh(buffer) and buffer.op and not any(isinstance(user, Return) for user in part.users):
-                buffer.op.update(arena=packed, offset=offset)
+                buffer.op.update(arena=bundle, offset=offset)
             else:
-                self.copy(part, self.host.emit(Alloc(part.tensor, packed, offset)))
+                self.copy(part, self.host.emit(Alloc(part.tensor, bundle, offset)))
 
     def check(self, op: Check) -> None:
         nest = self.nest()
@@ -147,7 +147,7 @@ class _Lowering:
         self.buffers[op.result] = target
 
     def concatenate(self, op: Concat) -> None:
-        """Each part is stored in its place, and those of one shape share a nest."""
+        """Each part is stored straight into the result, and parts of one shape share a nest."""
         buffer, dim = self.allocate(op.result), op.dim
         start: Index = 0
         alike: dict[Shape, list[tuple[Value, Index]]] = {}
@@ -159,9 +159,9 @@ class _Lowering:
                 nest = self.nest()
                 index = nest.axes(shape)
                 for part, start in placed[first : first + PARTS_IN_A_NEST]:
-                    place = (*index[:dim], start + index[dim], *index[dim + 1 :])
+                    destination = (*index[:dim], start + index[dim], *index[dim + 1 :])
                     element = nest.map(index, partial(Body.element, value=part, index=index))
-                    nest.store(buffer, place, element)
+                    nest.store(buffer, destination, element)
                 self.finish(nest)
         self.buffers[op.result] = buffer
 

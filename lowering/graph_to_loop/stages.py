@@ -90,7 +90,7 @@ def _moments(op: Moments, nest: NestBuilder) -> Results:
         variance = average(lambda b: squared(b, b.apply("sub", b.element(op.x, index), b.read(mean))))
         if (widening := op.x.defined_by(Cast)) and widening.x.dtype.is_half:
             return [(row, mean), (row, variance)]
-        # Where a row is nearly constant, what the sum's rounding lost is as large as the spread itself.
+        # In a nearly constant row the mean's rounding error is as large as the spread, so correct for it.
         lost = average(lambda b: b.apply("sub", b.element(op.x, index), b.read(mean)))
 
         def true_mean(b: Body) -> Value:
@@ -177,13 +177,13 @@ def _convolution(op: Convolution, nest: NestBuilder) -> Results:
     n, group, member, *positions = parallel = nest.axes((batch, op.groups, per_group, *spatial))
     *taps, channel = over = nest.axes((*op.weight.shape[2:], channels), "k")
     geometry = zip(positions, taps, op.stride, op.dilation, op.padding, strict=True)
-    places = [
+    pixel_index = [
         stride * position + dilation * tap - padding for position, tap, stride, dilation, padding in geometry
     ]
-    inside = needed(map(Bound, places, op.x.shape[2:]))
+    inside = needed(map(Bound, pixel_index, op.x.shape[2:]))
 
     def term(b: Body) -> Value:
-        pixel = b.element(op.x, (n, group * channels + channel, *places), inside)
+        pixel = b.element(op.x, (n, group * channels + channel, *pixel_index), inside)
         padded = b.emit(Masked(pixel, b.constant(0, pixel.dtype), Tile(pixel.dtype), inside))
         return _times(b, b.element(op.weight, (group * per_group + member, channel, *taps)), padded)
 
@@ -224,7 +224,7 @@ def _scores(op: Scored, nest: NestBuilder, pair: Shape, factor: float = 1) -> Va
     return nest.map(pair, score)
 
 
-def _thinned(op: Scored, b: Body, x: Value, pair: Shape) -> Value:
+def _after_dropout(op: Scored, b: Body, x: Value, pair: Shape) -> Value:
     return b.apply("select", b.element(op.kept, pair), x, 0) if op.kept else x
 
 
@@ -242,7 +242,7 @@ def _attention(op: Attention, nest: NestBuilder) -> Results:
     to_base_two, rate = (1, _LOG2_E) if op.bias or op.gives_peak else (_LOG2_E, 1)
 
     def weighted_value(b: Body) -> Value:
-        weight = _thinned(op, b, b.read(softmax.weights), (*row, j))
+        weight = _after_dropout(op, b, b.read(softmax.weights), (*row, j))
         return _weighted(b, weight, op.value, (*batch, j, e))
 
     def peak(b: Body) -> Value:
@@ -257,7 +257,8 @@ def _attention(op: Attention, nest: NestBuilder) -> Results:
     softmax = _SoftmaxStages(nest, row, j, scores, "exp2_flush", rate, visible)
     mixed = nest.reduce(Combiner.ADD, index, [j], weighted_value, mask=visible)
     output = nest.map(index, lambda b: softmax.normalised(b, mixed, zero))
-    return [(index, output), *((row, nest.map(row, each)) for each in (log_mass, peak)[: 1 + op.gives_peak])]
+    statistics = (log_mass, peak) if op.gives_peak else (log_mass,)
+    return [(index, output), *((row, nest.map(row, each)) for each in statistics)]
 
 
 @build_stages.register
@@ -273,7 +274,7 @@ def _attention_gradient(op: AttentionGradient, nest: NestBuilder) -> Results:
         return b.apply("exp2_flush", exponent)
 
     def of_score(b: Body) -> Value:
-        excess = b.apply("sub", _thinned(op, b, b.read(of_weights), pair), b.element(op.expected, row))
+        excess = b.apply("sub", _after_dropout(op, b, b.read(of_weights), pair), b.element(op.expected, row))
         share = weight(b)
         if op.peak_is_highest:
             has_all = b.apply("and", b.apply("eq", b.element(op.log_mass, row), 0), b.apply("lt", 0.5, share))
@@ -282,7 +283,7 @@ def _attention_gradient(op: AttentionGradient, nest: NestBuilder) -> Results:
 
     scores = _scores(op, nest, pair)
     if op.of == "value":
-        terms = nest.map(pair, lambda b: _thinned(op, b, weight(b), pair))
+        terms = nest.map(pair, lambda b: _after_dropout(op, b, weight(b), pair))
     else:
         of_weights = _similarities(nest, pair, op.grad, op.value)
         terms = nest.map(pair, of_score)

@@ -17,7 +17,7 @@ _CHEAP_FUNCTIONS = {name for name, signature in FUNCTIONS.items() if DType.I32 i
     "div",
     "rem",
 }
-_DEAR = 9
+_COSTLY = 9
 _WORTH_REPEATING = 8
 _SHORT_VECTOR = 4096
 _LONGEST_EXPRESSION = 100
@@ -52,7 +52,7 @@ def is_free(op: Op | None) -> bool:
 
 def _cost(op: Op) -> int:
     if isinstance(op, Gather) or (isinstance(op, Apply) and op.function not in _CHEAP_FUNCTIONS):
-        return _DEAR
+        return _COSTLY
     return 0 if is_free(op) else 1
 
 
@@ -62,7 +62,7 @@ def _index_copies(op: Op) -> int:
         return 1
     index = index_over(op.result.shape, "d")
     mentions = [symbols_of(position) for position in op.source_index(index)]
-    return max([1, *(sum(axis in symbols for symbols in mentions) for axis in index)])
+    return max([1, *(sum(1 for symbols in mentions if axis in symbols) for axis in index)])
 
 
 def reused_operands(op: Op) -> list[Value]:
@@ -98,10 +98,12 @@ def values_to_store(func: Func) -> set[Value]:
         for operand in dict.fromkeys(op.operands):
             readers[operand] += 1
             if isinstance(op, Scored) and operand is op.kept:
-                reads[operand] = 1  # drawing it again in each kernel is cheaper than a byte for each score
+                reads[operand] = 1  # drawing a dropout mask again is cheaper than storing a byte per score
                 continue
             spreads = isinstance(op, Elementwise | Gather) and size(op.result) >= 2 * size(operand)
-            reads[operand] = reads.get(operand, 0) + 1 + spreads
+            reads[operand] = reads.get(operand, 0) + 1
+            if spreads:
+                reads[operand] += 1
 
     stored: set[Value] = set()
     expressions: dict[Value, _Expression] = {}
@@ -118,7 +120,7 @@ def values_to_store(func: Func) -> set[Value]:
         )
         traffic = sum(size(source) * source.dtype.bytes for source in expression.sources)
         if value.rank and (row := func.hint(value.shape[-1])) > LONG_ROW:
-            # Its readers will not share a kernel, and a further number for each row is as good as free.
+            # Readers of long rows do not share a kernel, and reloading one statistic for each row is cheap.
             traffic -= size(value) // row * value.dtype.bytes
         repeatable = expression.cost <= _WORTH_REPEATING and traffic <= size(value) * value.dtype.bytes
         # A tile computes a short vector that it broadcasts once for each element of the vector.

@@ -116,5 +116,5 @@ class KernelShape:
         for side in (0, 1):
             if m in contraction.own_axes(side):
                 n = max(contraction.own_axes(1 - side), key=self.size.__getitem__)
-                return Product(contraction, n, contraction.depth(self.hint))
+                return Product(contraction, n, contraction.k_axis(self.hint))
         return None

@@ -58,8 +58,8 @@ def test_a_product_at_another_depth(depths, target):
 
 @pytest.mark.parametrize("target", GPU_TARGETS[:2])
 def test_a_product_in_bfloat16_pieces_at_a_small_size(target, monkeypatch):
-    monkeypatch.setattr("stepwell.dialects.loop.transforms.bf16x3.WORTH_CUTTING", 1)
-    monkeypatch.setattr("stepwell.dialects.loop.transforms.bf16x3.REUSE_WORTH_CUTTING", 1)
+    monkeypatch.setattr("stepwell.dialects.loop.transforms.bf16x3.MIN_MULTIPLICATIONS", 1)
+    monkeypatch.setattr("stepwell.dialects.loop.transforms.bf16x3.MIN_REUSE", 1)
 
     def make(size):
         return torch.randn(size, size + 8), torch.randn(size + 16, size + 8)

@@ -20,13 +20,14 @@ from stepwell.dialects.loop.fusion.legality import (
     plan_products,
     plan_prologue,
 )
-from stepwell.dialects.loop.ops import Nest, runs_of_nests
+from stepwell.dialects.loop.ops import Nest, nests_by_segment
 
 log = logging.getLogger("stepwell.fusion")
 
-# Kernels below this many points cost little more than their launch.
-SMALL = 1 << 16
-PLAIN = 1 << 22
+SMALL_KERNEL = 1 << 16
+"""A kernel with fewer points than this costs little more than its launch."""
+SMALL_FLAT_KERNEL = 1 << 22
+"""The same limit for a nest that makes one flat pass over arguments, as an optimizer's nests do."""
 NEIGHBOURS_TRIED = 4
 
 
@@ -66,11 +67,12 @@ class _Dependencies:
     def small_siblings(self, node: int) -> list[int]:
         nest = self.nests[node]
         sizes = tuple(axis.size for axis in nest.axes)
-        # Runs through whole arguments, as an optimizer makes them, wait for nothing and suit any schedule.
-        is_plain = len(sizes) == 1 and all(buffer.op is None or not buffer.rank for buffer in nest.reads)
-        # Joined, they run early, and results that outgrow their sources would pile up.
-        is_plain = is_plain and self._bytes(nest.writes) <= self._bytes(nest.reads)
-        if not nest.is_pointwise or self.program.hint(product(sizes)) > (PLAIN if is_plain else SMALL):
+        # A flat pass over arguments waits for no other nest, and suits any schedule.
+        is_flat = len(sizes) == 1 and all(buffer.op is None or not buffer.rank for buffer in nest.reads)
+        # Fusing makes it run earlier, so results that are larger than their sources would raise peak memory.
+        is_flat = is_flat and self._bytes(nest.writes) <= self._bytes(nest.reads)
+        limit = SMALL_FLAT_KERNEL if is_flat else SMALL_KERNEL
+        if not nest.is_pointwise or self.program.hint(product(sizes)) > limit:
             return []
         recent = [self.current(other) for other in self.by_domain[sizes][-NEIGHBOURS_TRIED:]]
         self.by_domain[sizes].append(node)
@@ -112,7 +114,7 @@ class _Dependencies:
 def _fuse(
     program: Program, candidates: Callable[[_Dependencies, int], Iterable[int]], plan: Plan = plan_merge
 ) -> None:
-    for nests, end in runs_of_nests(program):
+    for nests, end in nests_by_segment(program):
         dependencies = _Dependencies(program, plan)
         for node, nest in enumerate(nests):
             dependencies.add(node, Summary(nest))
@@ -149,9 +151,11 @@ def fuse_prologues(program: Program) -> None:
 
 
 def fuse_with_readers(program: Program, nests: Collection[Nest]) -> None:
+    """Join each of `nests` to a nest that reads its result."""
+
     def among_them(dependencies: _Dependencies, node: int) -> list[int]:
         if any(stage.reduce[1:] for stage in dependencies.nests[node].stages):
-            return []  # its few blocks would each read too much
+            return []  # a reduction over several axes has few blocks, and each would read too much
         return [other for other in dependencies.producers(node) if dependencies.nests[other].nest in nests]
 
     _fuse(program, among_them)

@@ -12,11 +12,11 @@ from stepwell.dialects.host.ops import Program
 from stepwell.dialects.loop.analysis import reusing_contractions
 from stepwell.dialects.loop.dead_code import remove_dead_stages
 from stepwell.dialects.loop.fusion.legality import MOST_PRODUCTS, Summary, digits_of
-from stepwell.dialects.loop.ops import Load, Nest, Read, Stage, Store, is_private, runs_of_nests
+from stepwell.dialects.loop.ops import Load, Nest, Read, Stage, Store, is_private, nests_by_segment
 
 
 def fuse_gates(program: Program) -> None:
-    for nests, _ in runs_of_nests(program):
+    for nests, _ in nests_by_segment(program):
         for first, second in pairwise(nests):
             stores = first.body.find(Store)
             if len(stores) == 1 and (parts := _parts(stores[0], first, second, program)):
@@ -51,10 +51,10 @@ def _parts(store: Store, first: Nest, second: Nest, program: Program) -> dict[Lo
         load: {axis: load.offset // stride % axis.size for axis, stride in digits.items()} for load in loads
     }
     axes = set(consumer.axes)
-    is_plain = all(not any(calls_in(i)) for point in parts.values() for i in point.values()) and all(
+    is_affine = all(not any(calls_in(i)) for point in parts.values() for i in point.values()) and all(
         symbol in axes or symbol.limit is None for load in loads for symbol in load.symbols
     )
-    return parts if is_plain else {}
+    return parts if is_affine else {}
 
 
 def _inline(producer: Summary, consumer: Summary, parts: dict[Load, dict[Symbol, Index]]) -> None:
@@ -62,7 +62,7 @@ def _inline(producer: Summary, consumer: Summary, parts: dict[Load, dict[Symbol,
     result = store.x.defined_by(Read)
     assert result is not None, "a whole buffer is always stored from a stage's result"
     taken = {symbol.name for op in (*consumer.stages, *consumer.ops) for symbol in op.declared}
-    depth = {axis: fresh_symbol("k", axis.size, taken) for stage in producer.stages for axis in stage.reduce}
+    k_axes = {axis: fresh_symbol("k", axis.size, taken) for stage in producer.stages for axis in stage.reduce}
     for stage in producer.stages:
         stage.parallel = ()
     results: dict[Index, Value] = {}
@@ -72,7 +72,7 @@ def _inline(producer: Summary, consumer: Summary, parts: dict[Load, dict[Symbol,
             values: dict[Value, Value] = {}
             for stage in producer.stages:
                 if not stage.effects:
-                    ahead.insert(stage.clone(values, point | depth | bound)).run_over(consumer.axes)
+                    ahead.insert(stage.clone(values, point | k_axes | bound)).run_over(consumer.axes)
             results[load.offset] = values[result.source]
         load.replace_with(Builder.ahead_of(load).emit(Read(results[load.offset])))
     producer.nest.erase()

@@ -145,23 +145,24 @@ def plan_merge(first: Summary, second: Summary, program: Function) -> Move:
 
 
 def plan_prologue(first: Summary, second: Summary, program: Function) -> Move:
-    """Each block of a matrix-vector product computes the vector for itself, sooner than a launch."""
+    """Each block of a matrix-vector product computes the vector as a prologue, which beats a launch."""
     _check_limits(first, second)
     contractions = reusing_contractions(second.stages)
     if first.contracts or len(first.axes) != 1 or not contractions:
         raise Refusal("only work on one vector is repeated by a product's blocks")
-    (axis,), depths = first.axes, {stage.reduce for stage in second.stages if stage.combiner}
-    (depth, *more), *others = depths
-    if more or others or depth.size != axis.size or any(found.is_product for found in contractions):
+    (axis,) = first.axes
+    reductions = {stage.reduce for stage in second.stages if stage.combiner}
+    (k_axis, *more), *others = reductions
+    if more or others or k_axis.size != axis.size or any(found.is_product for found in contractions):
         raise Refusal("their iteration spaces differ")
     if (
         program.hint(axis.size) > SHORT_VECTOR
         or program.hint(product(a.size for a in second.axes)) > SMALL_MATRIX
     ):
         raise Refusal("too many blocks would repeat the producer")
-    if any(lowest(other.size) == 0 for other in second.axes if other is not depth):
+    if any(lowest(other.size) == 0 for other in second.axes if other is not k_axis):
         raise Refusal("the product may be empty, and have no block to run the producer")
-    move = Move(first, {axis: depth})
+    move = Move(first, {axis: k_axis})
     if any(move.offset(store) != move.offset(load) for store, load in _links(first, second)):
         raise Refusal("the consumer reads elements that other blocks produce")
     _check_overwrites(first, second, move)
@@ -182,7 +183,7 @@ def _links(first: Summary, second: Summary) -> list[tuple[Store, Load]]:
 
 
 def digits_of(offset: Index, axes: Sequence[Symbol], buffer: Value) -> dict[Symbol, Index] | None:
-    """Each axis's stride, if the axes are the digits of an offset that reaches every element once."""
+    """Each axis's stride, if `offset` is a mixed-radix number in the axes that reaches every element once."""
     strides = {axis: stride_along(offset, axis) for axis in axes}
     digits: dict[Symbol, Index] = {}
     reached: Index = 1
@@ -205,8 +206,10 @@ def _matching_axes(first: Summary, second: Summary, links: list[tuple[Store, Loa
     matched: dict[Symbol, Index] = {}
     for store, load in links:
         for theirs in _stage_of(store).parallel:
-            place = (theirs.size, stride_along(store.offset, theirs))
-            matched |= {a: theirs for a in second.axes if (a.size, stride_along(load.offset, a)) == place}
+            size_and_stride = (theirs.size, stride_along(store.offset, theirs))
+            matched |= {
+                a: theirs for a in second.axes if (a.size, stride_along(load.offset, a)) == size_and_stride
+            }
     for axis in second.axes:
         spare = (
             a for a in first.axes if a.size == axis.size and a not in matched.values() and not first.contracts
@@ -234,8 +237,8 @@ def _check_overwrites(first: Summary, second: Summary, move: Move) -> None:
         accesses = [
             a for n in (first, second) for a in (*n.loads, *n.stores) if storage_of(a.buffer) is buffer
         ]
-        places = {(access.buffer, move.offset(access)) for access in accesses}
-        if not (first.is_pointwise and second.is_pointwise and len(places) == 1):
+        elements = {(access.buffer, move.offset(access)) for access in accesses}
+        if not (first.is_pointwise and second.is_pointwise and len(elements) == 1):
             raise Refusal("one overwrites what the other still reads")
 
 

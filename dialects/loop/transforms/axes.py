@@ -15,19 +15,19 @@ from stepwell.dialects.core.index import (
 )
 from stepwell.dialects.core.ir import Value, symbols_in
 from stepwell.dialects.host.ops import Program
-from stepwell.dialects.loop.analysis import SHORTEST_RUN, factor_loads, reusing_contractions, symbols_used
+from stepwell.dialects.loop.analysis import MIN_CONTIGUOUS, factor_loads, reusing_contractions, symbols_used
 from stepwell.dialects.loop.ops import Access, Nest, Read, Stage, stages_of
 
 FILLS_TILES = 256
 """An axis this long wastes little of a contraction's tiles."""
-FILLS_RUNS = 64
+FILLS_VECTORS = 64
 """An axis this long wastes little of a streaming kernel's wide accesses."""
 FEWEST_ROWS = 4
-"""With fewer rows or columns, a CPU takes a product as several of a matrix and a vector."""
+"""With M or N below this, a CPU computes a product as several matrix-vector products."""
 
 
 def merge_axes(program: Program) -> None:
-    """Only a product's axes merge at the price of divisions, which turn a CPU's vectors into gathers."""
+    """Merge axes where that needs no division, or in a product. A division turns CPU loads into gathers."""
     for nest in program.body.find(Nest):
         sides = (
             min(program.hint(product(axis.size for axis in found.own_axes(side))) for side in (0, 1))
@@ -91,8 +91,8 @@ def _is_worth_dividing(
         neighbours = any([outer, inner] == side[-2:] for side in sides)
         return len(contractions) == 1 and neighbours and length < FILLS_TILES
     points = program.hint(product(axis.size for axis in stages[-1].declared))
-    small = all(program.hint(access.buffer.tensor.numel) * FILLS_RUNS <= points for access in dividing)
-    return small and length < FILLS_RUNS and not any(stage.combiner for stage in stages)
+    small = all(program.hint(access.buffer.tensor.numel) * FILLS_VECTORS <= points for access in dividing)
+    return small and length < FILLS_VECTORS and not any(stage.combiner for stage in stages)
 
 
 def _replace(nest: Nest, outer: Symbol, inner: Symbol, merged: Symbol, parts: dict[Symbol, Index]) -> None:
@@ -108,15 +108,15 @@ def _replace(nest: Nest, outer: Symbol, inner: Symbol, merged: Symbol, parts: di
 
 
 def order_sums(program: Program) -> None:
-    """Give a product's innermost loop to the reduce axis along which its factors have the longest runs."""
+    """Give a product's innermost loop to the reduce axis along which its factors are most contiguous."""
     for nest in program.body.find(Nest):
         loads = [load for load, _ in factor_loads(nest, program)]
         combining = [stage for stage in stages_of(nest.body) if stage.combiner]
         if loads and len(combining) == 1:
             (stage,) = combining
-            runs = {
-                axis: min(program.hint(axis.size), SHORTEST_RUN)
-                * (1 + sum(stride_along(load.offset, axis) == 1 for load in loads))
+            merit = {
+                axis: min(program.hint(axis.size), MIN_CONTIGUOUS)
+                * (1 + [stride_along(load.offset, axis) for load in loads].count(1))
                 for axis in stage.reduce
             }
-            stage.update(reduce=tuple(sorted(stage.reduce, key=runs.__getitem__)))
+            stage.update(reduce=tuple(sorted(stage.reduce, key=merit.__getitem__)))

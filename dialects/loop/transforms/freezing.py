@@ -29,7 +29,7 @@ def hoist_frozen(program: Program) -> None:
                 constant[store.buffer] = None
             program.body.insert(nest, keep)
             hoisted.update(ops)
-    # What only other constants were made from is not kept.
+    # A buffer that only hoisted nests read is not needed after the first call.
     kept = tuple(buffer for buffer in constant if buffer.op and not hoisted.issuperset(buffer.users))
     keep.update(buffers=kept, weights=tuple(weight for weight in weights if hoisted & weight.users.keys()))
     if not keep.weights:

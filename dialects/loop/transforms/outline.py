@@ -9,17 +9,17 @@ from stepwell.dialects.core.printer import print_op
 from stepwell.dialects.core.text import Module
 from stepwell.dialects.host.ops import Launch, Program, storage_of
 from stepwell.dialects.loop.kernel_names import description
-from stepwell.dialects.loop.ops import Access, Kernel, Nest, Stage, Store, runs_of_nests, stages_of
+from stepwell.dialects.loop.ops import Access, Kernel, Nest, Stage, Store, nests_by_segment, stages_of
 
 
 def outline_kernels(module: Module) -> None:
     kernels: dict[str, Kernel] = {}
     for program in module.find(Program):
         written: dict[Nest, frozenset[Value]] = {}
-        for nests, _ in runs_of_nests(program):
+        for nests, _ in nests_by_segment(program):
             stores = (store for nest in nests for store in nest.body.find(Store))
             written |= dict.fromkeys(nests, frozenset(storage_of(store.buffer) for store in stores))
-        for nest, unsettled in written.items():
+        for nest, written_in_segment in written.items():
             ops = list(nest.body.walk())
             buffers = tuple(dict.fromkeys(op.buffer for op in ops if isinstance(op, Access)))
             sizes = _free_symbols(ops, buffers)
@@ -31,7 +31,7 @@ def outline_kernels(module: Module) -> None:
                 kernel.settled = tuple(range(len(buffers)))
             absorb(kernels[text], kernel)
             kernels[text].settled = tuple(
-                n for n in kernels[text].settled if storage_of(buffers[n]) not in unsettled
+                n for n in kernels[text].settled if storage_of(buffers[n]) not in written_in_segment
             )
             Builder.ahead_of(nest).insert(Launch(kernels[text].label, buffers, sizes)).origin = origin_within(
                 nest

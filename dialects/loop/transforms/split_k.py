@@ -1,4 +1,4 @@
-"""Splitting long reductions that have too few rows to fill a machine.
+"""Split-K: splitting long reductions and products that have too few output tiles to fill a machine.
 
 A new nest reduces each part, and the old one then combines the parts in a fixed order.
 """
@@ -33,7 +33,7 @@ WORTH_SPLITTING, POINTS_IN_A_PART = 32768, 2048
 ROWS_IN_A_BLOCK = 32
 """If rows are neighbours in memory, a block must take about this many to load whole sectors."""
 PRODUCT_TILE = 128
-SHORTEST_DEPTH, LAUNCH_CYCLES = 256, 3200
+SHORTEST_K, LAUNCH_CYCLES = 256, 3200
 PART_ALIGNMENT, MOST_PARTS = 64, 16
 
 
@@ -77,7 +77,7 @@ def _split_if_narrow(nest: Nest, group: list[Stage], program: Program) -> None:
 
 
 def split_products(program: Program, multiprocessors: int) -> None:
-    """A product of few tiles can use more multiprocessors if each takes part of the depth.
+    """A product of few output tiles can use more multiprocessors if each takes a part of K.
 
     Adding up the parts is pointwise, so it can join the next kernel, which is often a norm.
     """
@@ -100,10 +100,10 @@ def split_products(program: Program, multiprocessors: int) -> None:
 
 
 def _finest_split(contraction: Contraction, program: Program) -> tuple[Symbol, _Parts]:
-    """A sum may run over several axes, all of them short. One that no tile spans can be cut anywhere."""
+    """A sum may run over several axes, all of them short. An axis other than K needs no alignment."""
     sizes = {axis: program.hint(axis.size) for axis in contraction.stage.reduce}
     most = min(math.prod(sizes.values()) // PART_ALIGNMENT, MOST_PARTS)
-    longest, tiled = max(sizes, key=sizes.__getitem__), contraction.depth(program.hint)
+    longest, tiled = max(sizes, key=sizes.__getitem__), contraction.k_axis(program.hint)
     splits = [(longest, _Parts(min(sizes[longest] // PART_ALIGNMENT, most), PART_ALIGNMENT))]
     splits += [(axis, _Parts(min(size, most), 1)) for axis, size in sizes.items() if axis is not tiled]
     return max(splits, key=lambda split: split[1].number)
@@ -114,23 +114,22 @@ def _best_parts(
 ) -> int:
     stage, own = contraction.stage, (contraction.own_axes(0), contraction.own_axes(1))
     shared = [axis for axis in stage.parallel if axis not in own[0] + own[1]]
-    rows, columns, depth, batch = (
+    m, n, k, batch = (
         max(program.hint(product(axis.size for axis in axes)), 1) for axes in (*own, stage.reduce, shared)
     )
     if not contraction.factors[0].value.dtype.is_half and not stage.tf32:
-        tiles = count * batch * ceil_div(rows, PRODUCT_TILE) * ceil_div(columns, PRODUCT_TILE)
+        tiles = count * batch * ceil_div(m, PRODUCT_TILE) * ceil_div(n, PRODUCT_TILE)
         return min(multiprocessors // tiles, most)
 
     def cycles(parts: int) -> float:
-        size = ProductSize(
-            rows, columns, depth * (1 + stage.tf32) // parts, batch * parts, count, stage.precise
-        )
+        k_in_halves = 2 * k if stage.tf32 else k
+        size = ProductSize(m, n, k_in_halves // parts, batch * parts, count, stage.precise)
         if parts == 1:
             return size.least_cycles(multiprocessors)
-        read_back = parts * rows * columns * batch * count * 4 / (STORED_BYTES * multiprocessors)
+        read_back = parts * m * n * batch * count * 4 / (STORED_BYTES * multiprocessors)
         return replace(size, stored_bytes=4 * count).least_cycles(multiprocessors) + read_back + LAUNCH_CYCLES
 
-    return min(range(1, max(min(most, depth // SHORTEST_DEPTH), 1) + 1), key=cycles)
+    return min(range(1, max(min(most, k // SHORTEST_K), 1) + 1), key=cycles)
 
 
 def _unroll_sum(stage: Stage) -> None:

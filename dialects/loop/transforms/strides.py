@@ -1,6 +1,6 @@
 """Choosing how the program's own buffers lie in memory.
 
-A contraction wants each factor in aligned runs, which for sliding windows means channels last. Other
+A contraction wants each factor contiguous and aligned, which for sliding windows means channels last. Other
 kernels only want their buffers to agree. So choices flow backwards, from each buffer's readers to its writer.
 """
 
@@ -16,24 +16,25 @@ from stepwell.dialects.core.index import (
 from stepwell.dialects.core.ir import Block, Builder, Value, symbols_in
 from stepwell.dialects.core.types import Tensor, index_over, row_major_strides
 from stepwell.dialects.host.ops import Alloc, Program
-from stepwell.dialects.loop.analysis import SHORTEST_RUN, axes_behind, factor_loads
+from stepwell.dialects.loop.analysis import MIN_CONTIGUOUS, axes_behind, factor_loads
 from stepwell.dialects.loop.ops import Access, Load, Nest, Stage, Store, is_private
 from stepwell.dialects.scalar.ops import Bind
 
 FACTOR_WEIGHT = 8
 """How much more a contraction's wish counts than another kernel's."""
 WORTH_REPACKING = 1 << 27
-"""Multiplications. Below this, gathering a factor costs less than another launch."""
+"""In a product with fewer multiplications, gathering a factor costs less than a launch to copy it."""
 REUSE_WORTH_A_COPY = 96
-CACHE_LINE_BYTES, ALIASING_BYTES = 64, 2048
-"""Rows that are a multiple of the second apart fall into one or two sets of a CPU's L1 cache."""
+CACHE_LINE_BYTES = 64
+ALIASING_BYTES = 2048
+"""Rows that are a multiple of this apart fall into one or two sets of a CPU's L1 cache."""
 
 
 def _arrangements(type: Tensor, pad: bool) -> list[Tensor]:
     """The buffer as it is, then with each dimension innermost, perhaps with rows padded to 16 bytes."""
     chunk, rank = 16 // type.dtype.bytes, len(type.shape)
     found = [type]
-    for padded in (False, True)[: 1 + pad]:
+    for padded in (False, True) if pad else (False,):
         for inner in reversed(range(rank)):
             order = [dim for dim in range(rank) if dim != inner] + [inner]
             pitch = round_up(type.shape[inner], chunk) if padded else type.shape[inner]
@@ -42,12 +43,12 @@ def _arrangements(type: Tensor, pad: bool) -> list[Tensor]:
     return list(dict.fromkeys(found))
 
 
-def _moves_in_runs(load: Load, usable: list[Symbol], type: Tensor, program: Program) -> bool:
+def _is_vectorisable(load: Load, usable: list[Symbol], type: Tensor, program: Program) -> bool:
     offset, masked = type.offset(load.index), set(symbols_in(load.mask))
     return any(
         stride_along(offset, axis) == 1
         and axis not in masked
-        and program.hint(axis.size) >= SHORTEST_RUN
+        and program.hint(axis.size) >= MIN_CONTIGUOUS
         and is_multiple(offset - axis, 16 // type.dtype.bytes)
         for axis in usable
     )
@@ -75,13 +76,16 @@ def _size(access: Access, program: Program) -> int:
 def choose_strides(program: Program) -> None:
     factors = dict(pair for nest in program.body.find(Nest) for pair in factor_loads(nest, program))
 
+    def weight(load: Load) -> int:
+        return FACTOR_WEIGHT if load in factors else 1
+
+    def suits(type: Tensor, load: Load, axis: Symbol | None) -> bool:
+        if load in factors:
+            return _is_vectorisable(load, factors[load], type, program)
+        return axis is not None and stride_along(type.offset(load.index), axis) == 1
+
     def merit(type: Tensor, wishes: dict[Load, Symbol | None]) -> int:
-        return sum(
-            FACTOR_WEIGHT * _moves_in_runs(load, factors[load], type, program)
-            if load in factors
-            else axis is not None and stride_along(type.offset(load.index), axis) == 1
-            for load, axis in wishes.items()
-        )
+        return sum(weight(load) for load, axis in wishes.items() if suits(type, load, axis))
 
     stored = (store.buffer for store in reversed(program.body.find(Store)))
     for buffer in dict.fromkeys(stored):
@@ -90,7 +94,7 @@ def choose_strides(program: Program) -> None:
             loads = [user for user in buffer.users if isinstance(user, Load)]
             wishes = {load: None if load in factors else _leading_axis(load, program) for load in loads}
             best_possible = sum(
-                FACTOR_WEIGHT if load in factors else a is not None for load, a in wishes.items()
+                weight(load) for load, a in wishes.items() if load in factors or a is not None
             )
             if merit(alloc.type, wishes) < best_possible:
                 options = _arrangements(alloc.type, pad=any(load in factors for load in loads))
@@ -129,7 +133,7 @@ def repack_factors(program: Program) -> None:
             if is_private(buffer) or work < max(WORTH_REPACKING, REUSE_WORTH_A_COPY * _size(load, program)):
                 continue
             current, *others = (
-                _moves_in_runs(load, usable, t, program) for t in _arrangements(type, pad=True)
+                _is_vectorisable(load, usable, t, program) for t in _arrangements(type, pad=True)
             )
             if not current and any(others):
                 if buffer not in copies or buffer in written:

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from support.lowered import GPU_TARGETS, assert_as_accurate_as_eager, compile_recording, device_of
 
-from stepwell.dialects.loop.transforms import bf16x3 as pieces
+from stepwell.dialects.loop.transforms import bf16x3
 
 pytestmark = pytest.mark.parametrize("target", GPU_TARGETS[:2])
 
@@ -17,8 +17,8 @@ def operands(target, monkeypatch):
     torch.manual_seed(0)
     rows, depth, columns = (70, 300, 90) if target == "emulator" else (749, 4096, 1000)
     if target == "emulator":
-        monkeypatch.setattr(pieces, "WORTH_CUTTING", 0)
-        monkeypatch.setattr(pieces, "REUSE_WORTH_CUTTING", 2)
+        monkeypatch.setattr(bf16x3, "MIN_MULTIPLICATIONS", 0)
+        monkeypatch.setattr(bf16x3, "MIN_REUSE", 2)
     return [torch.randn(n, depth, device=device_of(target)) for n in (rows, columns)]
 
 
