@@ -87,8 +87,8 @@ def main(
     warnings.filterwarnings("ignore", "`past_key_values` is deprecated")
 
 
-@app.command()
-def demo(
+@app.command("demo")
+def demo_command(
     prompt: Annotated[
         str, typer.Option(callback=_require_text, help="The text to continue.")
     ] = "The best thing about writing a compiler is",
@@ -127,8 +127,8 @@ def _plain_failures(file: str, traceback: bool) -> Iterator[None]:
         _fail(f"{'' if message.startswith(f'{file}:') else f'{file}: '}{message}{hint}")
 
 
-@app.command()
-def opt(
+@app.command("opt")
+def opt_command(
     file: Annotated[
         Path | None,
         typer.Argument(help="IR of any level, as a .sw file.", show_default="standard input, also as -"),
@@ -217,9 +217,9 @@ def run_script(
     ] = None,
 ) -> None:
     """Run a training script that is not edited, so that it takes --torch_compile_backend stepwell."""
-    from stepwell.cli import run as running
+    from stepwell.cli import run
 
-    running.run_script(script, arguments or ())
+    run.run_script(script, arguments or ())
 
 
 @app.command()
@@ -280,34 +280,34 @@ def bench(
     raise typer.Exit(0 if passed else 1)
 
 
-@app.command()
-def doctor() -> None:
+@app.command("doctor")
+def doctor_command() -> None:
     """Check the versions, the devices, the assembler and the cache, and run a kernel on each device."""
     from stepwell.cli.doctor import run
 
     raise typer.Exit(0 if run() else 1)
 
 
-cache = typer.Typer(help="Show or clear what Stepwell keeps on disk.")
-app.add_typer(cache, name="cache")
+cache_commands = typer.Typer(help="Show or clear what Stepwell keeps on disk.")
+app.add_typer(cache_commands, name="cache")
 
 
-@cache.callback(invoke_without_command=True)
+@cache_commands.callback(invoke_without_command=True)
 def show_by_default(context: typer.Context) -> None:
     if context.invoked_subcommand is None:
         show()
 
 
-@cache.command()
+@cache_commands.command()
 def show() -> None:
     """Print the cache's folder, and the entries and size of each section."""
     with _plain_errors():
-        from stepwell.cli import cache as caching
+        from stepwell.cli import cache
 
-        caching.show()
+        cache.show()
 
 
-@cache.command()
+@cache_commands.command()
 def clear(
     everything: Annotated[
         bool, typer.Option("--all", help="Remove tuning records too, which take long to measure again.")
@@ -315,6 +315,6 @@ def clear(
 ) -> None:
     """Remove the compiled kernels and graphs."""
     with _plain_errors():
-        from stepwell.cli import cache as caching
+        from stepwell.cli import cache
 
-        caching.clear(everything)
+        cache.clear(everything)
