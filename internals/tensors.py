@@ -24,6 +24,9 @@ reinterpret: Callable[[torch.Tensor, tuple[int, ...], tuple[int, ...], int], tor
 )
 """The same memory with another shape and strides, from so many elements further on."""
 
+DATA_POINTER_FUNCTION: int = _bindings._torchinductor_pyobject_tensor_data_ptr
+"""The address of `void *data_ptr(PyObject *tensor)`."""
+
 
 def current_stream(device: int) -> int:
     return torch._C._cuda_getCurrentRawStream(device)

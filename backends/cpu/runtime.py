@@ -15,6 +15,7 @@ from stepwell.backends.cpu.arithmetic import SLEEF_PREFIX
 from stepwell.backends.cpu.emit import FAULTS, OUT_OF_MEMORY
 from stepwell.backends.llvm import machine
 from stepwell.backends.llvm.code import F32, F64, I32, POINTER, Code
+from stepwell.backends.runtime.addresses import address_reader
 from stepwell.backends.runtime.segment import SEGMENT_SYMBOL, FrameReader, Run, Segment
 from stepwell.dialects.core.errors import StepwellError
 from stepwell.dialects.core.origins import describe
@@ -69,12 +70,12 @@ def load_segment(segment: Segment, kernels: Iterable[bytes]) -> Run:
     objects = [machine.compile_glue(_emit_segment(segment)), *kernels]
     library = machine.Library(objects, _imports(objects), [SEGMENT_SYMBOL])
     native = library.function(SEGMENT_SYMBOL, ctypes.c_char_p, ctypes.c_int32)
-    pack, has_threads = struct.Struct(f"{segment.frame_words}q").pack, bool(_parallel_region())
-    arenas = shared_arenas()
+    pack, has_threads = struct.Struct(f"{len(segment.sizes)}q").pack, bool(_parallel_region())
+    arenas, addresses = shared_arenas(), address_reader()
 
     def run(sizes: tuple[int, ...], tensors: Sequence[Any], keep_alive: object = library) -> None:
         arena = arenas.take(segment.arena_size(sizes))
-        frame = pack(*sizes, *map(torch.Tensor.data_ptr, tensors), arena.data_ptr())
+        frame = pack(*sizes) + addresses((*tensors, arena))
         number, status = divmod(native(frame, torch.get_num_threads() if has_threads else 1), _STATUSES)
         arenas.give_back(arena)
         if status == OUT_OF_MEMORY:

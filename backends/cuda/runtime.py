@@ -16,6 +16,7 @@ from stepwell.backends.cuda import driver, launcher
 from stepwell.backends.cuda.graphs import Graph, GraphCache
 from stepwell.backends.cuda.launcher import Mode
 from stepwell.backends.llvm import machine
+from stepwell.backends.runtime.addresses import address_reader
 from stepwell.backends.runtime.segment import SEGMENT_SYMBOL, Segment
 from stepwell.dialects.core.arrays import span_of
 from stepwell.dialects.core.errors import StepwellError
@@ -28,7 +29,7 @@ FEWEST_LAUNCHES_FOR_A_GRAPH = 3
 _MAX_DYNAMIC_SHARED_SIZE_BYTES = 8
 
 _context = struct.Struct("2Q").pack
-_allocate, _address = ALLOCATORS["cuda"], torch.Tensor.data_ptr
+_allocate = ALLOCATORS["cuda"]
 
 
 @cache
@@ -89,7 +90,7 @@ class CudaSegment:
         launchers = dict.fromkeys(binary.host_code for _, binary in launched)
         self.library = machine.Library([own, *launchers], imports, [SEGMENT_SYMBOL])
         self.native = self.library.function(SEGMENT_SYMBOL, ctypes.c_char_p, ctypes.c_char_p, ctypes.c_void_p)
-        self.pack = struct.Struct(f"{segment.frame_words}q").pack
+        self.pack, self.addresses = struct.Struct(f"{len(segment.sizes)}q").pack, address_reader()
         self.graphs = GraphCache(lambda sizes: Graph(sizes, copy(nodes[None])))
         self.is_worth_a_graph = len(launched) >= FEWEST_LAUNCHES_FOR_A_GRAPH
         self.lock = threading.Lock()
@@ -97,7 +98,7 @@ class CudaSegment:
     def __call__(self, sizes: tuple[int, ...], tensors: Sequence[Any]) -> None:
         stream, launch = current_stream(self.device), driver.library().cuGraphLaunch
         arena = _allocate(self.segment.arena_size(sizes), (1,), torch.uint8)
-        frame = self.pack(*sizes, *map(_address, tensors), _address(arena))
+        frame = self.pack(*sizes) + self.addresses((*tensors, arena))
         context = _current_context(self.device)
         # A graph would outlive a context of the caller's. The default stream cannot be captured.
         may_replay = (

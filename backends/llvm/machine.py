@@ -3,7 +3,7 @@
 import ctypes
 import threading
 import weakref
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import cache
 from typing import Any
 
@@ -84,6 +84,12 @@ class Library:
     def function(self, name: str, *parameters: Any) -> Any:
         """A function that returns a status. A call releases Python's lock."""
         return ctypes.CFUNCTYPE(ctypes.c_int32, *parameters)(self._code[name])
+
+    def python_function(self, name: str) -> Callable[[Any], Any]:
+        """A function from one Python object to another. It holds Python's lock, and keeps its code alive."""
+        function: Any = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.py_object)(self._code[name])
+        function.library = self
+        return function  # type: ignore[no-any-return]
 
 
 def _unload(code: Any, jit: Any) -> None:

@@ -13,6 +13,7 @@ memory, and nothing guards a backward graph, whose arguments pass through autogr
 import logging
 from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cache, partial
 from itertools import combinations
 from types import SimpleNamespace
 from typing import Any, NamedTuple, NoReturn
@@ -21,11 +22,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from stepwell.backends.runtime.addresses import address_reader
 from stepwell.dialects.core.arrays import span_of
 from stepwell.dialects.core.errors import StepwellError
 from stepwell.dialects.core.index import Index, Symbol, evaluate
 from stepwell.frontend.calls.picking import picker
 from stepwell.internals.boundary import Assumptions
+from stepwell.internals.dynamo import guard_weights_too
 from stepwell.internals.symbols import traced_value
 from stepwell.internals.tensors import (
     base_of,
@@ -62,11 +65,18 @@ class Layout:
     """Whether its bytes hold other tensors, and so must be aligned for any dtype."""
 
 
+class _Wanted(NamedTuple):
+    """A layout at the sizes of one call."""
+
+    layout: Layout
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+
+
 class _Plan(NamedTuple):
     """How to check the arguments of calls with one set of sizes."""
 
-    geometry: "_Geometry"
-    misfits: list[Layout]
+    misfits: dict[int, _Wanted]
     """Those that have not fitted before are looked at one by one, and the rest all at once."""
     pick_rest: Callable[[Sequence[Any]], Sequence[Any]]
     rest_match: Callable[..., bool]
@@ -86,10 +96,10 @@ class Fitter:
     def fit(self, sizes: tuple[int, ...], arguments: list[Any]) -> None:
         plan = self._plans.get(sizes)
         if plan and plan.rest_match(*plan.pick_rest(arguments)):
-            for layout in plan.misfits:
-                arguments[layout.place] = _fitted(arguments[layout.place], layout, plan.geometry)
+            for place, wanted in plan.misfits.items():
+                arguments[place] = _fitted(arguments[place], wanted)
         else:
-            self._fit_all(sizes, arguments, plan.misfits if plan else [])
+            self._fit_all(sizes, arguments, plan.misfits if plan else ())
         for place in self._packed:
             if arguments[place].data_ptr() % 16:
                 arguments[place] = arguments[place].clone()
@@ -100,59 +110,65 @@ class Fitter:
                     "which it did not when it was compiled; pass a clone of one of them"
                 )
 
-    def _fit_all(self, sizes: tuple[int, ...], arguments: list[Any], earlier: Sequence[Layout]) -> None:
-        geometry, misfits = _Geometry(zip(self._symbols, sizes, strict=True)), []
+    def _fit_all(self, sizes: tuple[int, ...], arguments: list[Any], earlier: Collection[int]) -> None:
+        value_of = cache(partial(evaluate, values=dict(zip(self._symbols, sizes, strict=True))))
+        misfits: dict[int, _Wanted] = {}
         rest: dict[int, int] = {}
         for layout in self._layouts:
-            given = arguments[layout.place]
-            arguments[layout.place] = _fitted(given, layout, geometry)
-            if arguments[layout.place] is not given or id(given) in rest or layout in earlier:
-                misfits.append(layout)
+            wanted = _Wanted(layout, tuple(map(value_of, layout.shape)), tuple(map(value_of, layout.strides)))
+            place, given = layout.place, arguments[layout.place]
+            arguments[place] = _fitted(given, wanted)
+            if arguments[place] is not given or given is None or id(given) in rest or place in earlier:
+                misfits[place] = wanted
             else:
-                rest[id(given)] = layout.place
+                rest[id(given)] = place
         if len(self._plans) >= MOST_REMEMBERED:
             self._plans = {}
         pick = picker(list(rest.values()))
-        self._plans[sizes] = _Plan(geometry, misfits, pick, matcher(pick(arguments)))
+        self._plans[sizes] = _Plan(misfits, pick, matcher(pick(arguments)))
         self.is_needed = bool(misfits) or not self._is_guarded
 
 
-class _Geometry(dict[Index, int]):
-    """The value of each size or stride in one call."""
+def _reshaped(x: Any, wanted: _Wanted) -> Any:
+    """For an argument that lacks the wanted shape, which is right in two cases."""
+    if x is None and 0 in wanted.shape:
+        return x  # torch passes this for the token that orders an op with effects.
+    is_longer = isinstance(x, Tensor) and x.dim() == len(wanted.shape) == 1 and len(x) > wanted.shape[0]
+    if is_longer and wanted.layout.apart_from is not None:
+        return x[: wanted.shape[0]]  # Of inputs that overlap, it passes all the storage, but traces less.
+    found = f"a tensor of shape {list(x.shape)}" if isinstance(x, Tensor) else repr(x)
+    raise StepwellError(
+        f"a compiled graph takes a tensor of shape {list(wanted.shape)}, and was given {found}. "
+        "A saved-tensor hook must give back the shape that it got, and so must `.data` between the passes"
+    )
 
-    def __missing__(self, index: Index) -> int:
-        self[index] = value = int(evaluate(index, self))  # type: ignore[arg-type]
-        return value
 
-
-def _fitted(x: Tensor, layout: Layout, geometry: _Geometry) -> Tensor:
-    shape, strides = (tuple(map(geometry.__getitem__, part)) for part in (layout.shape, layout.strides))
-    if layout.apart_from is not None and len(shape) == 1 and x.dim() == 1 and len(x) > shape[0]:
-        x = x[: shape[0]]  # For inputs that overlap, torch passes their storage, but traces what they cover.
-    if not isinstance(x, Tensor) or x.is_nested or x.shape != shape:
-        found = f"a tensor of shape {list(x.shape)}" if isinstance(x, Tensor) else repr(x)
-        raise StepwellError(
-            f"a compiled graph takes a tensor of shape {list(shape)}, and was given {found}. A saved-tensor "
-            "hook must give back the shape that it got, and `.data` must keep it until the backward pass"
-        )
-    if is_plain_memory(x) and x.dtype is layout.dtype and x.device == layout.device:
+def _fitted(x: Any, wanted: _Wanted) -> Any:
+    layout, shape, strides = wanted
+    if (x is None or x.shape != shape) and (x := _reshaped(x, wanted)) is None:
+        return None
+    if is_plain_memory(x):
         steps = zip(shape, x.stride(), strides, strict=True)
-        if x.stride() == strides or 0 in shape or all(n == 1 or a == b for n, a, b in steps):
+        has_strides = x.stride() == strides or 0 in shape or all(n == 1 or a == b for n, a, b in steps)
+        if has_strides and x.dtype is layout.dtype and x.device == layout.device:
             return x
-    if is_batched(x):
+    elif is_batched(x):
         raise StepwellError(
             "compiled code cannot take batched gradients, as is_grads_batched=True and "
             "jacobian(vectorize=True) make them. Compile the whole of torch.func.jacrev(f) instead"
         )
+    elif x.layout is not torch.strided:
+        x = x.to_dense()
     if layout.apart_from is not None:
         raise StepwellError(
             f"a compiled graph updates a tensor with the strides {strides} in place, and was given a "
             f"{type(x).__name__} that is not laid out so"
         )
     copy = torch.empty_strided(shape, strides, dtype=layout.dtype, device=layout.device)
+    if all(strides):
+        return copy.copy_(x)
     one_of_each = tuple(slice(None) if stride else slice(1) for stride in strides)
-    source = x.detach().to_dense() if x.layout is not torch.strided else x.detach()
-    copy[one_of_each].copy_(source if all(strides) else source[one_of_each])
+    copy[one_of_each].copy_(x[one_of_each])
     return copy
 
 
@@ -226,6 +242,7 @@ class _Variants:
             self._updated = set(map(places.index, assumptions.updated))
             self._anchored = tuple(map(places.index, assumptions.anchored))
         self._trace, self._first = trace, first
+        self._addresses: Callable[[tuple[Tensor, ...]], Hashable] = self._first_addresses
         self._others: dict[Hashable, Call] = {}
         self._separate: set[Hashable] = set()
         """The addresses and sizes with which no inputs were merged. A loop meets the same ones again."""
@@ -235,7 +252,7 @@ class _Variants:
     def choose(self, inputs: Sequence[Any]) -> Call:
         tensors, sharing = self._tensors(inputs), None
         if self._updated:
-            addresses = (*self._numbers(inputs), *map(Tensor.data_ptr, tensors))
+            addresses = self._addresses(tuple(tensors)), *self._numbers(inputs)
             if addresses not in self._separate:
                 if not _lie_apart(tensors):
                     self._require_traceable(tensors)
@@ -246,6 +263,12 @@ class _Variants:
                     self._separate.add(addresses)
         arrangement = self._offsets(tensors), sharing
         return self._first if arrangement == self._traced else self._other(arrangement, inputs)
+
+    def _first_addresses(self, tensors: tuple[Tensor, ...]) -> Hashable:
+        """Dynamo's guards keep the inputs of later calls as plain as these."""
+        if all(map(is_plain_memory, tensors)):
+            self._addresses = address_reader()
+        return tuple(map(Tensor.data_ptr, tensors))
 
     def _offsets(self, tensors: Sequence[Tensor]) -> Hashable:
         return self._anchored and tuple(_whole(tensors[n].storage_offset()) for n in self._anchored)
@@ -293,6 +316,7 @@ def admitting(
     first: Call, examples: Sequence[Any], assumptions: Assumptions, trace: Callable[[Sequence[Any]], Call]
 ) -> Call:
     """What Dynamo calls. `first` is compiled for the examples, and `trace` compiles for other inputs."""
+    guard_weights_too()
     is_assuming = assumptions.updated or assumptions.anchored
     choose = _Variants(first, examples, assumptions, trace).choose if is_assuming else None
 

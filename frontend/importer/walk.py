@@ -31,7 +31,7 @@ from stepwell.frontend.rewrites.collectives import is_collective
 from stepwell.frontend.values.memory import Memory, example_of, main_device
 from stepwell.frontend.values.sizes import Sizes
 from stepwell.internals.operators import operator_name, wrapped_name
-from stepwell.internals.symbols import SymbolicNumber, expression_of, is_ragged, surely_holds
+from stepwell.internals.symbols import SymbolicNumber, expression_of, is_ragged
 from stepwell.internals.tensors import leaves, share_storage, storage_of
 from stepwell.internals.tracing import fill_in_examples
 
@@ -272,8 +272,8 @@ class _Importer:
         examples = {place: example_of(node) for place, node in enumerate(self.placeholders) if node.users}
         tensors = {n: x for n, x in examples.items() if storage_of(x) is not None and x.device.type != "meta"}
         for place, x in tensors.items():
-            if x.is_conj() or x.is_neg() or surely_holds(x.numel() == 0):
-                continue  # No kernel reads these. An empty one may be an effect's token, which comes as None.
+            if x.is_conj() or x.is_neg():
+                continue  # Only ATen reads these.
             node, apart = self.placeholders[place], None
             if any(_is_copy_into(user, node) for user in node.users):
                 apart = tuple(n for n, other in tensors.items() if not share_storage(x, other))

@@ -29,8 +29,8 @@ def test_every_call_agrees_with_eager(device):
 
     for family, gradients in (("update", False), ("pointwise", True)):
         for_each_program(check, EXAMPLES, SEED, family, gradients, device, usages)
-    faults, cached_graphs = faults_in_a_new_process(checked, device)
-    assert not faults and cached_graphs > 0
+    faults, traced_again = faults_in_a_new_process(checked, device)
+    assert not faults and traced_again < len(checked)
 
 
 def test_an_overlap_that_goes_unnoticed_is_caught(monkeypatch):

@@ -89,6 +89,17 @@ def test_a_weight_gets_other_strides_between_the_passes_and_between_calls(on):
     same(run(x), model(x), **LOOSE)
 
 
+@torch.no_grad()
+def test_a_model_changes_its_dtype_and_its_layout_between_calls(on):
+    model, x = nn.Sequential(nn.Conv2d(4, 4, 3), nn.BatchNorm2d(4)).to(on.device).eval(), on.whole(1, 4, 5, 5)
+    run = compiled(lambda x: model(x.to(model[0].bias.dtype)).float())
+    for change in ({}, {"memory_format": torch.channels_last}, {"dtype": torch.float64}):
+        model.to(**change)
+        for _ in range(3):
+            same(run(x), model(x.to(model[0].bias.dtype)).float(), rtol=1e-2, atol=1e-2)
+    assert torch._dynamo.config.skip_tensor_guards_with_matching_dict_tags
+
+
 @either_wrappers
 def test_gradients_that_are_not_plain_memory(on):
     def drive(run):
