@@ -16,7 +16,7 @@ if typing.TYPE_CHECKING:
     from contextlib import AbstractContextManager
 
     from stepwell.debugging.finder import Diagnosis
-    from stepwell.dialects.core.text import Module
+    from stepwell.dialects.core.module import Module
     from stepwell.report import Report
 
 __all__ = [

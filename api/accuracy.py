@@ -138,7 +138,7 @@ class _Evidence:
         if excess <= 1:
             return self._conclude("")
         # A few ill-conditioned inputs can outweigh the rest. While a fair share hold, more are drawn.
-        holding = sum(self._excess(*each) <= 1 for each in self.norms)
+        holding = sum(1 for each in self.norms if self._excess(*each) <= 1)
         if 4 * holding < self.draws or self.draws > MOST_REDRAWS:
             self._conclude(
                 f"has an error of {self.error:.3g}, and over {self.draws} inputs "

@@ -9,9 +9,9 @@ from typing import Any, Self
 
 from stepwell.dialects.core.errors import StepwellError
 from stepwell.dialects.core.ir import OPS, Op, kind_of
+from stepwell.dialects.core.module import Module
 from stepwell.dialects.core.passes import Pass
 from stepwell.dialects.core.rewriter import Rules, remove_dead_code
-from stepwell.dialects.core.text import Module
 from stepwell.dialects.graph.builder import GraphBuilder
 from stepwell.dialects.scalar.ops import ScalarBuilder
 from stepwell.lowering import extensions
@@ -114,7 +114,9 @@ def rewrite(
             def apply(op: Op, b: Any) -> Any:
                 nonlocal budget
                 replacement = rule(op, b) if op.name in ops else None
-                if (budget := budget - (replacement is not None)) < 0:
+                if replacement is not None:
+                    budget -= 1
+                if budget < 0:
                     raise StepwellError(
                         f"the rewrite {declared.name} never ends, as it matches what it builds"
                     )

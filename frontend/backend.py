@@ -12,11 +12,11 @@ from torch import fx
 from stepwell.backends.compile.driver import Executable, compile_ahead
 from stepwell.backends.compile.warmup import hurrying
 from stepwell.dialects.core.errors import StepwellError
-from stepwell.dialects.core.text import Module
+from stepwell.dialects.core.module import Module
 from stepwell.frontend import standalone  # noqa: F401  (it registers kernels)
 from stepwell.frontend.autograd.double_backward import refusing_double_backward
 from stepwell.frontend.autograd.partition import partition, seed_dropouts
-from stepwell.frontend.autograd.saved_tensors import pack_saved
+from stepwell.frontend.autograd.saved_tensors import bundle_saved
 from stepwell.frontend.autograd.wrapper import callable_of
 from stepwell.frontend.cache.graphs import Portable, TracingEntry, cached_program, is_usable
 from stepwell.frontend.cache.variants import Variant, specialised, tf32_flags
@@ -33,7 +33,7 @@ from stepwell.frontend.rewrites.assignments import rewrite_assignments
 from stepwell.frontend.rewrites.attention import fuse_attention
 from stepwell.frontend.rewrites.collectives import collective_decompositions
 from stepwell.frontend.rewrites.decompositions import decompositions
-from stepwell.frontend.rewrites.eager_strides import corrected
+from stepwell.frontend.rewrites.eager_strides import restoring_eager_strides
 from stepwell.frontend.rewrites.optimizers import optimizer_decompositions
 from stepwell.frontend.rewrites.overrides import decline, declines_attention, overridden
 from stepwell.frontend.rewrites.regions import inline_regions
@@ -48,8 +48,8 @@ Wrap = Callable[[Module, Executable], Executable]
 
 _REWRITTEN = "stepwell_rewritten"
 
-LARGEST_PIECE = 200
-"""Nodes. While Dynamo traces on after a graph break, one worker can compile a backward graph of this size."""
+LARGEST_COMPILED_AHEAD = 200
+"""While Dynamo traces on after a graph break, one worker can compile the backward pass of this many nodes."""
 
 
 def compile_imported(imported: Imported, settings: Settings) -> Executable:
@@ -72,9 +72,11 @@ def _rewrite_before_autograd(graph: fx.GraphModule, declined: Mapping[str, str])
 def _trace(graph: fx.GraphModule, example_inputs: Sequence[Any], options: Options) -> Traced:
     declined = options.declined(graph)
     _rewrite_before_autograd(graph, declined)
-    table = corrected(decompositions()) | collective_decompositions() | optimizer_decompositions()
+    table = (
+        restoring_eager_strides(decompositions()) | collective_decompositions() | optimizer_decompositions()
+    )
     with seen_as_compiling():
-        traced = trace_to_aten(graph, example_inputs, overridden(table, declined), partition, pack_saved)
+        traced = trace_to_aten(graph, example_inputs, overridden(table, declined), partition, bundle_saved)
     for node in traced.misplaced:
         raise StepwellError(
             f"{source_of(node)} takes a view of an updated input that is only part of its storage, "
@@ -88,7 +90,7 @@ def _trace(graph: fx.GraphModule, example_inputs: Sequence[Any], options: Option
 
 
 def _importer(graph: fx.GraphModule, kind: str) -> Callable[[], Portable]:
-    """A backward graph may be imported much later, but for the setting that its forward is guarded on."""
+    """A backward graph may be imported much later, so the forward pass's determinism flag is read now."""
     deterministic = torch.are_deterministic_algorithms_enabled()
 
     @cache
@@ -175,7 +177,7 @@ class _Compiler:
             calls = {kind: self._imported_when_needed(kind, each) for kind, each in importers.items()}
             if entry and traced.boundary:
                 entry.write(traced.boundary, traced.assumptions, importers)
-            if entry and "backward" in importers and len(graph.graph.nodes) <= LARGEST_PIECE:
+            if entry and "backward" in importers and len(graph.graph.nodes) <= LARGEST_COMPILED_AHEAD:
                 self._compile_ahead(importers["backward"])
         return traced, _joined(traced, calls)
 
@@ -211,7 +213,7 @@ def make_backend(
 ) -> Backend:
     """A backend for `torch.compile` that gives each graph it imports to `compile_graph`.
 
-    Only the usual one is spared by the cache. `wrap` sees every lowered program, wherever it came from.
+    Only the default `compile_graph` uses the graph cache. `wrap` sees every lowered program, cached or not.
     """
     return _Compiler(options, compile_graph, wrap).stepwell
 

@@ -11,7 +11,7 @@ from stepwell.dialects.core.errors import StepwellError
 from stepwell.dialects.targets.gpu import GPUS
 from stepwell.frontend.rewrites.overrides import PRODUCTS, operators_named
 from stepwell.internals.operators import is_composite, overridden_operators
-from stepwell.internals.tensors import example_of, leaves
+from stepwell.internals.tensors import dynamo_example_of, leaves
 from stepwell.lowering.schedules.overrides import check_pins
 from stepwell.lowering.settings import EMULATORS, TARGETS, Settings
 
@@ -80,7 +80,7 @@ class Options:
 
     def declined(self, graph: fx.GraphModule) -> dict[str, str]:
         """The operators that ATen is to compute in one of Dynamo's graphs, each with the reason."""
-        examples = (leaf for node in graph.graph.nodes for leaf in leaves(example_of(node)))
+        examples = (leaf for node in graph.graph.nodes for leaf in leaves(dynamo_example_of(node)))
         gpus = (x.device for x in examples if isinstance(x, torch.Tensor) and x.is_cuda)
         target = next((self.settings(gpu).target for gpu in gpus), self.target)
         products = dict.fromkeys(

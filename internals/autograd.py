@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch._functorch._aot_autograd.functional_utils import gen_alias_from_base
 
-from stepwell.internals.boundary import View
+from stepwell.internals.boundary import OutputView
 
 version_of: Callable[[torch.Tensor], int] = attrgetter("_version")
 """How often a tensor has been updated in place. An inference tensor keeps no count, and raises."""
@@ -30,7 +30,7 @@ def release_saved_tensors(ctx: Any) -> None:
     ctx.maybe_clear_saved_tensors()
 
 
-def view_again(base: torch.Tensor, like: torch.Tensor, view: View) -> torch.Tensor:
+def view_again(base: torch.Tensor, like: torch.Tensor, view: OutputView) -> torch.Tensor:
     steps: Any = SimpleNamespace(sequence=view.steps) if view.steps is not None else None
     return gen_alias_from_base(base, like, view.requires_grad, steps, replay_views=True)
 

@@ -9,13 +9,13 @@ from typing import Any
 
 
 @dataclass(frozen=True)
-class View:
+class OutputView:
     """An output that autograd must know to be a view, and which is therefore taken again from its base."""
 
-    place: int
+    position: int
     of_input: bool
     base: int
-    """Its place among the inputs, or else among the forward graph's results."""
+    """Its position among the inputs, or else among the forward graph's results."""
     is_base: bool
     requires_grad: bool
     steps: Any
@@ -27,7 +27,7 @@ class Saving:
     """How a forward graph is joined to its backward graph."""
 
     results: int
-    """How many of the forward graph's come ahead of the saved tensors."""
+    """How many of the forward graph's results come ahead of the saved tensors."""
     tensors: int
     watched_inputs: tuple[int, ...]
     """Those that a saved tensor shares memory with, so that changing them in place must be noticed."""
@@ -37,7 +37,7 @@ class Saving:
     unreached_inputs: tuple[int, ...]
     """Those that require a gradient and get none, so that autograd should not go on to what made them."""
     views_of_results: tuple[int, ...]
-    """Among the saved tensors. As a view, one would keep the autograd node that keeps it."""
+    """The saved tensors that view a result. Undetached, each would form a cycle with its autograd node."""
     tangents: tuple[int, ...]
     """The results whose gradients the backward graph takes."""
     deterministic: bool
@@ -52,7 +52,7 @@ class Assumptions:
     anchored: tuple[int, ...] = ()
     """The inputs whose storage it addresses from the start, so that their offsets are part of the graph."""
     is_flat: bool = True
-    """If not, the places count the inner tensors of lists and subclasses, and no numbers."""
+    """If not, the positions count the inner tensors of lists and subclasses, and no numbers."""
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,7 @@ class Boundary:
     """The inputs that the graph overwrites."""
     assigned: tuple[int, ...]
     """The inputs whose new values it returns, as autograd has to see them being copied."""
-    views: tuple[View, ...]
+    views: tuple[OutputView, ...]
     dynamic_dims: dict[int, set[int]]
     """By output. Dynamo is told, so that the graph after a break is symbolic at once."""
     leaves_grad_enabled: bool | None

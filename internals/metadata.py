@@ -7,10 +7,10 @@ from typing import Any
 
 from torch import Tensor, fx
 
-from stepwell.internals.boundary import Assumptions, Boundary, Saving, View
+from stepwell.internals.boundary import Assumptions, Boundary, OutputView, Saving
 from stepwell.internals.operators import anchored_operands
 from stepwell.internals.symbols import SymbolicNumber
-from stepwell.internals.tensors import inner_tensors, storage_of
+from stepwell.internals.tensors import inner_tensors, storage_id
 from stepwell.internals.views import are_plain, has_plain_results, strided_readers
 
 _FRESH = ("non_alias", "unsafe_view_alias", "custom_function_view")
@@ -67,9 +67,9 @@ def _ends(graph: fx.GraphModule) -> tuple[list[Any], list[Any]]:
     return taken, returned
 
 
-def _views(metadata: Any) -> tuple[View, ...]:
+def _views(metadata: Any) -> tuple[OutputView, ...]:
     first, views = metadata.num_mutated_inp_runtime_indices, []
-    for place, output in enumerate(metadata.output_info, first):
+    for position, output in enumerate(metadata.output_info, first):
         if (kind := output.output_type.name) not in _FRESH:
             base = output.base_idx
             if kind not in _OF_INPUTS:
@@ -78,39 +78,41 @@ def _views(metadata: Any) -> tuple[View, ...]:
             if steps and any(step.has_symbolic_inputs for step in steps):
                 steps = None
             views.append(
-                View(place, kind in _OF_INPUTS, base, kind == "is_input", output.requires_grad, steps)
+                OutputView(
+                    position, kind in _OF_INPUTS, base, kind == "is_input", output.requires_grad, steps
+                )
             )
     return tuple(views)
 
 
-def _saving(metadata: Any, views: Sequence[View], graphs: dict[str, fx.GraphModule]) -> Saving | None:
+def _saving(metadata: Any, views: Sequence[OutputView], graphs: dict[str, fx.GraphModule]) -> Saving | None:
     (inputs, returned), (taken, gradients) = _ends(graphs["forward"]), _ends(graphs["backward"])
     count = metadata.num_forward_returns
     results, saved = returned[:count], [each for each in returned[count:] if isinstance(each, Tensor)]
     records = [metadata.input_info[n] for n in metadata.mutated_inp_runtime_indices] + metadata.output_info
-    hidden = {view.place for view in views}
+    hidden = {view.position for view in views}
     tensors = [n for n, result in enumerate(results) if isinstance(result, Tensor) and n not in hidden]
     constant = [n for n in tensors if n < len(records) and not records[n].requires_grad]
     unused = [
         n for n, record in enumerate(records) if not getattr(record, "requires_grad_for_backward", True)
     ]
-    places = [n for n in tensors if n not in constant and n not in unused]
+    positions = [n for n in tensors if n not in constant and n not in unused]
     numbers = returned[count + len(saved) :]
     if (
         not all(isinstance(number, SymbolicNumber) for number in numbers)
-        or not len(places) == len(metadata.subclass_tangent_meta) == len(taken) - len(saved) - len(numbers)
+        or not len(positions) == len(metadata.subclass_tangent_meta) == len(taken) - len(saved) - len(numbers)
         or len(gradients) != len(inputs)
     ):
         return None
-    themselves, memory = set(map(id, saved)), set(map(storage_of, saved)) - {None}
+    themselves, memory = set(map(id, saved)), set(map(storage_id, saved)) - {None}
     watched_inputs, watched_results = (
-        tuple(n for n, x in enumerate(group) if id(x) not in themselves and storage_of(x) in memory)
+        tuple(n for n, x in enumerate(group) if id(x) not in themselves and storage_id(x) in memory)
         for group in (inputs, [result if n in tensors else None for n, result in enumerate(results)])
     )
     pairs = enumerate(zip(metadata.input_info, gradients, strict=True))
     unreached = [n for n, (x, gradient) in pairs if x.requires_grad and not x.is_leaf and gradient is None]
-    owners = set(map(storage_of, results))
-    viewing = [n for n, x in enumerate(saved) if storage_of(x) in owners and all(x is not y for y in results)]
+    owners = set(map(storage_id, results))
+    viewing = [n for n, x in enumerate(saved) if storage_id(x) in owners and all(x is not y for y in results)]
     return Saving(
         count,
         len(saved),
@@ -119,7 +121,7 @@ def _saving(metadata: Any, views: Sequence[View], graphs: dict[str, fx.GraphModu
         tuple(constant),
         tuple(unreached),
         tuple(viewing),
-        tuple(places),
+        tuple(positions),
         bool(metadata.deterministic),
     )
 
@@ -132,11 +134,11 @@ def boundary_of(metadata: Any, inputs: Sequence[Any], graphs: dict[str, fx.Graph
         or not len(inputs) == len(taken) == len(metadata.input_info)
     ):
         return None
-    sharers, assigned = Counter(map(storage_of, inputs)), tuple(metadata.mutated_inp_runtime_indices)
-    for place, (given, record) in enumerate(zip(inputs, metadata.input_info, strict=True)):
-        if record.mutates_data and sharers[storage_of(given)] > 1:
+    sharers, assigned = Counter(map(storage_id, inputs)), tuple(metadata.mutated_inp_runtime_indices)
+    for position, (given, record) in enumerate(zip(inputs, metadata.input_info, strict=True)):
+        if record.mutates_data and sharers[storage_id(given)] > 1:
             return None
-        if place in assigned and (not record.mutates_data or (record.is_leaf and record.requires_grad)):
+        if position in assigned and (not record.mutates_data or (record.is_leaf and record.requires_grad)):
             return None
     views = _views(metadata)
     saving = _saving(metadata, views, graphs) if "backward" in graphs else None
@@ -147,7 +149,11 @@ def boundary_of(metadata: Any, inputs: Sequence[Any], graphs: dict[str, fx.Graph
         tuple(metadata.mutated_graph_handled_indices_seen_by_autograd),
         assigned,
         views,
-        {place: each.dynamic_dims for place, each in enumerate(metadata.output_info) if each.dynamic_dims},
+        {
+            position: each.dynamic_dims
+            for position, each in enumerate(metadata.output_info)
+            if each.dynamic_dims
+        },
         metadata.grad_enabled_mutation,
         saving,
     )
@@ -157,13 +163,13 @@ def assumptions_of(metadata: Any, inputs: Sequence[Any], graphs: dict[str, fx.Gr
     first = graphs.get("forward") or graphs["inference"]
     taken, _ = _ends(first)
     nodes = (node for graph in graphs.values() for node in graph.graph.nodes)
-    anchors = {storage_of(x.meta.get("val")) for node in nodes for x in anchored_operands(node)} - {None}
+    anchors = {storage_id(x.meta.get("val")) for node in nodes for x in anchored_operands(node)} - {None}
     readers = strided_readers(first.graph, metadata)
-    anchors |= {storage_of(given.meta["val"]) for given, reader, _ in readers if anchored_operands(reader)}
-    anchored = tuple(n for n, example in enumerate(taken) if storage_of(example) in anchors)
+    anchors |= {storage_id(given.meta["val"]) for given, reader, _ in readers if anchored_operands(reader)}
+    anchored = tuple(n for n, example in enumerate(taken) if storage_id(example) in anchors)
     updated = tuple(n for n, record in enumerate(metadata.input_info) if record.mutates_data)
     tensors = inner_tensors(inputs)
-    is_flat = list(map(id, tensors)) == [id(given) for given in inputs if storage_of(given) is not None]
+    is_flat = list(map(id, tensors)) == [id(given) for given in inputs if storage_id(given) is not None]
     if is_flat and len(inputs) == len(taken) == len(metadata.input_info):
         return Assumptions(updated, anchored)
     # The graph's inputs are not the caller's, so what holds for one is assumed of all.

@@ -46,8 +46,8 @@ def is_functional(target: Any) -> bool:
 def named_arguments(target: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
     """Every argument of an operator in the order of its schema, defaults included."""
     return {
-        formal.name: args[place] if place < len(args) else kwargs.get(formal.name, formal.default_value)
-        for place, formal in enumerate(target._schema.arguments)
+        formal.name: args[position] if position < len(args) else kwargs.get(formal.name, formal.default_value)
+        for position, formal in enumerate(target._schema.arguments)
     }
 
 
@@ -106,8 +106,8 @@ def updated_by(value: torch.fx.Node) -> WrappedUpdate | None:
     """If `value` is the new contents of a tensor that such a call updates."""
     if value.target is not getitem or not (tensors := _updated_tensors(call := value.all_input_nodes[0])):
         return None
-    place = cast(int, value.args[1]) - (len(call.meta["val"]) - len(tensors))
-    return WrappedUpdate(call, tensors[place]) if place >= 0 else None
+    position = cast(int, value.args[1]) - (len(call.meta["val"]) - len(tensors))
+    return WrappedUpdate(call, tensors[position]) if position >= 0 else None
 
 
 def without_cloning(call: torch.fx.Node, tensors: Collection[torch.fx.Node]) -> dict[str, Any]:

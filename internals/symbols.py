@@ -7,7 +7,7 @@ from torch import fx
 from torch._guards import TracingContext
 from torch.fx.experimental.symbolic_shapes import free_symbols, statically_known_true, sym_eq
 
-from stepwell.internals.tensors import example_of
+from stepwell.internals.tensors import dynamo_example_of
 
 SymbolicNumber = torch.SymInt | torch.SymFloat | torch.SymBool
 
@@ -47,11 +47,11 @@ class SizeGuards:
     """What is known about a graph's symbolic sizes, as an expression that outlives the process."""
 
     def __init__(self, graph: fx.GraphModule) -> None:
-        examples = [example_of(node) for node in graph.graph.find_nodes(op="placeholder")]
+        examples = [dynamo_example_of(node) for node in graph.graph.find_nodes(op="placeholder")]
         self.sizes = [example for example in examples if isinstance(example, torch.SymInt)]
         self.symbols = {size.node.expr for size in self.sizes if size.node.expr.is_Symbol}
         self.is_closed = set(free_symbols([each for each in examples if each is not None])) <= self.symbols
-        numbers = (example_of(node) for node in graph.graph.nodes)
+        numbers = (dynamo_example_of(node) for node in graph.graph.nodes)
         self.floats = set(free_symbols([number for number in numbers if isinstance(number, torch.SymFloat)]))
         self.shapes: Any = getattr(getattr(TracingContext.try_get(), "fake_mode", None), "shape_env", None)
         self.earlier = len(self.shapes.guards) if self.shapes else 0
@@ -60,9 +60,9 @@ class SizeGuards:
         """Call this after tracing. None if it may have relied on a float, or on a size that is no input."""
         if not (self.shapes and self.is_closed):
             return None
-        for place, guard in enumerate(self.shapes.guards):
+        for position, guard in enumerate(self.shapes.guards):
             others = guard.expr.free_symbols - self.symbols
-            if others if place >= self.earlier else others & self.floats:
+            if others if position >= self.earlier else others & self.floats:
                 return None
         pruned = self.shapes.get_pruned_guards(self.sizes)
         return self.shapes.produce_guards_expression(self.sizes, guards=pruned) or "True"

@@ -22,7 +22,7 @@ ALLOCATORS: dict[str, Allocator] = {
 reinterpret: Callable[[torch.Tensor, tuple[int, ...], tuple[int, ...], int], torch.Tensor] = (
     _bindings._reinterpret_tensor
 )
-"""The same memory with another shape and strides, from so many elements further on."""
+"""The same memory with another shape and strides, starting the given number of elements further on."""
 
 DATA_POINTER_FUNCTION: int = _bindings._torchinductor_pyobject_tensor_data_ptr
 """The address of `void *data_ptr(PyObject *tensor)`."""
@@ -54,8 +54,8 @@ def base_of(view: torch.Tensor) -> torch.Tensor:
     return view if view._base is None else view._base
 
 
-def example_of(part: Any) -> Any:
-    """The fake value that Dynamo traced a node with. Anything else stands for itself."""
+def dynamo_example_of(part: Any) -> Any:
+    """The fake value that a node of Dynamo's graph was traced with. Anything else stands for itself."""
     return part.meta.get("example_value") if isinstance(part, torch.fx.Node) else part
 
 
@@ -100,7 +100,7 @@ def inner_tensors(tree: Any) -> list[torch.Tensor]:
     for leaf in leaves(tree):
         if is_traceable_wrapper_subclass(leaf):
             found += inner_tensors([getattr(leaf, name) for name in leaf.__tensor_flatten__()[0]])
-        elif storage_of(leaf) is not None:
+        elif storage_id(leaf) is not None:
             found.append(leaf)
     return found
 
@@ -119,7 +119,7 @@ def has_tangents(tree: Any) -> bool:
     )
 
 
-def storage_of(example: Any) -> int | None:
+def storage_id(example: Any) -> int | None:
     """What identifies a tensor's storage, even a fake one's."""
     if not isinstance(example, torch.Tensor) or example.layout is not torch.strided:
         return None
@@ -129,7 +129,7 @@ def storage_of(example: Any) -> int | None:
 
 
 def share_storage(first: Any, second: Any) -> bool:
-    return (storage := storage_of(first)) is not None and storage == storage_of(second)
+    return (storage := storage_id(first)) is not None and storage == storage_id(second)
 
 
 def was_updated(example: torch.Tensor) -> bool:

@@ -1,6 +1,8 @@
 """Views that AOTAutograd would take of the wrong elements.
 
-It takes the views of an updated input from the input's new value, which may lie differently in memory.
+When a graph updates an input, AOTAutograd takes later views from the input's new value, which may have other
+strides or another offset. Returned views are taken from the input itself instead. A reader such as
+`as_strided`, which cannot be mended so, is found here and refused.
 """
 
 from collections.abc import Iterator, Sequence
@@ -12,7 +14,7 @@ from torch import fx
 from torch._prims_common import is_non_overlapping_and_dense_or_false as is_non_overlapping_and_dense
 
 from stepwell.internals.operators import anchored_operands, strided_operands, updated_by
-from stepwell.internals.tensors import leaves, storage_of
+from stepwell.internals.tensors import leaves, storage_id
 
 
 def are_plain(records: Sequence[Any]) -> bool:
@@ -20,7 +22,7 @@ def are_plain(records: Sequence[Any]) -> bool:
 
 
 def has_plain_results(metadata: Any) -> bool:
-    """Tokens and the parts of subclasses would shift their places."""
+    """Tokens and the parts of subclasses would shift their positions."""
     ends = (*metadata.subclass_inp_meta, *metadata.subclass_fw_graph_out_meta)
     return not metadata.tokens and are_plain(ends)
 
@@ -47,13 +49,13 @@ def strided_readers(graph: fx.Graph, metadata: Any) -> Iterator[tuple[fx.Node, f
     gets still lies where the input does. Only an operator that runs in ATen keeps it there."""
     readers = {node: operands for node in graph.nodes if (operands := strided_operands(node))}
     for given, value in _new_values(graph, metadata).items() if readers else ():
-        history, in_place = _history(given, value), {storage_of(given.meta["val"])}
+        history, in_place = _history(given, value), {storage_id(given.meta["val"])}
         for step in reversed(history):
-            if (update := updated_by(step)) and storage_of(update.old.meta["val"]) in in_place:
-                in_place.add(storage_of(step.meta["val"]))
-        versions = {storage_of(step.meta.get("val")) for step in history} - {None}
+            if (update := updated_by(step)) and storage_id(update.old.meta["val"]) in in_place:
+                in_place.add(storage_id(step.meta["val"]))
+        versions = {storage_id(step.meta.get("val")) for step in history} - {None}
         for reader, operands in readers.items():
-            for storage in versions & {storage_of(operand.meta.get("val")) for operand in operands}:
+            for storage in versions & {storage_id(operand.meta.get("val")) for operand in operands}:
                 yield given, reader, storage in in_place
 
 
@@ -74,9 +76,9 @@ def misplaced_readers(graph: fx.Graph, metadata: Any) -> Iterator[fx.Node]:
 
 def forget_detached_steps(metadata: Any) -> None:
     """The recorded steps of a view begin at its last `detach`, and would be replayed from its base."""
-    for place, record in enumerate(metadata.output_info):
+    for position, record in enumerate(metadata.output_info):
         if record.view_meta_sequence is not None and not record.requires_grad:
-            metadata.output_info[place] = replace(record, view_meta_sequence=None)
+            metadata.output_info[position] = replace(record, view_meta_sequence=None)
 
 
 def view_the_inputs(graph: fx.Graph, metadata: Any) -> None:
@@ -86,10 +88,10 @@ def view_the_inputs(graph: fx.Graph, metadata: Any) -> None:
     """
     inputs, output = graph.find_nodes(op="placeholder"), graph.output_node()
     results, new_values = leaves(output.args[0]), _new_values(graph, metadata)
-    for place, record in enumerate(metadata.output_info, metadata.num_mutated_inp_runtime_indices):
+    for position, record in enumerate(metadata.output_info, metadata.num_mutated_inp_runtime_indices):
         if record.output_type.name != "alias_of_input" or inputs[record.base_idx] not in new_values:
             continue
-        base, steps, node = inputs[record.base_idx], [], results[place]
+        base, steps, node = inputs[record.base_idx], [], results[position]
         while node is not new_values[base] and node.args and isinstance(node.args[0], fx.Node):
             steps.append(node)
             node = node.args[0]
@@ -98,5 +100,5 @@ def view_the_inputs(graph: fx.Graph, metadata: Any) -> None:
                 with graph.inserting_before(output):
                     base = graph.create_node(step.op, step.target, (base, *step.args[1:]), step.kwargs)
                 base.meta = {key: value for key, value in step.meta.items() if key != "val"}
-            results[place] = base
+            results[position] = base
     output.args = (tuple(results),)

@@ -4,8 +4,8 @@ No cache needs a key for their code. Kernels are cached by their text, which is 
 has run, and whole graphs are not cached while anything is registered.
 """
 
+from stepwell.dialects.core.module import Module
 from stepwell.dialects.core.passes import Pass
-from stepwell.dialects.core.text import Module
 from stepwell.lowering.settings import LEVELS
 
 PASSES: dict[str, list[Pass[Module]]] = {level: [] for level in LEVELS}

@@ -8,9 +8,9 @@ from stepwell.dialects.core.ancestry import origin_within
 from stepwell.dialects.core.collector import collecting_rarely
 from stepwell.dialects.core.errors import IRError, StepwellError
 from stepwell.dialects.core.ir import Builder, Op, OpT
+from stepwell.dialects.core.module import Module
 from stepwell.dialects.core.origins import blame
 from stepwell.dialects.core.passes import Pass, PassManager, on_each
-from stepwell.dialects.core.text import Module
 from stepwell.dialects.core.verifier import verify
 from stepwell.dialects.cpu.passes import PASSES as CPU_PASSES
 from stepwell.dialects.gpu.passes import PASSES as GPU_PASSES

@@ -172,18 +172,18 @@ def opt_command(
     ):
         if is_idle:
             raise typer.BadParameter(f"it has no effect without {needed}", param_hint=flag)
-    if check + run + time > 1 or (time and to):
+    if [check, run, time].count(True) > 1 or (time and to):
         raise typer.BadParameter("choose one of --check, --run and --time; the last takes no --to")
     if file is None and not list_passes and sys.stdin.isatty():
         raise typer.BadParameter("name a file, or pipe IR to standard input", param_hint="FILE")
     from stepwell.cli.opt import command
-    from stepwell.text import passes as named
     from stepwell.text import reading
+    from stepwell.text.passes import describe_passes
 
     sizes, machine, agrees = _sizes(size), target and target.value, True
     command.load_extensions(load or ())
     if list_passes:
-        return typer.echo("\n".join(named.list_passes(machine)))
+        return typer.echo("\n".join(describe_passes(machine)))
     is_piped = file is None or str(file) == "-"
     name = "<stdin>" if is_piped else str(file)
     with _plain_failures(name, traceback):

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from stepwell.backends.compile.driver import Executable
-from stepwell.dialects.core.text import Module
+from stepwell.dialects.core.module import Module
 from stepwell.dialects.host.ops import Launch
 from stepwell.frontend.backend import make_backend
 from stepwell.frontend.options import Options

@@ -169,14 +169,14 @@ def diagnose_call(
     folder: str | os.PathLike[str] | None,
 ) -> Diagnosis | None:
     check_call(fn, args)
-    parsed, place = Options.parse(None, options), None if folder is None else Path(folder).expanduser()
+    parsed, destination = Options.parse(None, options), None if folder is None else Path(folder).expanduser()
     check_skippable(parsed.skip_passes)
     try:
-        if place:
-            place.mkdir(parents=True, exist_ok=True)
+        if destination:
+            destination.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise StepwellError(f"the reproducer's folder cannot be made: {error}") from None
-    finder = _Finder(parsed, options or {}, place)
+    finder = _Finder(parsed, options or {}, destination)
     with tracing_once():
         torch.compile(fn, backend=finder.backend, dynamic=False)(*args, **kwargs)
     if not finder.graphs:

@@ -57,7 +57,7 @@ class _Wide(fx.Interpreter):
             return x
         shake = (2 * torch.rand(x.shape, generator=self.noise, dtype=x.dtype) - 1).to(x.device)
         # A short number, such as a mask's 1.0, is exact in every dtype.
-        return x * (1 + shake * torch.finfo(dtype).eps * (x.bfloat16() != x))
+        return torch.where(x.bfloat16() == x, x, x * (1 + shake * torch.finfo(dtype).eps))
 
     def results(self, case: Case, number: int) -> dict[fx.Node, Any]:
         pairs = zip(_arguments(case, number), map(example_of, case.inputs), strict=True)

@@ -10,16 +10,16 @@ T = TypeVar("T")
 
 def shrink(items: Sequence[T], fails: Callable[[tuple[T, ...]], bool]) -> tuple[T, ...]:
     """A part of `items` that still fails, and that no single item can be taken from."""
-    kept, pieces, fails = tuple(items), 2, cache(fails)
+    kept, chunks, fails = tuple(items), 2, cache(fails)
     while len(kept) > 1:
-        ends = [len(kept) * n // pieces for n in range(pieces + 1)]
+        ends = [len(kept) * n // chunks for n in range(chunks + 1)]
         cuts = list(pairwise(ends))
         if part := next(filter(fails, (kept[start:end] for start, end in cuts)), None):
-            kept, pieces = part, 2
+            kept, chunks = part, 2
         elif rest := next(filter(fails, (kept[:start] + kept[end:] for start, end in cuts)), None):
-            kept, pieces = rest, min(max(pieces - 1, 2), len(rest))
-        elif pieces < len(kept):
-            pieces = min(2 * pieces, len(kept))
+            kept, chunks = rest, min(max(chunks - 1, 2), len(rest))
+        elif chunks < len(kept):
+            chunks = min(2 * chunks, len(kept))
         else:
             break
     return kept

@@ -5,8 +5,8 @@ from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 
 from stepwell.backends.compile.driver import Executable, interpret_module
+from stepwell.dialects.core.module import Module
 from stepwell.dialects.core.parser import parse_module
-from stepwell.dialects.core.text import Module
 from stepwell.dialects.gpu import ops as gpu
 from stepwell.dialects.gpu.passes import PASSES as GPU_PASSES
 from stepwell.lowering.settings import Observer

@@ -13,7 +13,7 @@ from stepwell.debugging.reference import Reference
 from stepwell.debugging.steps import NATIVE, Step, StepWatcher, WrongStep, blaming
 from stepwell.dialects.core.errors import explained
 from stepwell.dialects.core.index import product
-from stepwell.dialects.core.text import Module
+from stepwell.dialects.core.module import Module
 from stepwell.dialects.host.ops import Program
 from stepwell.dialects.loop.ops import Stage
 from stepwell.frontend.cache.graphs import Portable
@@ -29,7 +29,7 @@ MOST_POINTS = {"cpu": 1 << 20, "gpu": 1 << 25}
 """Past these, the interpreters below the graph level take too long or too much memory."""
 
 
-class Fault(NamedTuple):
+class Failure(NamedTuple):
     kind: str
     """Empty for a wrong result, and else the type of the error."""
     problem: str
@@ -82,7 +82,7 @@ class Trial:
     def reference(self) -> Reference:
         return Reference(self.case, self.eager)
 
-    def fault(self, *skipped: str) -> Fault | None:
+    def fault(self, *skipped: str) -> Failure | None:
         options = replace(self.options, skip_passes=self.options.skip_passes | set(skipped))
 
         def run(arguments: list[Any]) -> dict[fx.Node, Any]:
@@ -94,8 +94,8 @@ class Trial:
             difference = self.reference.first_difference(run)
         except WrongStep as crash:
             error = crash.__cause__ or crash
-            return Fault(type(error).__name__, explained(error))
-        return difference and Fault("", difference[1], difference[0])
+            return Failure(type(error).__name__, explained(error))
+        return difference and Failure("", difference[1], difference[0])
 
     def first_wrong_step(self) -> str:
         """For a case that has a fault."""

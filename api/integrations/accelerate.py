@@ -35,12 +35,12 @@ class _RegisteringImporter(MetaPathFinder, Loader):
     ) -> ModuleSpec | None:
         if name != "accelerate":
             return None
-        place = sys.meta_path.index(self)
-        del sys.meta_path[place]
+        position = sys.meta_path.index(self)
+        del sys.meta_path[position]
         try:
             spec = find_spec(name)
         finally:  # Libraries look for accelerate long before they import it.
-            sys.meta_path.insert(place, self)
+            sys.meta_path.insert(position, self)
         if spec is None or spec.loader is None:
             return None
         self.usual, spec.loader = spec.loader, self

@@ -33,8 +33,8 @@ class DynamoLog:
 
     def catch_up(self) -> None:
         for record in self._new(graph_breaks()):
-            place = "".join(f"{frame.filename}:{frame.lineno}" for frame in record.user_stack[-1:])
-            if (event := Event(place, _brief(record.reason))) not in self.graph_breaks:
+            location = "".join(f"{frame.filename}:{frame.lineno}" for frame in record.user_stack[-1:])
+            if (event := Event(location, _brief(record.reason))) not in self.graph_breaks:
                 self.graph_breaks.append(event)
         # The record of a frame that is over the recompile limit does not name its function.
         frames = traced_frames()
@@ -43,14 +43,14 @@ class DynamoLog:
             named = self._frames.get(self._frame_of(record))
             if named is None or record.is_forward is False:
                 continue
-            place = f"{named.co_filename}:{record.fail_user_frame_lineno or named.co_firstlineno}"
+            location = f"{named.co_filename}:{record.fail_user_frame_lineno or named.co_firstlineno}"
             name = _RESUMED.sub(r"\1, after a break", named.co_name)
             if record.fail_reason or record.has_guarded_code is False:
                 reason = _brief(record.fail_reason or "Dynamo skipped it")
-                self.eager_frames.append(Event(place, f"{name}: {reason}"))
+                self.eager_frames.append(Event(location, f"{name}: {reason}"))
             elif record.recompile_reason:
                 guard = _brief(record.recompile_reason).partition(": ")[2].partition("  #")[0].strip()
-                self.recompiles.append(Event(place, f"{name}: {guard or _brief(record.recompile_reason)}"))
+                self.recompiles.append(Event(location, f"{name}: {guard or _brief(record.recompile_reason)}"))
 
     def _frame_of(self, record: Any) -> str:
         return str(record.compile_id).partition("/")[0]

@@ -9,7 +9,7 @@ import torch
 from stepwell.arguments import check_call
 from stepwell.backends.compile.driver import Executable, compile_module, interpret_module, lower_module
 from stepwell.dialects.core.errors import StepwellError
-from stepwell.dialects.core.text import Module
+from stepwell.dialects.core.module import Module
 from stepwell.frontend.backend import make_backend
 from stepwell.frontend.diagnostics.crashes import leaving_ir_on_crash
 from stepwell.frontend.importer.imported import Imported

@@ -11,10 +11,10 @@ import networkx as nx
 
 from stepwell.dialects.core.ancestry import adopt_orphans, origin_within
 from stepwell.dialects.core.ir import Op
+from stepwell.dialects.core.module import Module
 from stepwell.dialects.core.origins import Origin, joined, lineage, sources
 from stepwell.dialects.core.printer import lines_of
 from stepwell.dialects.core.remarks import Remark, listening
-from stepwell.dialects.core.text import Module
 from stepwell.dialects.core.types import DType
 from stepwell.dialects.graph.ops import Func
 from stepwell.dialects.host.ops import Launch, Program
@@ -68,8 +68,8 @@ def _described(nest: Op) -> str:
     return operators if _arithmetic_in(nest) else f"a copy or cast ({operators})".removesuffix(" ()")
 
 
-def _places(origin: Origin | None) -> list[str]:
-    return list(dict.fromkeys(source.place for source in sources(origin) if source.file))
+def _locations(origin: Origin | None) -> list[str]:
+    return list(dict.fromkeys(source.location for source in sources(origin) if source.file))
 
 
 class Recorder(Observer):
@@ -122,7 +122,7 @@ class Recorder(Observer):
             self.cached.update(map(label_of, remark.ops if self._step == "code" else ()))
         else:
             first, second = map(_described, remark.ops)
-            source = next(iter(_places(_work_in(remark.ops[1]))), "")
+            source = next(iter(_locations(_work_in(remark.ops[1]))), "")
             refusal = remark.reason if remark.topic == "refused" else None
             self.fusions.append(Fusion(self.name, self._step, first, second, source, refusal))
         self._seconds -= time.perf_counter() - started
@@ -148,7 +148,7 @@ class Recorder(Observer):
             nodes: dict[Op | None, tuple[str, int]] = {}
             for op in function.body:
                 nodes[op] = node = (function.label, len(nodes))
-                self.ops.add_node(node, name=op.name, source=next(iter(_places(op.origin)), ""))
+                self.ops.add_node(node, name=op.name, source=next(iter(_locations(op.origin)), ""))
                 for x in op.operands:
                     if x.op is not None:
                         self.ops.add_edge(nodes[x.op], node, type=str(x.type))
@@ -157,7 +157,7 @@ class Recorder(Observer):
         kernels = {op.label: op for op in module if isinstance(op, Kernel)}
         for label, kernel in kernels.items():
             work, schedule = _work_in(kernel), asdict(kernel.schedule) if kernel.schedule else {}
-            self.kernels[label] = KernelFacts(schedule, cost_of(kernel), _operators(kernel), _places(work))
+            self.kernels[label] = KernelFacts(schedule, cost_of(kernel), _operators(kernel), _locations(work))
         for tiled in module.find(TileKernel):  # It came from a file, and its tiles no longer tell its cost.
             self.kernels[tiled.label] = KernelFacts(
                 asdict(tiled.schedule), Cost(0, 0, DType.F32, False), [], []

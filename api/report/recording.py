@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 from stepwell.backends.compile import workers
 from stepwell.backends.compile.listings import Listing, listing_of
 from stepwell.dialects.core.errors import StepwellError
+from stepwell.dialects.core.module import Module
 from stepwell.dialects.core.printer import as_file, source_comment
-from stepwell.dialects.core.text import Module
 from stepwell.dialects.host.ops import Entry
 from stepwell.lowering.settings import Settings
 from stepwell.report.recorder import Recorder, Row

@@ -11,7 +11,7 @@ from stepwell.report.snapshots import Snapshot, hunks
 class Kernel:
     name: str
     launches: int
-    """How many places in the program launch it. Identical kernels are compiled once."""
+    """How many launches of it the program has. Identical kernels are compiled once."""
     schedule: Mapping[str, object] = field(hash=False)
     """As the option `schedules` takes it."""
     bytes: int
@@ -61,7 +61,7 @@ class Step:
 
 @dataclass(frozen=True)
 class Fusion:
-    """Two pieces of work that a pass joined into one kernel, or left apart."""
+    """Two nests that a pass joined into one kernel, or left apart."""
 
     graph: str
     step: str

@@ -1,90 +1,22 @@
 """The report's public face."""
 
 import os
-from collections import Counter
-from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import networkx as nx
 
-from stepwell.backends.cuda.resources import Resources, can_assemble
 from stepwell.dialects.core.errors import StepwellError
 from stepwell.dialects.core.printer import as_file
 from stepwell.lowering.pipeline import passes_of
 from stepwell.lowering.settings import LEVELS
-from stepwell.report.recording import Recording, levels_of
-from stepwell.report.records import Buffer, Event, Fusion, Kernel, Step
+from stepwell.report.findings import Findings
+from stepwell.report.page import save
+from stepwell.report.recording import levels_of
+from stepwell.report.tables import as_html, as_text
 
-if TYPE_CHECKING:
-    from stepwell.frontend.importer.fallback import Fallback
 
-
-class Report:
+class Report(Findings):
     """What some compilations made, and why. Sizes that are dynamic count as they were when traced."""
-
-    def __init__(self, recording: Recording) -> None:
-        self._recording = recording
-
-    @property
-    def graphs(self) -> tuple[str, ...]:
-        """Their names in the IR, which start with "inference", "forward" or "backward"."""
-        return tuple(graph.name for graph in self._recording.graphs)
-
-    @property
-    def kernels(self) -> tuple[Kernel, ...]:
-        """In the order of their first launches."""
-        graphs = self._recording.graphs
-        launches = sum((graph.launches for graph in graphs), Counter[str]())
-        return tuple(self._kernel(name, count) for name, count in launches.items())
-
-    def _kernel(self, name: str, launches: int) -> Kernel:
-        graphs = [graph for graph in self._recording.graphs if name in graph.kernels]
-        every, stopwatch = [graph.kernels[name] for graph in graphs], self._recording.stopwatch
-        cost, seconds = every[0].cost, stopwatch.seconds.get(name) if stopwatch else None
-        return Kernel(
-            name,
-            launches,
-            every[0].schedule,
-            cost.bytes,
-            cost.flops,
-            tuple(dict.fromkeys(operator for facts in every for operator in facts.operators)),
-            tuple(dict.fromkeys(source for facts in every for source in facts.sources)),
-            name in graphs[0].cached,
-            seconds,
-            stopwatch.roofline(name, cost) if stopwatch and seconds and cost.bytes else None,
-            partial(self._resources, name, every[0].schedule["target"]),
-        )
-
-    def _resources(self, name: str, target: str) -> Resources | None:
-        return self._recording.listing(name).resources if target != "cpu" and can_assemble() else None
-
-    @property
-    def fallbacks(self) -> "tuple[Fallback, ...]":
-        return tuple(self._recording.fallbacks)
-
-    @property
-    def steps(self) -> tuple[Step, ...]:
-        return tuple(step for graph in self._recording.graphs for step in graph.steps)
-
-    @property
-    def fusions(self) -> tuple[Fusion, ...]:
-        return tuple(fusion for graph in self._recording.graphs for fusion in graph.fusions)
-
-    @property
-    def buffers(self) -> tuple[Buffer, ...]:
-        return tuple(buffer for graph in self._recording.graphs for buffer in graph.buffers)
-
-    @property
-    def graph_breaks(self) -> tuple[Event, ...]:
-        return tuple(self._recording.dynamo.graph_breaks if self._recording.dynamo else ())
-
-    @property
-    def recompiles(self) -> tuple[Event, ...]:
-        return tuple(self._recording.dynamo.recompiles if self._recording.dynamo else ())
-
-    @property
-    def eager_frames(self) -> tuple[Event, ...]:
-        return tuple(self._recording.dynamo.eager_frames if self._recording.dynamo else ())
 
     def ir(
         self, level: str, *, before: str | None = None, after: str | None = None, sources: bool = False
@@ -127,16 +59,10 @@ class Report:
 
     def save_html(self, path: str | os.PathLike[str]) -> None:
         """Write one page that needs no network."""
-        from stepwell.report.page import save
-
         save(self, self._recording, path)
 
     def __repr__(self) -> str:
-        from stepwell.report.tables import as_text
-
         return as_text(self, self._recording.targets)
 
     def _repr_html_(self) -> str:
-        from stepwell.report.tables import as_html
-
         return as_html(self, self._recording.targets)

@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 
 from stepwell.dialects.core.function import Function
 from stepwell.dialects.core.ir import Op
+from stepwell.dialects.core.module import Module
 from stepwell.dialects.core.printer import lines_of
-from stepwell.dialects.core.text import Module
 
 CONTEXT = 2
 _VALUE = re.compile(r"%\d+")

@@ -12,8 +12,8 @@ from rich.console import Console
 from rich.filesize import decimal
 from rich.table import Table
 
+from stepwell.report.findings import Findings
 from stepwell.report.records import Kernel
-from stepwell.report.report import Report
 
 SLOWEST_STEPS = 5
 WIDTH = 120
@@ -61,12 +61,12 @@ def _kernels(kernels: Sequence[Kernel]) -> Section:
     return Section("Kernels", list(columns), list(zip(*columns.values(), strict=True)))
 
 
-def scratch_bytes(report: Report) -> int:
+def scratch_bytes(report: Findings) -> int:
     """The size of the largest arena."""
     return max((b.offset + b.bytes for b in report.buffers if b.arena is not None), default=0)
 
 
-def _facts(report: Report, targets: Sequence[str]) -> Iterator[str]:
+def _facts(report: Findings, targets: Sequence[str]) -> Iterator[str]:
     kernels, in_arenas = report.kernels, sum(b.bytes for b in report.buffers if b.arena is not None)
     if targets:
         yield f"target: {', '.join(targets)}"
@@ -78,14 +78,14 @@ def _facts(report: Report, targets: Sequence[str]) -> Iterator[str]:
     if seconds := sum((kernel.seconds or 0) * kernel.launches for kernel in kernels):
         yield f"time in kernels: {seconds * 1e6:.1f} us, each timed alone"
     if any(step.level == "machine" for step in report.steps):
-        yield f"cache hits: {sum(kernel.cached for kernel in kernels)} of {len(kernels)} kernels"
-    refusals = sum(fusion.refusal is not None for fusion in report.fusions)
+        yield f"cache hits: {sum(1 for kernel in kernels if kernel.cached)} of {len(kernels)} kernels"
+    refusals = sum(1 for fusion in report.fusions if fusion.refusal is not None)
     yield f"fusions: {len(report.fusions) - refusals} (refused: {refusals})"
     yield f"scratch memory: {decimal(scratch_bytes(report))}, for {decimal(in_arenas)} of buffers"
     yield f"fallbacks: {len(report.fallbacks)}"
 
 
-def _sections(report: Report) -> list[Section]:
+def _sections(report: Findings) -> list[Section]:
     refusals = Counter(fusion.refusal for fusion in report.fusions if fusion.refusal)
     seconds = defaultdict[str, float](float)
     for step in report.steps:
@@ -121,7 +121,7 @@ def _cell(cell: object) -> str:
     return "" if cell is None else str(cell)
 
 
-def as_text(report: Report, targets: Sequence[str]) -> str:
+def as_text(report: Findings, targets: Sequence[str]) -> str:
     text = io.StringIO()
     console = Console(
         file=text,
@@ -145,7 +145,7 @@ def as_text(report: Report, targets: Sequence[str]) -> str:
     return "\n".join(line.rstrip() for line in text.getvalue().splitlines())
 
 
-def as_html(report: Report, targets: Sequence[str]) -> str:
+def as_html(report: Findings, targets: Sequence[str]) -> str:
     """Plain tables, which take the notebook's own style."""
 
     def line(tag: str, columns: Sequence[str], cells: Sequence[object]) -> str:

@@ -11,7 +11,7 @@ import torch
 from stepwell.backends.compile.driver import Executable, LoadSegment, compile_module
 from stepwell.backends.runtime.segment import Run, Segment
 from stepwell.dialects.core.arrays import span_of
-from stepwell.dialects.core.text import Module
+from stepwell.dialects.core.module import Module
 from stepwell.dialects.core.types import DType
 from stepwell.dialects.host.interpreter import TORCH
 from stepwell.dialects.host.ops import Launch

@@ -180,7 +180,7 @@ class Draft:
         if self.differentiable and not tensor.isfinite().all():
             raise Unsuitable
         if tensor.dtype is torch.float64 and any(v.is_rounded_single for v in self._operands):
-            raise Unsuitable  # Its last place in float32 would be judged by those of float64.
+            raise Unsuitable  # Its float32 rounding error would be measured in ulps of float64.
         unrounded = torch.equal(tensor.double().nan_to_num(), wide[name].double().nan_to_num())
         exact = not rounds and unrounded and _is_on_grid(tensor) and all(v.exact for v in self._operands)
         if not (exact or tensor.is_floating_point()):

@@ -68,9 +68,9 @@ class _Subject:
     def _capture(self, imported: Imported, settings: Settings) -> Executable:
         module = imported.module
         self.graphs.append((str(module), settings))
-        place, on_cpu = len(self.executables), self.device == "cpu"
+        position, on_cpu = len(self.executables), self.device == "cpu"
         self.executables.append(interpret_module(module) if on_cpu else compile_module(module, settings))
-        return lambda sizes, inputs: self.executables[place](sizes, inputs)
+        return lambda sizes, inputs: self.executables[position](sizes, inputs)
 
 
 def _steps(text: str, settings: Settings) -> Iterator[Step]:
@@ -91,7 +91,7 @@ def _check_steps(subject: _Subject, targets: Sequence[str]) -> None:
         reached: dict[int, Step] = {}
         walks = [_steps(text, replace(settings, target=target)) for text, settings in subject.graphs]
         for steps in zip_longest(*walks):  # A graph without kernels takes fewer.
-            reached |= {place: step for place, step in enumerate(steps) if step}
+            reached |= {position: step for position, step in enumerate(steps) if step}
             if (together := tuple(reached.values())) not in seen:
                 seen.add(together)
                 subject.executables = list(map(interpreted, together))

@@ -117,7 +117,8 @@ def cast(draft: Draft) -> None:
     dtype = draft.choose(DTYPES)
     x = draft.operand(exact=dtype not in FLOATS, finite=dtype in INTEGERS)
     # A float outside an integer's range has no defined conversion.
-    source = f"{x}.clamp({-100 * dtype.is_signed}, 100)" if x.dtype in FLOATS and dtype in INTEGERS else x
+    lowest = -100 if dtype.is_signed else 0
+    source = f"{x}.clamp({lowest}, 100)" if x.dtype in FLOATS and dtype in INTEGERS else x
     draft.assign(f"{source}.to({name_of(dtype)}, copy=True)" if dtype is not torch.bool else f"{x}.bool()")
 
 
@@ -275,11 +276,11 @@ def update(draft: Draft) -> None:
             draft.assign(f"{_subscript(draft, x)}.{draft.choose(('mul_(2)', 'fill_(1)', 'relu_()'))}")
         case "indexed":
             d = _dimension(draft, x)
-            place, row = (
+            position, row = (
                 draft.input((1,), torch.int64, below=x.shape[d]),
                 draft.input(_resized(x, d, 1), x.dtype),
             )
-            draft.assign(f"{x}.index_copy_({d}, {place}, {row})")
+            draft.assign(f"{x}.index_copy_({d}, {position}, {row})")
 
 
 Operation = Callable[[Draft], None]

@@ -83,9 +83,9 @@ class Input:
         values = whole(-8, 9) / 4
         if self.values == "special":
             # About one of each, so that most rows of a reduction stay finite.
-            places = whole(0, max(values.numel(), 4))
-            for place, special in enumerate((math.nan, math.inf, -math.inf)):
-                values = values.masked_fill(places == place, special)
+            positions = whole(0, max(values.numel(), 4))
+            for position, special in enumerate((math.nan, math.inf, -math.inf)):
+                values = values.masked_fill(positions == position, special)
         return values
 
 

@@ -160,9 +160,11 @@ class _Varying:
 
     def move(self) -> None:
         """Dynamo traces again for other strides. It does not for another offset, or for overlap."""
-        inputs, place = list(self.call.inputs), self.choose(range(len(self.call.inputs)))
-        layout = "shifted" if inputs[place].layout == "contiguous" else "contiguous"
-        inputs[place] = replace(inputs[place], layout=self.choose((layout, layout, self.choose(LAYOUTS))))
+        inputs, position = list(self.call.inputs), self.choose(range(len(self.call.inputs)))
+        layout = "shifted" if inputs[position].layout == "contiguous" else "contiguous"
+        inputs[position] = replace(
+            inputs[position], layout=self.choose((layout, layout, self.choose(LAYOUTS)))
+        )
         self.attempt(inputs=tuple(inputs), overlap=None)
 
     def overlap(self) -> None:

@@ -88,11 +88,11 @@ class Call(Program):
     ) -> list[Tensor]:
         arguments = super().arguments(seed, device, floats)
         if self.overlap:
-            *places, shift = self.overlap
-            memory = arguments[places[0]].new_zeros(shift + max(span_of(arguments[n]) for n in places))
-            for place, start in zip(places, (0, shift), strict=True):
-                x = arguments[place]
-                arguments[place] = memory.as_strided(x.shape, x.stride(), start).copy_(x)
+            *positions, shift = self.overlap
+            memory = arguments[positions[0]].new_zeros(shift + max(span_of(arguments[n]) for n in positions))
+            for position, start in zip(positions, (0, shift), strict=True):
+                x = arguments[position]
+                arguments[position] = memory.as_strided(x.shape, x.stride(), start).copy_(x)
         return arguments
 
     def observe(self, function: Callable[..., list[Tensor]], arguments: list[Tensor]) -> dict[str, Tensor]:

@@ -25,7 +25,7 @@ class CheckFailed(StepwellError, AssertionError):
 class _Directive(NamedTuple):
     kind: str
     text: str
-    place: str
+    location: str
 
 
 def _spaced(text: str) -> str:
@@ -38,7 +38,7 @@ def _directives(text: str, file: str) -> Iterator[_Directive]:
             directive = _Directive(found[1], _spaced(found[2]), f"{file}:{number}:{found.start(1) + 1}")
             if directive.kind not in _KINDS or not directive.text:
                 raise StepwellError(
-                    f"{directive.place}: write one of {', '.join(_KINDS)}, a colon and some text"
+                    f"{directive.location}: write one of {', '.join(_KINDS)}, a colon and some text"
                 )
             yield directive
 
@@ -55,13 +55,15 @@ def check_output(text: str, output: str, file: str) -> None:
     lines, position, banned = list(map(_spaced, output.splitlines())), 0, list[_Directive]()
 
     def fail(check: _Directive, problem: str) -> None:
-        raise CheckFailed(f"{check.place}: {check.kind}: `{check.text}` {problem} of the output:\n{output}")
+        raise CheckFailed(
+            f"{check.location}: {check.kind}: `{check.text}` {problem} of the output:\n{output}"
+        )
 
     def forbid_up_to(end: int) -> None:
         for check in banned:
-            for place in range(position, end):
-                if check.text in lines[place]:
-                    fail(check, f"is on line {place + 1}")
+            for line_index in range(position, end):
+                if check.text in lines[line_index]:
+                    fail(check, f"is on line {line_index + 1}")
         banned.clear()
 
     for check in checks:
@@ -69,8 +71,10 @@ def check_output(text: str, output: str, file: str) -> None:
             banned.append(check)
             continue
         is_next = check.kind == "CHECK-NEXT"
-        places = range(len(lines))[position : position + 1 if is_next else None]
-        if (found := next((place for place in places if check.text in lines[place]), -1)) < 0:
+        candidates = range(len(lines))[position : position + 1 if is_next else None]
+        if (
+            found := next((line_index for line_index in candidates if check.text in lines[line_index]), -1)
+        ) < 0:
             fail(
                 check,
                 f"is not on line {position + 1}" if is_next else f"is on no line from {position + 1} on",

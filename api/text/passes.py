@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 
 from stepwell.dialects.core.errors import StepwellError
-from stepwell.dialects.core.text import Module
+from stepwell.dialects.core.module import Module
 from stepwell.dialects.graph.ops import Func
 from stepwell.dialects.tile.ops import Kernel
 from stepwell.lowering.pipeline import Pipeline, passes_of
@@ -38,13 +38,13 @@ def run_passes(module: Module, names: Iterable[str], pipeline: Pipeline) -> None
         pipeline.step(module, level, name, passes[name].run)
 
 
-def list_passes(target: str | None) -> Iterator[str]:
+def describe_passes(target: str | None) -> Iterator[str]:
     """In the order that they run."""
     unused = None if target is None else "gpu" if target == "cpu" else "cpu"
     for level in (level for level in LEVELS if level != unused):
         yield f"{level}:"
         for each in passes_of(level, target or "sm_90").ordered():
-            notes = ["required"] * each.required
+            notes = ["required"] if each.required else []
             notes += [
                 f"{word} {', '.join(others)}"
                 for word, others in (("after", each.after), ("before", each.before))

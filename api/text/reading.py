@@ -12,8 +12,8 @@ import stepwell.dialects.loop.ops
 import stepwell.dialects.scalar.ops
 import stepwell.dialects.tile.ops  # noqa: F401
 from stepwell.dialects.core.errors import IRError, StepwellError
+from stepwell.dialects.core.module import Module
 from stepwell.dialects.core.parser import parse_module
-from stepwell.dialects.core.text import Module
 from stepwell.dialects.core.tokens import LONGEST_TEXT, TOO_LONG
 
 

@@ -21,7 +21,7 @@ from stepwell.backends.runtime.segment import Run, Segment
 from stepwell.backends.tuning.search import tune
 from stepwell.dialects.core.errors import IRError
 from stepwell.dialects.core.function import Function
-from stepwell.dialects.core.text import Module
+from stepwell.dialects.core.module import Module
 from stepwell.dialects.graph.interpreter import interpret
 from stepwell.dialects.graph.ops import Func
 from stepwell.dialects.host.ops import Entry, Program

@@ -6,7 +6,7 @@ import tempfile
 from pathlib import Path
 
 from stepwell.dialects.core.errors import StepwellError
-from stepwell.dialects.core.text import Module
+from stepwell.dialects.core.module import Module
 from stepwell.lowering.settings import Observer, together
 
 

@@ -18,10 +18,10 @@ from stepwell.backends.llvm import machine
 from stepwell.backends.llvm.lines import line_tables
 from stepwell.dialects.core.ancestry import adopt_orphans
 from stepwell.dialects.core.function import Function
+from stepwell.dialects.core.module import Module
 from stepwell.dialects.core.parser import parse_module
 from stepwell.dialects.core.printer import print_ops
 from stepwell.dialects.core.remarks import remark
-from stepwell.dialects.core.text import Module
 from stepwell.dialects.gpu import ops as gpu
 from stepwell.dialects.gpu.allocation import shared_bytes
 from stepwell.dialects.loop import ops as loop

@@ -22,10 +22,10 @@ from stepwell.dialects.tile.accesses import NARROWEST_SQUARE, SHORT_STEPS, is_co
 from stepwell.dialects.tile.layout import lane_count
 
 MOST_SINGLY = 128
-"""Up to so many scattered elements are moved one by one, which beats the gather instructions."""
+"""Up to this many scattered elements are moved one by one, which beats the gather instructions."""
 ZERO_BYTES = 2048
 NEIGHBOURS = 16
-"""Masked loads whose offsets differ only within so many elements share their choice of an address."""
+"""Masked loads whose offsets differ by fewer elements than this share one choice of an address."""
 
 _AT_MANY = {"load": "gather", "store": "scatter"}
 
@@ -43,7 +43,7 @@ def _zeros(module: ir.Module) -> Register:
 
 
 @dataclass(frozen=True)
-class _Place:
+class _Address:
     """Where a register's lanes are: at neighbouring addresses from one pointer on, or at a vector of them."""
 
     pointer: Register
@@ -69,13 +69,13 @@ class VectorAccesses(TileEmitter, ABC):
     def load(self, op: tile.Load) -> Sequence[Register]:
         dtype = op.buffer.dtype
 
-        def load_all(careful: bool) -> list[Register]:
+        def load_all(masked: bool) -> list[Register]:
             loaded: dict[tuple[int, ...], Register] = {}
-            for points, rows in self._squares(op, careful):
+            for points, rows in self._squares(op, masked):
                 columns = self.code.transposed([self._read(op, row, len(rows)) for row in rows])
                 loaded |= {tuple(point.values()): x for point, x in zip(points, columns, strict=False)}
             return [
-                loaded.get(tuple(point.values())) or self._load_one(op, point, careful)
+                loaded.get(tuple(point.values())) or self._load_one(op, point, masked)
                 for point in self.points(op.axes)
             ]
 
@@ -89,23 +89,25 @@ class VectorAccesses(TileEmitter, ABC):
         code, dtype = self.code, op.buffer.dtype
         stored = DType.U8 if dtype is DType.BOOL else dtype
 
-        def write(place: _Place, x: Register) -> None:
+        def write(address: _Address, x: Register) -> None:
             if op.combiner:
-                old = self.arithmetic.cast(self._read(op, place, getattr(x.type, "count", 1)), stored, dtype)
+                old = self.arithmetic.cast(
+                    self._read(op, address, getattr(x.type, "count", 1)), stored, dtype
+                )
                 x = self.combined(op.combiner, dtype, [old, x])
-            self._write(op, place, self.arithmetic.cast(x, dtype, stored))
+            self._write(op, address, self.arithmetic.cast(x, dtype, stored))
 
-        def store_all(careful: bool) -> list[Register]:
-            squares = list(self._squares(op, careful))
+        def store_all(masked: bool) -> list[Register]:
+            squares = list(self._squares(op, masked))
             for points, rows in squares:
                 columns = [self.register(op.x, point) for point in points]
                 columns += columns[:1] * (len(rows) - len(columns))
                 for row, x in zip(rows, code.transposed(columns), strict=True):
                     write(row, x)
             for point in () if squares else self.points(op.axes):
-                places, x = self._places(op, point, careful), self.register(op.x, point)
-                for place, part in zip(places, code.lanes_of(x) if places[1:] else [x], strict=True):
-                    write(place, part)
+                addresses, x = self._addresses(op, point, masked), self.register(op.x, point)
+                for address, part in zip(addresses, code.lanes_of(x) if addresses[1:] else [x], strict=True):
+                    write(address, part)
             return []
 
         self.unless_inside(op.bounds, lambda: store_all(False), lambda: store_all(bool(op.bounds)))
@@ -115,31 +117,31 @@ class VectorAccesses(TileEmitter, ABC):
         axes = (axis for axis in op.axes if lane_count(self.layouts[axis]) > 1)
         return next((a for a in axes if not is_contiguous(op, a, self.lanes([a]), self.gathered)), None)
 
-    def _place(self, op: tile.Access, point: Point, first: Mapping[Symbol, Index], mask: Mask) -> _Place:
+    def _address(self, op: tile.Access, point: Point, first: Mapping[Symbol, Index], mask: Mask) -> _Address:
         offset, element = self.at(op.offset, point, first), memory_type(op.buffer.dtype)
-        return _Place(
+        return _Address(
             self.indices.address(self.handles[op.buffer], offset, element), self.indices.holds(mask)
         )
 
-    def _places(self, op: tile.Access, point: Point, careful: bool) -> list[_Place]:
+    def _addresses(self, op: tile.Access, point: Point, masked: bool) -> list[_Address]:
         """One for the whole register, or one for each lane."""
         code, lanes, across = self.code, self.lanes(op.axes), self._across(op)
-        mask = self.at(op.bounds, point) if careful else ()
+        mask = self.at(op.bounds, point) if masked else ()
         if across is None:
-            return [self._place(op, point, {axis: 0 for axis in op.axes}, mask)]
-        singly = not careful and lanes * len(self.points(op.axes)) <= MOST_SINGLY
+            return [self._address(op, point, {axis: 0 for axis in op.axes}, mask)]
+        singly = not masked and lanes * len(self.points(op.axes)) <= MOST_SINGLY
         if singly and not self._is_data(op, across):
-            return [self._place(op, point, {across: lane}, ()) for lane in range(lanes)]
+            return [self._address(op, point, {across: lane}, ()) for lane in range(lanes)]
         offsets = code.splat(self.indices.value(self.at(op.offset, point)), lanes)
         pointers = code.element_at(self.handles[op.buffer], offsets, memory_type(op.buffer.dtype))
         pointers.type = ir.VectorType(POINTER, lanes)
         taken = self.indices.holds(mask)
         if not (singly or (isinstance(op, tile.Store) and op.combiner)):  # lanes may combine into one element
-            return [_Place(pointers, taken or I1(1))]
+            return [_Address(pointers, taken or I1(1))]
         flags = code.lanes_of(code.splat(taken, lanes)) if taken else [None] * lanes
-        return list(map(_Place, code.lanes_of(pointers), flags))
+        return list(map(_Address, code.lanes_of(pointers), flags))
 
-    def _squares(self, op: tile.Access, careful: bool) -> Iterator[tuple[list[Point], list[_Place]]]:
+    def _squares(self, op: tile.Access, masked: bool) -> Iterator[tuple[list[Point], list[_Address]]]:
         """Vectors that run across memory are moved along it, and transposed. Gives registers, and rows."""
         across, lanes = self._across(op), self.lanes(op.axes)
         wide = (axis for axis in op.axes if axis is not across and tile.width(axis) >= NARROWEST_SQUARE)
@@ -149,11 +151,11 @@ class VectorAccesses(TileEmitter, ABC):
         for corner in (point for point in self.points(op.axes) if point[along] % lanes == 0):
             count, rows = min(lanes, tile.width(along) - corner[along]), []
             for row in range(lanes):
-                mask = (
-                    self.at(op.bounds, corner, {across: row, along: _lane_number(lanes)}) if careful else ()
-                )
+                mask = self.at(op.bounds, corner, {across: row, along: _lane_number(lanes)}) if masked else ()
                 rows.append(
-                    self._place(op, corner, {across: row}, mask + needed([Bound(_lane_number(lanes), count)]))
+                    self._address(
+                        op, corner, {across: row}, mask + needed([Bound(_lane_number(lanes), count)])
+                    )
                 )
             yield [corner | {along: corner[along] + step} for step in range(count)], rows
 
@@ -171,62 +173,72 @@ class VectorAccesses(TileEmitter, ABC):
         return row if symbols_of(row) else 0
 
     def _load_from_row(self, op: tile.Load, point: Point, row: Index) -> Register:
-        """One choice of an address serves the row, even across turns of a loop, and needs no branch."""
+        """One choice of an address serves the row, even across iterations of a loop, and needs no branch."""
         code, element = self.code, memory_type(op.buffer.dtype)
         start, mask = self.at((op.offset - row, op.bounds), point)
 
         def choose() -> Register:
             pointer = self.indices.address(self.handles[op.buffer], start, element)
-            return self._or_else(_Place(pointer, self.indices.holds(mask)), self.zeros)
+            return self._or_else(_Address(pointer, self.indices.holds(mask)), self.zeros)
 
         chosen = code.once((op.buffer, start, mask), choose)
-        return self._read(op, _Place(self.indices.address(chosen, self.at(row, point), element), None), 1)
+        return self._read(op, _Address(self.indices.address(chosen, self.at(row, point), element), None), 1)
 
-    def _load_one(self, op: tile.Load, point: Point, careful: bool) -> Register:
+    def _load_one(self, op: tile.Load, point: Point, masked: bool) -> Register:
         across, lanes = self._across(op), self.lanes(op.axes)
         step = across and not self._is_data(op, across) and stride_along(op.offset, across)
         if across is None or step not in SHORT_STEPS:
-            places = self._places(op, point, careful)
-            return self.code.from_lanes([self._read(op, place, lanes // len(places)) for place in places])
+            addresses = self._addresses(op, point, masked)
+            return self.code.from_lanes(
+                [self._read(op, address, lanes // len(addresses)) for address in addresses]
+            )
         assert isinstance(step, int)
         code, first = self.code, 0 if step > 0 else lanes - 1
         lanes_at = {(lane - first) * step: lane for lane in range(lanes)}
-        place = self._place(op, point, {across: first}, self.at(op.bounds, point) if careful else ())
+        address = self._address(op, point, {across: first}, self.at(op.bounds, point) if masked else ())
         spread = [lanes_at.get(position, lanes) for position in range(abs(step) * lanes)]
-        taken = code.picked(code.splat(place.taken or I1(1), lanes), spread)
-        return code.picked(self._read(op, _Place(place.pointer, taken), len(spread)), list(lanes_at))
+        taken = code.picked(code.splat(address.taken or I1(1), lanes), spread)
+        return code.picked(self._read(op, _Address(address.pointer, taken), len(spread)), list(lanes_at))
 
     def _is_data(self, op: tile.Access, axis: Symbol) -> bool:
         """Whether the addresses along the axis depend on what was loaded."""
         return any(axis in self.gathered.get(symbol, ()) for symbol in op.symbols)
 
-    def _read(self, op: tile.Access, place: _Place, lanes: int) -> Register:
+    def _read(self, op: tile.Access, address: _Address, lanes: int) -> Register:
         code, element = self.code, memory_type(op.buffer.dtype)
         type = ir.VectorType(element, lanes) if lanes > 1 else element
-        if place.taken is None or lanes == 1:
-            return code.load(self._or_else(place, self.zeros), typ=type, align=op.buffer.dtype.bytes)
-        return self._masked("load", op, place, type(None))
+        if address.taken is None or lanes == 1:
+            return code.load(self._or_else(address, self.zeros), typ=type, align=op.buffer.dtype.bytes)
+        return self._masked("load", op, address, type(None))
 
-    def _write(self, op: tile.Access, place: _Place, x: Register) -> None:
-        if place.taken is None or not isinstance(x.type, ir.VectorType):
-            self.code.store(x, self._or_else(place, self.waste), align=op.buffer.dtype.bytes)
+    def _write(self, op: tile.Access, address: _Address, x: Register) -> None:
+        if address.taken is None or not isinstance(x.type, ir.VectorType):
+            self.code.store(x, self._or_else(address, self.waste), align=op.buffer.dtype.bytes)
         else:
-            self._masked("store", op, place, x)
+            self._masked("store", op, address, x)
 
-    def _or_else(self, place: _Place, other: Register) -> Register:
-        return place.pointer if place.taken is None else self.code.select(place.taken, place.pointer, other)
+    def _or_else(self, address: _Address, other: Register) -> Register:
+        return (
+            address.pointer
+            if address.taken is None
+            else self.code.select(address.taken, address.pointer, other)
+        )
 
-    def _masked(self, verb: str, op: tile.Access, place: _Place, x: Register) -> Register:
+    def _masked(self, verb: str, op: tile.Access, address: _Address, x: Register) -> Register:
         """`x` is what to store, or what a load gives in the lanes that it leaves out."""
-        many, lanes = isinstance(place.pointer.type, ir.VectorType), x.type.count
+        many, lanes = isinstance(address.pointer.type, ir.VectorType), x.type.count
         name = f"llvm.masked.{_AT_MANY[verb] if many else verb}.v{lanes}{x.type.element.intrinsic_name}"
         name += f".v{lanes}p0" if many else ".p0"
-        where = place.pointer, I32(op.buffer.dtype.bytes), self._veiled(self.code.splat(place.taken, lanes))
+        where = (
+            address.pointer,
+            I32(op.buffer.dtype.bytes),
+            self._opaque_mask(self.code.splat(address.taken, lanes)),
+        )
         if verb == "load":
             return self.code.external(name, x.type, *where, x)
         return self.code.external(name, VOID, x, *where)
 
-    def _veiled(self, mask: Register) -> Register:
+    def _opaque_mask(self, mask: Register) -> Register:
         """LLVM 22 on x86 loads a whole register whose mask first proves false in instruction selection.
 
         So a mask is either a constant by then, or has no lane that is known to be false.

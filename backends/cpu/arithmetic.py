@@ -20,7 +20,7 @@ _SLEEF_ERRORS = {
     "erfc": "u15",
     "hypot": "u05",
 }
-"""In tenths of the last place, as the names have them. SLEEF's other functions overflow too early."""
+"""The error bound in each name, in tenths of an ulp. SLEEF's other functions overflow too early."""
 
 
 class CpuArithmetic(Arithmetic):
@@ -30,10 +30,11 @@ class CpuArithmetic(Arithmetic):
         widths = (n for n in _SLEEF_BYTES if n <= host_cpu().vector_bytes and held % n == 0)
         if name in _SLEEF_ERRORS and (lanes := next(widths, 0) // dtype.bytes):
             symbol = f"{SLEEF_PREFIX}{name}{'f' if is_single else 'd'}{lanes}_{_SLEEF_ERRORS[name]}"
-            parts = zip(*(code.pieces(x, lanes) for x in operands), strict=True)
+            parts = zip(*(code.split_vector(x, lanes) for x in operands), strict=True)
             results = [code.external(symbol, part[0].type, *part) for part in parts]
             return code.from_lanes([lane for result in results for lane in code.lanes_of(result)])
-        symbol, each = name + "f" * is_single, zip(*map(code.lanes_of, operands), strict=True)
+        symbol = f"{name}f" if is_single else name
+        each = zip(*map(code.lanes_of, operands), strict=True)
         return code.from_lanes([code.external(symbol, register_type(dtype), *lane) for lane in each])
 
     def exp2(self, x: Register, flush: bool) -> Register:

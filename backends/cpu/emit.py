@@ -128,5 +128,5 @@ class _Worker(VectorAccesses):
 
     def horizontally(self, op: tile.Reduce, vector: Register) -> Register:
         while (half := vector.type.count // 2) >= 1:
-            vector = self.combined(op.combiner, op.x.dtype, self.code.pieces(vector, half))
+            vector = self.combined(op.combiner, op.x.dtype, self.code.split_vector(vector, half))
         return self.code.extract_element(vector, I32(0))

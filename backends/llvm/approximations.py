@@ -3,18 +3,13 @@
 The polynomials are minimax fits, lowest power first. Each function is within a few units in the last place.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 import numpy as np
 
 from stepwell.backends.llvm.code import I32, Code, Register, number_like, shaped_like
-
-if TYPE_CHECKING:
-    from stepwell.backends.llvm.arithmetic import Arithmetic
 
 _LOG2_E = float(np.float32(math.log2(math.e)))
 _LOG2_E_REST = math.log2(math.e) - _LOG2_E
@@ -34,6 +29,16 @@ _LOG_ERFC = (
     -0.00398270483,
     0.000240469654,
 )
+
+
+class Primitives(Protocol):
+    """What the approximations are built from. A GPU has an instruction for each."""
+
+    code: Code
+
+    def exp2(self, x: Register, flush: bool) -> Register: ...
+
+    def reciprocal(self, x: Register) -> Register: ...
 
 
 def _polynomial(code: Code, x: Register, coefficients: Sequence[float]) -> Register:
@@ -69,7 +74,7 @@ def exp2(code: Code, x: Register, flush: bool) -> Register:
     return result
 
 
-def _exp(machine: Arithmetic, x: Register) -> Register:
+def _exp(machine: Primitives, x: Register) -> Register:
     """2**(x*log2(e)), corrected for what rounding that product lost."""
     code = machine.code
     x = _clamped(code, x, -105, 89)
@@ -90,7 +95,7 @@ def _odd(
     )
 
 
-def _tanh(machine: Arithmetic, x: Register) -> Register:
+def _tanh(machine: Primitives, x: Register) -> Register:
     code = machine.code
 
     def beyond(magnitude: Register) -> Register:
@@ -100,7 +105,7 @@ def _tanh(machine: Arithmetic, x: Register) -> Register:
     return _odd(code, x, _TANH, 0.625, beyond)
 
 
-def _erf(machine: Arithmetic, x: Register) -> Register:
+def _erf(machine: Primitives, x: Register) -> Register:
     code = machine.code
 
     def beyond(magnitude: Register) -> Register:
@@ -110,4 +115,4 @@ def _erf(machine: Arithmetic, x: Register) -> Register:
     return _odd(code, x, _ERF, 1, beyond)
 
 
-FUNCTIONS: dict[str, Callable[[Arithmetic, Register], Register]] = {"exp": _exp, "tanh": _tanh, "erf": _erf}
+FUNCTIONS: dict[str, Callable[[Primitives, Register], Register]] = {"exp": _exp, "tanh": _tanh, "erf": _erf}

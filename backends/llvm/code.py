@@ -108,7 +108,7 @@ class Code(ir.IRBuilder):  # type: ignore[misc]
         """Those lanes of a vector. The one past its last is zero."""
         return self.shuffle_vector(x, x.type(None), ir.VectorType(I32, len(lanes))(list(lanes)))
 
-    def pieces(self, x: Register, lanes: int) -> list[Register]:
+    def split_vector(self, x: Register, lanes: int) -> list[Register]:
         return [self.picked(x, range(start, start + lanes)) for start in range(0, x.type.count, lanes)]
 
     def transposed(self, rows: list[Register]) -> list[Register]:

@@ -57,7 +57,9 @@ class Indices:
                 *code.matched(*(self.value(part, type) for part in parts)),
                 flags=[] if self.narrow else ["nsw"],
             )
-        factors = [self.value(atom, type) for atom in monomial] + [type(coefficient)] * (coefficient != 1)
+        factors = [self.value(atom, type) for atom in monomial]
+        if coefficient != 1:
+            factors.append(type(coefficient))
         return reduce(code.mul, code.matched(*factors))
 
     def _call(self, call: Call) -> Register:

@@ -29,7 +29,7 @@ Point: TypeAlias = dict[Symbol, int]
 
 SUMS_IN_REGISTERS = 8
 WORTH_A_BRANCH = 8
-"""The registers from which skipping a mask pays for testing whether it is needed."""
+"""For a tile of this many elements or more, it pays to test once whether its mask is needed at all."""
 
 
 class TileEmitter(ABC):
@@ -202,11 +202,11 @@ class TileEmitter(ABC):
         )
 
     def unless_inside(
-        self, mask: Mask, plain: Callable[[], list[Register]], careful: Callable[[], list[Register]]
+        self, mask: Mask, unmasked: Callable[[], list[Register]], masked: Callable[[], list[Register]]
     ) -> list[Register]:
-        """Most tiles lie wholly inside a mask, and can take the plain way."""
+        """Most tiles lie wholly inside a mask, and can take the unmasked path."""
         inside = self.holds_throughout(mask)
-        return careful() if inside is None else self.code.either(inside, plain, careful)
+        return masked() if inside is None else self.code.either(inside, unmasked, masked)
 
     def bind(self, op: scalar.Bind) -> None:
         code, valid = self.code, []

@@ -43,7 +43,7 @@ def load_segment(segment: Segment, kernels: Mapping[str, Function]) -> Run:
         sizes = dict(zip(segment.sizes, size_values, strict=True))
         memory = dict(zip(segment.buffers, map(flat_memory, tensors), strict=True))
         arena = np.full(evaluate(segment.arena_bytes, sizes), POISON, np.uint8)
-        for buffer, alloc in segment.placed.items():
+        for buffer, alloc in segment.parts.items():
             start, length = evaluate(alloc.offset, sizes), _span(alloc.type, sizes) * buffer.dtype.bytes
             memory[buffer] = memory.get(segment.whole_of(buffer), arena)[start : start + length].view(
                 NUMPY[buffer.dtype]

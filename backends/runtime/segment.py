@@ -1,4 +1,4 @@
-"""A run of launches, as the backends see it."""
+"""A segment, which is a sequence of launches with no Python between them, as the backends see it."""
 
 from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
@@ -25,8 +25,8 @@ class Segment:
     def __init__(self, launches: list[Launch]) -> None:
         self.launches = launches
         used = dict.fromkeys(buffer for launch in launches for buffer in launch.buffers)
-        self.placed = {b: alloc for b in used if (alloc := b.defined_by(Alloc)) and alloc.arena}
-        """The buffers that are part of the arena, or of packed bytes."""
+        self.parts = {b: alloc for b in used if (alloc := b.defined_by(Alloc)) and alloc.arena}
+        """The buffers that are part of the arena, or of a bundle of saved tensors."""
         wholes = dict.fromkeys(map(self.whole_of, used))
         self.buffers = [buffer for buffer in wholes if not buffer.defined_by(Arena)]
         arenas = wholes.keys() - self.buffers
@@ -39,7 +39,7 @@ class Segment:
         """The arena's shape, given the values of the sizes."""
 
     def whole_of(self, buffer: Value) -> Value:
-        alloc = self.placed.get(buffer)
+        alloc = self.parts.get(buffer)
         return alloc.arena if alloc and alloc.arena else buffer
 
     @property
@@ -65,7 +65,7 @@ class FrameReader:
         return self.code.load(self.code.element_at(self.frame, n, I64), typ=I64)
 
     def address(self, buffer: Value) -> Register:
-        if alloc := self.segment.placed.get(buffer):
+        if alloc := self.segment.parts.get(buffer):
             start = self._word(self.words.get(self.segment.whole_of(buffer), self.segment.frame_words - 1))
             return self.code.add(start, self.indices.value(alloc.offset))
         return self._word(self.words[buffer])

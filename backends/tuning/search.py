@@ -12,8 +12,8 @@ from stepwell.backends.compile.kernels import compile_kernels
 from stepwell.backends.tuning import records
 from stepwell.backends.tuning.bench import Bench
 from stepwell.dialects.core.errors import IRError, StepwellError
+from stepwell.dialects.core.module import Module
 from stepwell.dialects.core.printer import print_attribute
-from stepwell.dialects.core.text import Module
 from stepwell.dialects.loop.ops import Kernel
 from stepwell.dialects.scalar.ops import Bind, Check
 from stepwell.dialects.targets.gpu import GPUS

@@ -29,14 +29,14 @@ def share(kept: Op, twin: Op) -> None:
     """For a common subexpression. A constant that several lines share would tie all its users together."""
     if not _is_constant(kept):
         absorb(kept, twin)
-    elif _first_place(kept) == _first_place(twin):
-        kept.origin = joined((twin.origin, kept.origin))  # The newest first, so that its place is near.
+    elif _first_location(kept) == _first_location(twin):
+        kept.origin = joined((twin.origin, kept.origin))  # Newest first, so that a search ends soon.
     else:
         kept.origin = None
 
 
-def _first_place(op: Op) -> str | None:
-    return next((source.place for source in sources(op.origin)), None)
+def _first_location(op: Op) -> str | None:
+    return next((source.location for source in sources(op.origin)), None)
 
 
 def adopt_orphans(block: Block) -> None:

@@ -35,6 +35,6 @@ def malformed(name: str, error: Exception) -> str:
 
 
 def explained(error: BaseException) -> str:
-    """An error with its notes, for places that would drop those."""
+    """An error with its notes, for callers that would drop those."""
     kind = "" if isinstance(error, StepwellError) else f"{type(error).__name__}: "
     return "\n".join([f"{kind}{error}", *getattr(error, "__notes__", ())])

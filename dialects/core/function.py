@@ -14,7 +14,7 @@ TYPICAL_SIZE = 512
 class Function(Op):
     """Takes an int for each of its `sizes` and a buffer for each argument of its body.
 
-    `size_hints` are what the sizes were when traced. They may steer speed, never results.
+    `size_hints` are what the sizes were when traced. They steer fusion and schedules, never precision.
     """
 
     label: str

@@ -15,6 +15,8 @@ from functools import lru_cache
 from typing import Any, TypeAlias, TypeVar, overload
 from weakref import WeakValueDictionary
 
+import numpy as np
+
 LARGEST_SIZE = 2**62
 _LONGEST_FOLLOWED = 4096
 E = TypeVar("E", bound="Expr")
@@ -186,7 +188,8 @@ def _polynomial(terms: Terms) -> Expr:
             low, high = min(corners), max(corners)
         expr.low += low
         expr.high += high
-        sign = ("", "-")[coefficient < 0] if not expr.text else (" + ", " - ")[coefficient < 0]
+        plus, minus = (" + ", " - ") if expr.text else ("", "-")
+        sign = minus if coefficient < 0 else plus
         expr.text += sign + _term_text(monomial, abs(coefficient), bracket=sign == "-")
     return expr
 
@@ -434,6 +437,13 @@ def _substituted(index: Expr, symbols: tuple[Symbol, ...], replacements: tuple[I
     )
 
 
+def _where(condition: Any, chosen: Any, otherwise: Any) -> Any:
+    """As `np.where`, but a single condition keeps Python's ints, which have no limit."""
+    if isinstance(condition, np.ndarray):
+        return np.where(condition, chosen, otherwise)
+    return chosen if condition else otherwise
+
+
 def evaluate(index: Index, values: Mapping[Symbol, Any]) -> Any:
     """The value of `index`, given ints or NumPy arrays for its symbols."""
     if isinstance(index, int):
@@ -443,8 +453,9 @@ def evaluate(index: Index, values: Mapping[Symbol, Any]) -> Any:
     if isinstance(index, Call):
         left, right = evaluate(index.left, values), evaluate(index.right, values)
         if index.function in ("//", "%"):
-            return CALLS[index.function](left, right + (right == 0))
-        return left + (right - left) * (right < left if index.function == "min" else right > left)
+            # Only an empty tensor divides by zero, and nothing uses that result.
+            return CALLS[index.function](left, _where(right == 0, 1, right))
+        return _where(right < left if index.function == "min" else right > left, right, left)
     return sum(
         math.prod((evaluate(atom, values) for atom in monomial), start=coefficient)
         for monomial, coefficient in index.terms.items()

@@ -143,7 +143,7 @@ class Block:
 
 
 class Op:
-    """The base of all ops. `syntax` is described in `text.py`."""
+    """The base of all ops. `syntax` is described in `syntax.py`."""
 
     __slots__ = ("next", "origin", "parent", "previous", "results")
     opcode: ClassVar[str]
@@ -157,7 +157,7 @@ class Op:
     region: ClassVar[Block | None]
     operands: ClassVar[list[Value]]
     declared: ClassVar[list[Symbol]]
-    """These three read an op's own fields. `op` builds them for each class, as all passes lean on them."""
+    """`region`, `operands` and `declared` are read constantly, so `op` builds fast ones for each class."""
     indexing_fields: ClassVar[tuple[str, ...]]
     """The attributes that can hold symbols."""
     implied: ClassVar[tuple[str, ...]] = ()

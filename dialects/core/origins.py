@@ -30,11 +30,11 @@ class Source(Origin):
         self.parents, self.name, self.file, self.line, self.operator = (), "", file, line, operator
 
     @property
-    def place(self) -> str:
+    def location(self) -> str:
         return f"{self.file}:{self.line}" if self.file else ""
 
     def __str__(self) -> str:
-        return " at ".join(filter(None, (self.operator, self.place)))
+        return " at ".join(filter(None, (self.operator, self.location)))
 
 
 def joined(origins: Iterable[Origin | None]) -> Origin | None:

@@ -17,14 +17,15 @@ from stepwell.dialects.core.errors import MALFORMED, IRError, malformed
 from stepwell.dialects.core.index import CALLS, Expr, Index, Symbol, lowest, terms_of
 from stepwell.dialects.core.ir import OPS, Block, Declared, Op, Value, kind_of
 from stepwell.dialects.core.masks import Bound
-from stepwell.dialects.core.text import FORMAT_VERSION, IDENTIFIER, Module, braced_fields, is_optional
+from stepwell.dialects.core.module import Module
+from stepwell.dialects.core.syntax import FORMAT_VERSION, IDENTIFIER, braced_fields, is_optional
 from stepwell.dialects.core.tokens import (
     DEEPEST_NESTING,
     END_OF_LINE,
     END_OF_TEXT,
     TOKEN,
     TOO_DEEP,
-    Place,
+    Location,
     Tokens,
 )
 from stepwell.dialects.core.types import DType, Tensor, Tile, Type
@@ -60,7 +61,7 @@ def parse_module(text: str, file: str = "", has_limits: bool = False) -> Module:
     try:
         verify(module)
     except IRError as error:
-        parser.fail(str(error), parser.place_of.get(error.culprit, (0, 0)))
+        parser.fail(str(error), parser.location_of.get(error.culprit, (0, 0)))
     return module
 
 
@@ -86,7 +87,7 @@ class Parser(Tokens):
     def __init__(self, text: str, file: str = "", has_limits: bool = True) -> None:
         super().__init__(text, file, has_limits)
         self.scope: ChainMap[str, Any] = ChainMap()
-        self.place_of: dict[object, Place] = {}
+        self.location_of: dict[object, Location] = {}
         self.readers: dict[object, Callable[[], object]] = {
             Declared: self.declaration,
             Value: partial(self.lookup, Value),
@@ -114,7 +115,7 @@ class Parser(Tokens):
 
     def op(self) -> Op:
         names = self.items(self.value_name, "=") if self.peek().startswith("%") else ()
-        place, name = self.place, self.peek()
+        location, name = self.location, self.peek()
         if name not in OPS:
             if not IDENTIFIER.fullmatch(name := name[:80]):
                 self.unexpected("an op")
@@ -138,11 +139,11 @@ class Parser(Tokens):
             with self.nested():
                 self.region(fields["body"])
         self.scope = outer
-        op: Op = self.build(construct, name, fields, place)
-        op.origin, self.place_of[op] = self.source(place[0]), place
+        op: Op = self.build(construct, name, fields, location)
+        op.origin, self.location_of[op] = self.source(location[0]), location
         found = tuple(result.type for result in op.results)
         if len(names) != len(found) or stated not in (None, found):
-            self.fail(f"the results of this {name} are ({', '.join(map(str, found))})", place)
+            self.fail(f"the results of this {name} are ({', '.join(map(str, found))})", location)
         self.scope.update(zip(names, op.results, strict=True))
         self.expect(END_OF_LINE)
         return op
@@ -155,16 +156,16 @@ class Parser(Tokens):
                 self.unexpected("`}`")
             block.insert(self.op())
 
-    def build(self, construct: Any, name: str, fields: dict[str, Any], place: Place) -> Any:
+    def build(self, construct: Any, name: str, fields: dict[str, Any], location: Location) -> Any:
         for field in _required_fields(getattr(construct, "func", construct)):
             if field not in fields:
-                self.fail(f"{name} needs its `{field}`", place)
+                self.fail(f"{name} needs its `{field}`", location)
         try:
             return construct(**fields)
         except IRError as error:
-            self.fail(str(error), place)
+            self.fail(str(error), location)
         except MALFORMED as error:
-            self.fail(malformed(name, error), place)
+            self.fail(malformed(name, error), location)
 
     def clause(self, kind: Any, clause: str, fields: dict[str, Any]) -> None:
         words = _words_of(clause)
@@ -221,9 +222,9 @@ class Parser(Tokens):
             return self.choice({member.value: member for member in hint})
         if issubclass(hint, Type):
             return self.type()
-        hints, place = _hints_of(hint), self.place
+        hints, location = _hints_of(hint), self.location
         if not issubclass(hint, tuple):
-            return self.build(hint, hint.__name__, self.entries(hints), place)
+            return self.build(hint, hint.__name__, self.entries(hints), location)
         fields: list[Any] = []
         for field in hints.values():
             self.expect("," if fields else "(")
@@ -274,7 +275,7 @@ class Parser(Tokens):
         return sign * (int(word) if word.isdecimal() else float(word))
 
     def integer(self) -> int:
-        if not self.peek(self.peek() == "-").isdecimal():
+        if not self.peek(1 if self.peek() == "-" else 0).isdecimal():
             self.unexpected("a whole number")
         return int(self.number())
 

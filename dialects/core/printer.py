@@ -10,7 +10,7 @@ from stepwell.dialects.core.index import Expr, Symbol
 from stepwell.dialects.core.ir import Block, Op, Value
 from stepwell.dialects.core.masks import Bound
 from stepwell.dialects.core.origins import Origin, sources
-from stepwell.dialects.core.text import (
+from stepwell.dialects.core.syntax import (
     FIELD,
     FORMAT_VERSION,
     IDENTIFIER,
@@ -94,7 +94,9 @@ class _Printer:
             parts.append(self.record(op, braced))
         if op.results:
             parts.append(f": {', '.join([repr(result.type) for result in op.results])}")
-        self.lines.append((indent + " ".join(filter(None, parts)) + " {" * op.has_region, op))
+        if op.has_region:
+            parts.append("{")
+        self.lines.append((indent + " ".join(filter(None, parts)), op))
         if op.region is not None:
             for inner in op.region:
                 self.op(inner, indent + "  ")

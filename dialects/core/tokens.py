@@ -1,4 +1,4 @@
-"""Text as a stream of tokens that know their places, and the limits on what is read."""
+"""Text as a stream of tokens that know their locations, and the limits on what is read."""
 
 import json
 import re
@@ -28,9 +28,9 @@ END_OF_LINE, END_OF_TEXT = "the end of the line", "the end of the text"
 LINE_BREAK = re.compile(r"\r\n?|\n")
 _SOURCE_COMMENT = re.compile(r'# from ("(?:[^"\\]|\\.)*+"):(\d{1,9})(?: ([\w.]+))?$')
 _EXCERPT = 50
-"""How much of a long line an error shows on each side of its place."""
+"""How much of a long line an error shows on each side of its column."""
 
-Place = tuple[int, int]
+Location = tuple[int, int]
 """The number of a line, from 0, and of a token in it."""
 
 
@@ -54,7 +54,7 @@ class Tokens:
         self.line, self.position, self.words = len(self.lines), 0, [END_OF_TEXT] * 2
 
     @property
-    def place(self) -> Place:
+    def location(self) -> Location:
         return self.line, self.position
 
     def peek(self, ahead: int = 0) -> str:
@@ -113,8 +113,8 @@ class Tokens:
         if self.has_limits:
             self.fail(message)
 
-    def fail(self, message: str, place: Place | None = None) -> NoReturn:
-        number, position = place or self.place
+    def fail(self, message: str, location: Location | None = None) -> NoReturn:
+        number, position = location or self.location
         line = self.lines[min(number, len(self.lines) - 1)].rstrip()
         starts = [match.start(1) for match in TOKEN.finditer(line) if match[1]]
         column = starts[position] if number < len(self.lines) and position < len(starts) else len(line)

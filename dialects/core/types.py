@@ -62,7 +62,7 @@ class Tensor(Type):
 
     def __repr__(self) -> str:
         strides = "" if self.strides is None else f"{{{_listed(self.strides)}}}"
-        return f"{self.dtype}[{_listed(self.shape)}]{strides}{' host' * self.on_host}"
+        return f"{self.dtype}[{_listed(self.shape)}]{strides}{' host' if self.on_host else ''}"
 
     @property
     def numel(self) -> Index:

@@ -1,7 +1,7 @@
 """The passes of the CPU level."""
 
+from stepwell.dialects.core.module import Module
 from stepwell.dialects.core.passes import Pass, PassManager
-from stepwell.dialects.core.text import Module
 from stepwell.dialects.cpu.cache_blocking import block_depth
 from stepwell.dialects.cpu.pack_operands import pack_operands
 from stepwell.dialects.cpu.prefetch import prefetch_panels

@@ -2,8 +2,8 @@
 
 from collections.abc import Callable
 
+from stepwell.dialects.core.module import Module
 from stepwell.dialects.core.passes import Pass, PassManager
-from stepwell.dialects.core.text import Module
 from stepwell.dialects.gpu.allocation import allocate_shared
 from stepwell.dialects.gpu.barriers import place_barriers
 from stepwell.dialects.gpu.dependent_launch import launch_early, load_ahead

@@ -3,9 +3,9 @@
 from collections.abc import Callable
 
 from stepwell.dialects.core.ir import Block
+from stepwell.dialects.core.module import Module
 from stepwell.dialects.core.passes import Pass, PassManager, on_each
 from stepwell.dialects.core.rewriter import merge_common_subexpressions, remove_dead_code
-from stepwell.dialects.core.text import Module
 from stepwell.dialects.graph.attention import find_masks, recognize_attention
 from stepwell.dialects.graph.canonicalize import canonicalize
 from stepwell.dialects.graph.lookups import multiply_tables

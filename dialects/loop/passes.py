@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from functools import partial
 
+from stepwell.dialects.core.module import Module
 from stepwell.dialects.core.passes import Pass, PassManager, on_each
-from stepwell.dialects.core.text import Module
 from stepwell.dialects.host.ops import Program
 from stepwell.dialects.loop.dead_code import remove_dead_stores
 from stepwell.dialects.loop.fusion.driver import fuse_producers, fuse_products, fuse_prologues, fuse_siblings

@@ -194,7 +194,7 @@ def attention_backward(
     def gradient(operand: str) -> Value:
         if operand == "value" and rows[-1] == 1 and not query.dtype.is_half:
             # A lone row's forward kernel sums its scores in another order. Beside that kernel's peak, a
-            # weight of 1 would be off by the last place of its score, which 16 bits do not show.
+            # weight of 1 would be off by an ulp of its score, which 16 bits do not show.
             return b.mul(b.swap(_weights(b, shared)), b.widen(grad))
         return b.emit(AttentionGradient(**shared, of=operand))
 

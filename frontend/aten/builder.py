@@ -48,12 +48,9 @@ def _dtype_of(operand: Operand) -> DType:
         return operand.dtype
     if isinstance(operand, Symbolic):
         return DTYPES[torch.get_default_dtype()] if operand.dtype.is_float else operand.dtype
-    return (
-        DTYPES[torch.get_default_dtype()] if isinstance(operand, float) else _INTEGRAL[type(operand) is bool]
-    )
-
-
-_INTEGRAL = (DType.I64, DType.BOOL)
+    if isinstance(operand, float):
+        return DTYPES[torch.get_default_dtype()]
+    return DType.BOOL if type(operand) is bool else DType.I64
 
 
 def promoted(*operands: Operand) -> DType:
@@ -83,10 +80,10 @@ class OpBuilder(GraphBuilder):
             self.memory.type_of(e) for e in (example if isinstance(example, list | tuple) else [example])
         ]
         operands = (self.memory.type_of(example_of(source)) for source in node.all_input_nodes)
-        placed = next(
+        first_tensor = next(
             (type for types in (self.types, operands) for type in types if isinstance(type, Tensor)), None
         )
-        self.on_host = placed.on_host if placed else self.memory.has_gpu
+        self.on_host = first_tensor.on_host if first_tensor else self.memory.has_gpu
 
     @property
     def type(self) -> Tensor:
@@ -104,11 +101,11 @@ class OpBuilder(GraphBuilder):
     def on_cpu(self) -> bool:
         return self.on_host or not self.memory.has_gpu
 
-    def result_type(self, place: int) -> Tensor:
+    def result_type(self, position: int) -> Tensor:
         """The type that one of the op's results had when traced."""
-        type = self.types[place]
+        type = self.types[position]
         if not isinstance(type, Tensor):
-            raise Unsupported(f"its result {place} is no tensor that Stepwell represents")
+            raise Unsupported(f"its result {position} is no tensor that Stepwell represents")
         return type
 
     def require_representable(self, example: Any) -> None:

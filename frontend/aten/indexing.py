@@ -10,7 +10,7 @@ from stepwell.dialects.graph.builder import joint_shape
 from stepwell.dialects.graph.movement import Gather, Scatter
 from stepwell.dialects.scalar.functions import Combiner, Fault
 from stepwell.frontend.aten.builder import Number, OpBuilder, Operand, Unsupported, dim_of
-from stepwell.frontend.aten.repeatable import repeatable_scatter
+from stepwell.frontend.aten.deterministic import deterministic_scatter
 from stepwell.frontend.aten.table import lowers
 from stepwell.frontend.values.memory import example_of
 from stepwell.frontend.values.strides import memory_order
@@ -44,7 +44,7 @@ class Selection:
         updates = b.broadcast(updates, self.domain)
         scatter = Scatter(target, self.indices, self.dims, updates, combiner)
         return b.reshape(
-            repeatable_scatter(b, scatter) if b.state.deterministic else b.emit(scatter), x.shape
+            deterministic_scatter(b, scatter) if b.state.deterministic else b.emit(scatter), x.shape
         )
 
     def reduce(self, x: Value, updates: Operand, reduction: str, include_self: bool) -> Value:
@@ -53,7 +53,7 @@ class Selection:
         combined = self.write(start, updates, combiner)
         if reduction != "mean":
             return combined
-        counts = self.write(b.full(int(include_self), DType.I64, x.shape), 1, Combiner.ADD)
+        counts = self.write(b.full(1 if include_self else 0, DType.I64, x.shape), 1, Combiner.ADD)
         counts = b.cast(b.apply("max", counts, 1), combined.dtype)
         mean = b.div(combined, counts)
         if x.dtype.is_float:
@@ -72,7 +72,7 @@ def by_element(b: OpBuilder, x: Value, dim: int, index: Value) -> Selection:
 
 
 def by_slice(b: OpBuilder, x: Value, dim: int, index: Value) -> Selection:
-    """As `torch.index_select` picks: the dimensions of `index` take the place of `dim`."""
+    """As `torch.index_select` picks: the dimensions of `index` replace `dim`."""
     dim = dim_of(x, dim)
     after = x.shape[dim + 1 :]
     domain = x.shape[:dim] + index.shape + after
@@ -92,10 +92,10 @@ def _by_subscript(b: OpBuilder, x: Value, subscript: Sequence[Value | None]) -> 
     kept = [dim for dim in range(x.rank) if dim not in given]
     ahead = min(given) if max(given) - min(given) < len(given) else 0
     sizes = tuple(x.shape[dim] for dim in kept)
-    places = {dim: place + len(shape) * (place >= ahead) for place, dim in enumerate(kept)}
+    domain_dims = {dim: n + len(shape) if n >= ahead else n for n, dim in enumerate(kept)}
     indices = [b.unsqueeze(_wrapped(b, i, x.shape[d]), i.rank, len(kept) - ahead) for d, i in given.items()]
     return Selection(
-        b, sizes[:ahead] + shape + sizes[ahead:], indices, [places.get(d) for d in range(x.rank)]
+        b, sizes[:ahead] + shape + sizes[ahead:], indices, [domain_dims.get(d) for d in range(x.rank)]
     )
 
 
@@ -270,19 +270,19 @@ def as_strided_scatter(
     strides: Sequence[Index],
     offset: Index | None,
 ) -> Value:
-    """Where several elements of `source` share a place, one that differs from the old value wins."""
+    """Where several elements of `source` share an address, one that differs from the old value wins."""
     order, size = memory_order(example_of(b.node)), x.tensor.numel
     stored, steps = b.transpose(x, order), tuple((b.type.strides or ())[dim] for dim in order)
     if steps != row_major_strides(stored.shape) or not b.memory.fills_storage(b.node.all_input_nodes[0]):
         raise Unsupported("the tensor that it writes to does not fill its memory")
-    places = b.operand(offset or 0, DType.I64)
+    offsets = b.operand(offset or 0, DType.I64)
     for dim, stride in enumerate(strides):
-        places = b.add(places, b.mul(b.positions(tuple(shape), dim), stride))
+        offsets = b.add(offsets, b.mul(b.positions(tuple(shape), dim), stride))
     flat = b.reshape(stored, (size,))
-    old, new = by_slice(b, flat, 0, places).read(flat), b.cast(source, x.dtype)
+    old, new = by_slice(b, flat, 0, offsets).read(flat), b.cast(source, x.dtype)
     # The elements that stay as they are all land in one spare slot.
     flat = b.pad(flat, 0, 0, size + 1)
-    flat = by_slice(b, flat, 0, b.where(_are_identical(b, old, new), size, places)).write(flat, new)
+    flat = by_slice(b, flat, 0, b.where(_are_identical(b, old, new), size, offsets)).write(flat, new)
     stored = b.reshape(b.slice(flat, 0, 0, size), stored.shape)
     return b.transpose(stored, [order.index(dim) for dim in range(x.rank)])
 

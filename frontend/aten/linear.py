@@ -42,16 +42,16 @@ def add_product(
 def add_summed_products(
     b: OpBuilder, bias: Value, left: Value, right: Value, *, beta: Number, alpha: Number
 ) -> Value:
-    batch, rows, depth = left.shape
+    batch, rows, k = left.shape
     left, right = (
-        b.reshape(b.swap(left, 0, 1), (rows, batch * depth)),
-        b.reshape(right, (batch * depth, b.shape[1])),
+        b.reshape(b.swap(left, 0, 1), (rows, batch * k)),
+        b.reshape(right, (batch * k, b.shape[1])),
     )
     return add_product(b, bias, left, right, beta=beta, alpha=alpha)
 
 
-def _with(items: tuple[T, ...], place: int, item: T) -> tuple[T, ...]:
-    return (*items[:place], item, *items[place + 1 :])
+def _with(items: tuple[T, ...], position: int, item: T) -> tuple[T, ...]:
+    return (*items[:position], item, *items[position + 1 :])
 
 
 @dataclass(frozen=True)
@@ -97,7 +97,7 @@ class _Window:
     def _input_in_phases(self, b: OpBuilder, output: Value, weight: Value, shape: Shape, dim: int) -> Value:
         """Position `stride * q + r` meets only the taps `stride * t + r`, so no zeros need be multiplied.
 
-        Each phase `r` becomes channels of a convolution over `q`. The early phases may have one tap more.
+        Each phase `r` becomes channels of a convolution over `q`. The first phases may have one tap more.
         """
         stride, padding, (filters, channels, *_) = self.stride[dim - 2], self.padding[dim - 2], weight.shape
         taps, longer = divmod(static(weight.shape[dim])[0], stride)

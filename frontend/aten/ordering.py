@@ -20,7 +20,7 @@ _FEW = 64
 _PAIRS_IN_A_PICK = 8
 """For each element, such a pass costs as much as comparing it with this many others."""
 _WORTH_GROUPING, _SMALLEST_GROUP = range(3, _SHORT_ROW + 1), 4
-"""For so many of the best of a long row, its groups of neighbours are sifted first."""
+"""For a top-k of a long row with k up to this, the best groups of neighbours are picked first."""
 
 
 def sort_keys(b: OpBuilder, x: Value, descending: bool) -> Value:
@@ -37,7 +37,7 @@ def sort_keys(b: OpBuilder, x: Value, descending: bool) -> Value:
     return b.apply("not", x) if descending else x
 
 
-def _placed(b: OpBuilder, x: Value, ranks: Value) -> Value:
+def _at_ranks(b: OpBuilder, x: Value, ranks: Value) -> Value:
     """Each element of `x` at its rank in its row."""
     blank = b.full(0, x.dtype, ranks.shape)
     return by_element(b, blank, -1, ranks).write(blank, x)
@@ -62,18 +62,18 @@ def _ascending_order(b: OpBuilder, keys: Value) -> Value:
     if highest(length) <= _SHORT_ROW:
         own, other = b.unsqueeze(keys, last + 1), b.unsqueeze(keys, last)
         ahead = b.where(b.less(order, b.iota(length, 1)), b.apply("le", other, own), b.less(other, own))
-        return _placed(b, order, b.reshape(b.sum(b.cast(ahead, DType.I64), [last + 1]), keys.shape))
+        return _at_ranks(b, order, b.reshape(b.sum(b.cast(ahead, DType.I64), [last + 1]), keys.shape))
     width = 8 * keys.dtype.bytes
     keys = b.apply("xor", keys, 1 << (width - 1))
     for shift in range(0, width, _DIGIT_BITS):
         digits = b.apply("and", b.apply("shr", keys, shift), (1 << _DIGIT_BITS) - 1)
         ranks = _digit_ranks(b, b.cast(digits, DType.I64))
-        keys, order = _placed(b, keys, ranks), _placed(b, order, ranks)
+        keys, order = _at_ranks(b, keys, ranks), _at_ranks(b, order, ranks)
     return order
 
 
 def _first_by_groups(b: OpBuilder, keys: Value, count: int, group: int) -> Value:
-    """The first `count` elements lie in the `count` groups of neighbours whose own first come first."""
+    """The best `count` elements all lie in the `count` groups of neighbours with the best leaders."""
     *rows, length = keys.shape
     last, groups = len(rows), ceil_div(length, group)
     padded = b.pad(keys, last, 0, groups * group, fill=Combiner.MIN.identity(keys.dtype))
@@ -82,10 +82,10 @@ def _first_by_groups(b: OpBuilder, keys: Value, count: int, group: int) -> Value
     chosen = first_in_order(b, least, count)
     # Back in the row's order, so that equal elements keep theirs, and the padding loses every tie.
     chosen = by_element(b, chosen, last, _ascending_order(b, chosen)).read(chosen)
-    places = b.add(b.mul(b.unsqueeze(chosen, last + 1), group), b.iota(group))
-    places = b.reshape(places, (*rows, count * group))
-    best = first_in_order(b, by_element(b, padded, last, places).read(padded), count)
-    return by_element(b, places, last, best).read(places)
+    candidates = b.add(b.mul(b.unsqueeze(chosen, last + 1), group), b.iota(group))
+    candidates = b.reshape(candidates, (*rows, count * group))
+    best = first_in_order(b, by_element(b, padded, last, candidates).read(padded), count)
+    return by_element(b, candidates, last, best).read(candidates)
 
 
 def first_in_order(b: OpBuilder, keys: Value, count: Index) -> Value:

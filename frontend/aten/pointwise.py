@@ -157,7 +157,8 @@ def _integer_power(b: OpBuilder, base: Value, exponent: Operand) -> Value:
     """By squaring. A negative exponent leaves 0, unless the base is 1 or -1."""
     known = exponent if isinstance(exponent, int) and exponent >= 0 else None
     times, result, square = b.opmath(exponent), b.full(1, base.dtype), base
-    for bit in range(8 * base.dtype.bytes - base.dtype.is_signed if known is None else known.bit_length()):
+    value_bits = 8 * base.dtype.bytes - 1 if base.dtype.is_signed else 8 * base.dtype.bytes
+    for bit in range(value_bits if known is None else known.bit_length()):
         result = b.where(b.equal(b.apply("and", times, 1 << bit), 0), result, b.mul(result, square))
         square = b.mul(square, square)
     vanishes = b.apply("and", b.less(times, 0), b.apply("ne", b.apply("abs", base), 1))

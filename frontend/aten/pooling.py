@@ -84,8 +84,8 @@ def _sliding(
 def _windows(b: OpBuilder, x: Value, geometry: Geometry, shape: Shape, fill: float) -> tuple[Value, range]:
     """The elements that each point of `shape` pools, and the dimensions along which they lie."""
     first = x.rank - len(geometry)
-    for place in reversed(range(len(geometry))):
-        x = geometry[place].windows(b, x, first + place, shape[place - len(geometry)], fill)
+    for position in reversed(range(len(geometry))):
+        x = geometry[position].windows(b, x, first + position, shape[position - len(geometry)], fill)
     return x, range(first + 1, x.rank, 2)
 
 

@@ -15,5 +15,5 @@ def pack(b: OpBuilder, *, offsets: Sequence[int]) -> Value:
 
 
 @lowers("stepwell:unpack")
-def unpack(b: OpBuilder, packed: Value, offset: int) -> Value:
-    return b.memory.buffers.setdefault(b.node, b.emit(Unpack(packed, b.type, offset)))
+def unpack(b: OpBuilder, bundle: Value, offset: int) -> Value:
+    return b.memory.buffers.setdefault(b.node, b.emit(Unpack(bundle, b.type, offset)))

@@ -1,4 +1,4 @@
-"""Ops that rearrange elements. Whether eager shares memory for them is settled in `memory.py`."""
+"""Ops that rearrange elements. Whether eager shares memory for them is decided in `values/memory.py`."""
 
 from collections.abc import Sequence
 from itertools import accumulate
@@ -76,7 +76,7 @@ def _slice_start(start: Index | None, size: Index) -> Index:
 def slice_(b: OpBuilder, x: Value, dim: int, start: Index | None, end: Index | None, step: Index) -> Value:
     dim, size = dim_of(x, dim), x.shape[dim]
     start = _slice_start(start, size)
-    b.memory.place_view(b.node, dim, minimum(start, size))
+    b.memory.define_view_offset(b.node, dim, minimum(start, size))
     if b.unread_sizes:
         stop = size if end is None else minimum(_from_front(end, size), size)
         b.read_size(b.operand(ceil_div(maximum(stop - start, 0), step), DType.I64), b.shape[dim])
@@ -87,7 +87,7 @@ def slice_(b: OpBuilder, x: Value, dim: int, start: Index | None, end: Index | N
 def select(b: OpBuilder, x: Value, dim: int, position: Index) -> Value:
     dim = dim_of(x, dim)
     position = _from_front(position, x.shape[dim])
-    b.memory.place_view(b.node, dim, position)
+    b.memory.define_view_offset(b.node, dim, position)
     if isinstance(position, int) or position.symbols <= set(b.memory.sizes.parameters):
         return b.select(x, dim, position)
     # No guard has seen a position that depends on data, and a gather checks it.
@@ -98,7 +98,7 @@ def select(b: OpBuilder, x: Value, dim: int, position: Index) -> Value:
 @lowers("split", "split_with_sizes", "unsafe_split", "unsafe_split_with_sizes")
 def split(b: OpBuilder, x: Value, *, dim: int) -> list[Value]:
     dim = dim_of(x, dim)
-    sizes = [b.result_type(place).shape[dim] for place in range(len(b.types))]
+    sizes = [b.result_type(position).shape[dim] for position in range(len(b.types))]
     return [b.slice(x, dim, start, size) for start, size in zip(accumulate([0, *sizes]), sizes, strict=False)]
 
 

@@ -33,8 +33,8 @@ def partition(
     return forward, backward
 
 
-def _results(node: fx.Node, place: int) -> list[fx.Node]:
-    return [user for user in node.users if user.target is getitem and user.args[1] == place]
+def _results(node: fx.Node, position: int) -> list[fx.Node]:
+    return [user for user in node.users if user.target is getitem and user.args[1] == position]
 
 
 def seed_dropouts(graph: fx.Graph) -> None:
@@ -58,9 +58,9 @@ def seed_dropouts(graph: fx.Graph) -> None:
                     aten.randint.default, SEED_ARGUMENTS, keywords
                 )
             seed.meta = {**node.meta, "val": example.new_empty(SEED_ARGUMENTS[1], dtype=torch.int64)}
-        for thinned in (*outputs, *gradients):
-            source = x if thinned in outputs else thinned.args[0]
-            thinned.target = torch.ops.stepwell.dropout.default
-            thinned.args = (source, seeds[example.device], stream, p)
+        for dropout in (*outputs, *gradients):
+            source = x if dropout in outputs else dropout.args[0]
+            dropout.target = torch.ops.stepwell.dropout.default
+            dropout.args = (source, seeds[example.device], stream, p)
         for unused in (*masks, node):
             graph.erase_node(unused)

@@ -1,4 +1,4 @@
-"""Saving a forward graph's intermediates as one tensor.
+"""Saving a forward graph's intermediates as one tensor of bytes, the bundle.
 
 Each tensor that autograd saves is allocated, wrapped, unwrapped and freed. For a model whose graph breaks
 in every layer, that takes longer than its kernels.
@@ -12,7 +12,7 @@ from torch import fx
 from stepwell.dialects.core.index import round_up
 from stepwell.frontend.values.memory import DTYPES, example_of, main_device, viewed
 from stepwell.internals.operators import anchored_operands
-from stepwell.internals.tensors import leaves, storage_of
+from stepwell.internals.tensors import leaves, storage_id
 
 FEWEST_PARTS = 3
 MOST_BYTES = 256 << 20
@@ -39,51 +39,51 @@ def _is_plain(example: Any, device: torch.device) -> bool:
     )
 
 
-def pack_saved(forward: fx.GraphModule, backward: fx.GraphModule, first_saved: int) -> None:
+def bundle_saved(forward: fx.GraphModule, backward: fx.GraphModule, first_saved: int) -> None:
     graph, device = forward.graph, main_device(forward.graph.nodes)
     results = leaves(graph.output_node().args[0])
     shown = {_owner(node) for node in results[:first_saved] if isinstance(node, fx.Node)}
     saved = [node for node in results[first_saved:] if isinstance(example_of(node), torch.Tensor)]
     arguments = {node.name: node for node in backward.graph.find_nodes(op="placeholder")}
     owners = {node: _owner(node) for node in saved}
-    # A part does not start where its storage does.
+    # A part lies at an offset in the bundle, so nothing may address it from the start of its storage.
     nodes = (*graph.nodes, *backward.graph.nodes)
-    anchors = {storage_of(example_of(operand)) for node in nodes for operand in anchored_operands(node)}
-    packable = {
+    anchors = {storage_id(example_of(operand)) for node in nodes for operand in anchored_operands(node)}
+    parts = {
         node: owner
         for node, owner in owners.items()
         if owner.op == "call_function" and owner not in shown and node.name in arguments
         if _is_plain(example_of(node), device) and _is_plain(example_of(owner), device)
         if example_of(owner).untyped_storage().nbytes() == example_of(owner).nbytes
-        if storage_of(example_of(owner)) not in anchors
+        if storage_id(example_of(owner)) not in anchors
         # A collective fills or frees its memory by itself, and the backward graph may update what was saved.
         if getattr(owner.target, "namespace", "aten") in ("aten", "prims", "stepwell")
         if not any(user.target is torch.ops.aten.copy_.default for user in arguments[node.name].users)
         if not node.meta.get("saved_tensor_with_no_vc_check")
     }
     offsets, size = dict[fx.Node, int](), 0
-    for owner in dict.fromkeys(packable.values()):
+    for owner in dict.fromkeys(parts.values()):
         offsets[owner] = size
         size += round_up(example_of(owner).nbytes, ALIGNMENT)
     if len(offsets) < FEWEST_PARTS or size > MOST_BYTES:
         return
 
-    first = next(iter(packable))
+    first = next(iter(parts))
     example = example_of(first).new_empty(size, dtype=torch.uint8)
     with graph.inserting_before(graph.output_node()):
-        packed = graph.call_function(torch.ops.stepwell.pack.default, (list(offsets), list(offsets.values())))
+        bundle = graph.call_function(torch.ops.stepwell.pack.default, (list(offsets), list(offsets.values())))
     kept = [
-        packed if node is first else node
+        bundle if node is first else node
         for node in results[first_saved:]
-        if node is first or node not in packable
+        if node is first or node not in parts
     ]
     graph.output_node().args = ((*results[:first_saved], *kept),)
 
     with backward.graph.inserting_before(arguments[first.name]):
-        received = backward.graph.placeholder(packed.name)
-    packed.meta["val"] = received.meta["val"] = example
+        received = backward.graph.placeholder(bundle.name)
+    bundle.meta["val"] = received.meta["val"] = example
     with backward.graph.inserting_before(next(n for n in backward.graph.nodes if n.op != "placeholder")):
-        for node, owner in packable.items():
+        for node, owner in parts.items():
             part = backward.graph.call_function(torch.ops.stepwell.unpack.default, (received, offsets[owner]))
             arguments[node.name].replace_all_uses_with(part, propagate_meta=True)
             backward.graph.erase_node(arguments[node.name])

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from stepwell.frontend.autograd.double_backward import undifferentiable
 from stepwell.internals.autograd import direct_apply, mark_constant, release_saved_tensors, view_again
-from stepwell.internals.boundary import Boundary, Saving, View
+from stepwell.internals.boundary import Boundary, OutputView, Saving
 from stepwell.internals.dynamo import mark_likely_dynamic, never_traced
 from stepwell.internals.tracing import BoxedCall
 
@@ -29,7 +29,7 @@ def _inference(forward: BoxedCall) -> Call:
 
 
 def _autograd_function(
-    saving: Saving, views: Sequence[View], forward: BoxedCall, backward: BoxedCall
+    saving: Saving, views: Sequence[OutputView], forward: BoxedCall, backward: BoxedCall
 ) -> Call:
     """With graph breaks, a step comes through here dozens of times, so all that is rare is skipped."""
     results, count, end = saving.results, saving.tensors, saving.results + saving.tensors
@@ -40,15 +40,15 @@ def _autograd_function(
         def forward(ctx: Any, *inputs: Any) -> tuple[Any, ...]:
             given = [*forward([*inputs])]
             saved, ctx.numbers = given[results:end], given[end:]
-            for place in saving.views_of_results:
-                saved[place] = saved[place].detach()
+            for position in saving.views_of_results:
+                saved[position] = saved[position].detach()
             if watched_inputs or watched_results:
                 saved += [*map(inputs.__getitem__, watched_inputs), *map(given.__getitem__, watched_results)]
             ctx.save_for_backward(*saved)
             for view in views:
-                given[view.place] = [given[view.place]]  # hidden from autograd
+                given[view.position] = [given[view.position]]  # hidden from autograd
             if saving.constant_results:
-                mark_constant(ctx, [given[place] for place in saving.constant_results])
+                mark_constant(ctx, [given[position] for position in saving.constant_results])
             return tuple(given[:results])
 
         @staticmethod
@@ -69,7 +69,7 @@ def _autograd_function(
     return direct_apply(Stepwell)
 
 
-def _training(saving: Saving, views: Sequence[View], forward: BoxedCall, backward: BoxedCall) -> Call:
+def _training(saving: Saving, views: Sequence[OutputView], forward: BoxedCall, backward: BoxedCall) -> Call:
     apply, unreached = _autograd_function(saving, views, forward, backward), saving.unreached_inputs
 
     def run(*inputs: Any) -> Sequence[Any]:
@@ -78,9 +78,9 @@ def _training(saving: Saving, views: Sequence[View], forward: BoxedCall, backwar
                 return run(*inputs)
         if not (unreached or views):
             return apply(*inputs)
-        results = [*apply(*(x.detach() if place in unreached else x for place, x in enumerate(inputs)))]
+        results = [*apply(*(x.detach() if position in unreached else x for position, x in enumerate(inputs)))]
         for view in views:
-            (results[view.place],) = results[view.place]
+            (results[view.position],) = results[view.position]
         return results
 
     return run
@@ -99,16 +99,16 @@ def callable_of(boundary: Boundary, calls: Mapping[str, BoxedCall]) -> Call:
 
     def run(*inputs: Any) -> Sequence[Any]:
         if updated:
-            torch.autograd.graph.increment_version([inputs[place] for place in updated])
+            torch.autograd.graph.increment_version([inputs[position] for position in updated])
         results = [*call(*inputs)]
-        for place, value in zip(assigned, results, strict=False):
-            inputs[place].copy_(value)
+        for position, value in zip(assigned, results, strict=False):
+            inputs[position].copy_(value)
         for view in views:
             base = (inputs if view.of_input else results)[view.base]
-            results[view.place] = base if view.is_base else view_again(base, results[view.place], view)
+            results[view.position] = base if view.is_base else view_again(base, results[view.position], view)
         outputs = results[len(assigned) : len(assigned) + boundary.outputs]
-        for place, dims in boundary.dynamic_dims.items():
-            mark_likely_dynamic(outputs[place], dims)
+        for position, dims in boundary.dynamic_dims.items():
+            mark_likely_dynamic(outputs[position], dims)
         if boundary.leaves_grad_enabled is not None:
             torch.set_grad_enabled(boundary.leaves_grad_enabled)
         return outputs

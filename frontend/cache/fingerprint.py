@@ -13,7 +13,7 @@ from torch import Tensor, fx
 from stepwell.internals.dynamo import tracing_settings, unwrapped_numpy
 from stepwell.internals.operators import namespace_of, native_functions, overridden_operators
 from stepwell.internals.symbols import SymbolicNumber, expression_of, traced_value
-from stepwell.internals.tensors import example_of, is_view, storage_of
+from stepwell.internals.tensors import dynamo_example_of, is_view, storage_id
 
 _LITERALS = (
     *(type(None), type(...), bool, int, float, complex, str),
@@ -80,7 +80,7 @@ def _nodes(graph: fx.GraphModule) -> Iterator[str]:
     for node in graph.graph.nodes:
         if node.op in ("get_attr", "call_module") or node.meta.get("custom"):
             raise Uncacheable(f"{node} refers to something outside it")
-        example = example_of(node)
+        example = dynamo_example_of(node)
         if node.op == "placeholder" and example is None:
             raise Uncacheable(f"its input {node} has no example")
         if node.op != "placeholder" and not isinstance(example, torch.SymFloat):
@@ -157,7 +157,7 @@ def _global_state() -> str:
 def fingerprint(graph: fx.GraphModule, inputs: Sequence[Any]) -> list[str]:
     """It has the sizes of this call too, as they steer what is saved and how it is scheduled."""
     first_users: dict[int | None, int] = {}
-    sharing = [first_users.setdefault(storage_of(given), place) for place, given in enumerate(inputs)]
+    sharing = [first_users.setdefault(storage_id(given), position) for position, given in enumerate(inputs)]
     sizes = [traced_value(given) for given in inputs if isinstance(given, torch.SymInt)]
     if None in sizes:
         raise Uncacheable("a size of it is unbacked")

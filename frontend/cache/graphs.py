@@ -20,9 +20,9 @@ from torch import fx
 from stepwell.backends.cache import GRAPHS
 from stepwell.backends.compile.driver import Executable, capability_of, load_module
 from stepwell.backends.compile.kernels import cached_kernels, circumstances, kernel_keys
+from stepwell.dialects.core.module import Module
 from stepwell.dialects.core.parser import parse_module, parse_unverified
 from stepwell.dialects.core.printer import print_ops
-from stepwell.dialects.core.text import Module
 from stepwell.dialects.host.ops import Program
 from stepwell.frontend.cache.fingerprint import Uncacheable, fingerprint, machine
 from stepwell.frontend.cache.variants import Variant, float32_products
@@ -74,7 +74,7 @@ def _as_text(record: Options | Settings) -> str:
 
 
 class TracingEntry:
-    """The place in the cache for one graph of Dynamo's. Make it before anything changes that graph."""
+    """The cache's entry for one graph of Dynamo's. Make it before anything changes that graph."""
 
     def __init__(self, graph: fx.GraphModule, inputs: Sequence[Any], options: Options) -> None:
         self.key, self.guards = "", SizeGuards(graph)

@@ -39,8 +39,9 @@ class Variant:
     """The inputs to freeze."""
 
     def applied_to(self, imported: Imported) -> Imported:
+        for_matmuls, for_convolutions = self.tf32
         for product in float32_products(imported):
-            product.tf32 = self.tf32[isinstance(product, Convolution)]
+            product.tf32 = for_convolutions if isinstance(product, Convolution) else for_matmuls
         for func in imported.module.find(Func):
             updated = {update.argument for update in func.body.find(Update)}
             func.frozen = tuple(n for n in self.weights if func.body.arguments[n] not in updated)

@@ -39,7 +39,7 @@ from stepwell.internals.tensors import (
     leaves,
     matcher,
     may_overlap,
-    storage_of,
+    storage_id,
 )
 
 log = logging.getLogger("stepwell")
@@ -51,24 +51,24 @@ VARIANTS_WORTH_A_WARNING = 8
 
 
 @dataclass(frozen=True, eq=False)
-class Layout:
+class ArgumentSpec:
     """What one argument was compiled as."""
 
-    place: int
+    position: int
     dtype: torch.dtype
     device: torch.device
     shape: tuple[Index, ...]
     strides: tuple[Index, ...]
     apart_from: tuple[int, ...] | None
     """If the graph updates it, the arguments that must not overlap it."""
-    is_packed: bool
-    """Whether its bytes hold other tensors, and so must be aligned for any dtype."""
+    is_bundle: bool
+    """Whether it is a bundle of saved tensors, and so must be aligned for any dtype."""
 
 
 class _Wanted(NamedTuple):
-    """A layout at the sizes of one call."""
+    """An `ArgumentSpec` at the sizes of one call."""
 
-    layout: Layout
+    spec: ArgumentSpec
     shape: tuple[int, ...]
     strides: tuple[int, ...]
 
@@ -77,7 +77,7 @@ class _Plan(NamedTuple):
     """How to check the arguments of calls with one set of sizes."""
 
     misfits: dict[int, _Wanted]
-    """Those that have not fitted before are looked at one by one, and the rest all at once."""
+    """The arguments that once needed a copy. They are checked one by one, and the rest in one native call."""
     pick_rest: Callable[[Sequence[Any]], Sequence[Any]]
     rest_match: Callable[..., bool]
 
@@ -85,10 +85,10 @@ class _Plan(NamedTuple):
 class Fitter:
     """Gives a graph's arguments the layouts that it was compiled for."""
 
-    def __init__(self, layouts: Sequence[Layout], symbols: Sequence[Symbol], is_guarded: bool) -> None:
-        self._layouts, self._symbols, self._is_guarded = layouts, symbols, is_guarded
-        self._updated = [layout for layout in layouts if layout.apart_from and not is_guarded]
-        self._packed = [layout.place for layout in layouts if layout.is_packed]
+    def __init__(self, specs: Sequence[ArgumentSpec], symbols: Sequence[Symbol], is_guarded: bool) -> None:
+        self._specs, self._symbols, self._is_guarded = specs, symbols, is_guarded
+        self._updated = [spec for spec in specs if spec.apart_from and not is_guarded]
+        self._bundles = [spec.position for spec in specs if spec.is_bundle]
         self._plans: dict[tuple[int, ...], _Plan] = {}
         self.is_needed = True
         """Under Dynamo's guards, every call fits if the first does."""
@@ -96,15 +96,15 @@ class Fitter:
     def fit(self, sizes: tuple[int, ...], arguments: list[Any]) -> None:
         plan = self._plans.get(sizes)
         if plan and plan.rest_match(*plan.pick_rest(arguments)):
-            for place, wanted in plan.misfits.items():
-                arguments[place] = _fitted(arguments[place], wanted)
+            for position, wanted in plan.misfits.items():
+                arguments[position] = _fitted(arguments[position], wanted)
         else:
             self._fit_all(sizes, arguments, plan.misfits if plan else ())
-        for place in self._packed:
-            if arguments[place].data_ptr() % 16:
-                arguments[place] = arguments[place].clone()
-        for layout in self._updated:
-            if any(_overlap(arguments[layout.place], arguments[n]) for n in layout.apart_from or ()):
+        for position in self._bundles:
+            if arguments[position].data_ptr() % 16:
+                arguments[position] = arguments[position].clone()
+        for spec in self._updated:
+            if any(_overlap(arguments[spec.position], arguments[n]) for n in spec.apart_from or ()):
                 raise StepwellError(
                     "the backward pass updates a tensor that shares memory with another of its inputs, "
                     "which it did not when it was compiled; pass a clone of one of them"
@@ -114,14 +114,14 @@ class Fitter:
         value_of = cache(partial(evaluate, values=dict(zip(self._symbols, sizes, strict=True))))
         misfits: dict[int, _Wanted] = {}
         rest: dict[int, int] = {}
-        for layout in self._layouts:
-            wanted = _Wanted(layout, tuple(map(value_of, layout.shape)), tuple(map(value_of, layout.strides)))
-            place, given = layout.place, arguments[layout.place]
-            arguments[place] = _fitted(given, wanted)
-            if arguments[place] is not given or given is None or id(given) in rest or place in earlier:
-                misfits[place] = wanted
+        for spec in self._specs:
+            wanted = _Wanted(spec, tuple(map(value_of, spec.shape)), tuple(map(value_of, spec.strides)))
+            position, given = spec.position, arguments[spec.position]
+            arguments[position] = _fitted(given, wanted)
+            if arguments[position] is not given or given is None or id(given) in rest or position in earlier:
+                misfits[position] = wanted
             else:
-                rest[id(given)] = place
+                rest[id(given)] = position
         if len(self._plans) >= MOST_REMEMBERED:
             self._plans = {}
         pick = picker(list(rest.values()))
@@ -134,7 +134,7 @@ def _reshaped(x: Any, wanted: _Wanted) -> Any:
     if x is None and 0 in wanted.shape:
         return x  # torch passes this for the token that orders an op with effects.
     is_longer = isinstance(x, Tensor) and x.dim() == len(wanted.shape) == 1 and len(x) > wanted.shape[0]
-    if is_longer and wanted.layout.apart_from is not None:
+    if is_longer and wanted.spec.apart_from is not None:
         return x[: wanted.shape[0]]  # Of inputs that overlap, it passes all the storage, but traces less.
     found = f"a tensor of shape {list(x.shape)}" if isinstance(x, Tensor) else repr(x)
     raise StepwellError(
@@ -144,13 +144,13 @@ def _reshaped(x: Any, wanted: _Wanted) -> Any:
 
 
 def _fitted(x: Any, wanted: _Wanted) -> Any:
-    layout, shape, strides = wanted
+    spec, shape, strides = wanted
     if (x is None or x.shape != shape) and (x := _reshaped(x, wanted)) is None:
         return None
     if is_plain_memory(x):
         steps = zip(shape, x.stride(), strides, strict=True)
         has_strides = x.stride() == strides or 0 in shape or all(n == 1 or a == b for n, a, b in steps)
-        if has_strides and x.dtype is layout.dtype and x.device == layout.device:
+        if has_strides and x.dtype is spec.dtype and x.device == spec.device:
             return x
     elif is_batched(x):
         raise StepwellError(
@@ -159,12 +159,12 @@ def _fitted(x: Any, wanted: _Wanted) -> Any:
         )
     elif x.layout is not torch.strided:
         x = x.to_dense()
-    if layout.apart_from is not None:
+    if spec.apart_from is not None:
         raise StepwellError(
             f"a compiled graph updates a tensor with the strides {strides} in place, and was given a "
             f"{type(x).__name__} that is not laid out so"
         )
-    copy = torch.empty_strided(shape, strides, dtype=layout.dtype, device=layout.device)
+    copy = torch.empty_strided(shape, strides, dtype=spec.dtype, device=spec.device)
     if all(strides):
         return copy.copy_(x)
     one_of_each = tuple(slice(None) if stride else slice(1) for stride in strides)
@@ -201,23 +201,27 @@ def _lie_apart(tensors: Sequence[Tensor]) -> bool:
     return True
 
 
-def _whole(number: Any) -> Any:
+def _concrete(number: Any) -> Any:
     """DDP compiles the parts of a graph on fake inputs."""
     return traced_value(number) if isinstance(number, torch.SymInt) else number
 
 
 def _placement(x: Tensor) -> Hashable:
-    return tuple(map(_whole, (*x.shape, *x.stride(), x.storage_offset(), x.untyped_storage().nbytes())))
+    return tuple(map(_concrete, (*x.shape, *x.stride(), x.storage_offset(), x.untyped_storage().nbytes())))
 
 
 def _merged(tensors: Sequence[Tensor], updated: Collection[int]) -> Iterator[list[int]]:
     """The groups of inputs that AOTAutograd traces as views of one base."""
     sharers: dict[int | None, list[int]] = {}
-    for place, tensor in enumerate(tensors):
-        sharers.setdefault(storage_of(tensor), []).append(place)
-    for places in sharers.values():
-        if places[1:] and any(n in updated for n in places) and may_overlap([tensors[n] for n in places]):
-            yield places
+    for position, tensor in enumerate(tensors):
+        sharers.setdefault(storage_id(tensor), []).append(position)
+    for positions in sharers.values():
+        if (
+            positions[1:]
+            and any(n in updated for n in positions)
+            and may_overlap([tensors[n] for n in positions])
+        ):
+            yield positions
 
 
 def _refuse_overlap(cause: str) -> NoReturn:
@@ -233,14 +237,14 @@ class _Variants:
     def __init__(
         self, first: Call, examples: Sequence[Any], assumptions: Assumptions, trace: Callable[..., Call]
     ) -> None:
-        places = [n for n, example in enumerate(examples) if storage_of(example) is not None]
+        positions = [n for n, example in enumerate(examples) if storage_id(example) is not None]
         self._tensors: Callable[[Any], Sequence[Tensor]] = inner_tensors
         self._numbers = picker([n for n, example in enumerate(examples) if isinstance(example, torch.SymInt)])
         self._updated, self._anchored = set(assumptions.updated), assumptions.anchored
         if assumptions.is_flat:
-            self._tensors = picker(places)
-            self._updated = set(map(places.index, assumptions.updated))
-            self._anchored = tuple(map(places.index, assumptions.anchored))
+            self._tensors = picker(positions)
+            self._updated = set(map(positions.index, assumptions.updated))
+            self._anchored = tuple(map(positions.index, assumptions.anchored))
         self._trace, self._first = trace, first
         self._addresses: Callable[[tuple[Tensor, ...]], Hashable] = self._first_addresses
         self._others: dict[Hashable, Call] = {}
@@ -271,26 +275,26 @@ class _Variants:
         return tuple(map(Tensor.data_ptr, tensors))
 
     def _offsets(self, tensors: Sequence[Tensor]) -> Hashable:
-        return self._anchored and tuple(_whole(tensors[n].storage_offset()) for n in self._anchored)
+        return self._anchored and tuple(_concrete(tensors[n].storage_offset()) for n in self._anchored)
 
     def _sharing(self, inputs: Sequence[Any], tensors: Sequence[Tensor]) -> Hashable:
         """All that a graph with merged inputs has as constants, or None if none are merged."""
 
-        def described(place: int) -> Hashable:
-            x = tensors[place]
-            return place, _placement(x), _placement(base_of(x)), base_of(x) is x
+        def described(position: int) -> Hashable:
+            x = tensors[position]
+            return position, _placement(x), _placement(base_of(x)), base_of(x) is x
 
         groups = tuple(tuple(map(described, group)) for group in _merged(tensors, self._updated))
-        return (groups, tuple(map(_whole, self._numbers(inputs)))) if groups else None
+        return (groups, tuple(map(_concrete, self._numbers(inputs)))) if groups else None
 
     def _require_traceable(self, tensors: Sequence[Tensor]) -> None:
         merged = {pair for group in _merged(tensors, self._updated) for pair in combinations(group, 2)}
         extents = list(map(_extent, tensors))
-        for place in self._updated:
-            start, end = extents[place]
+        for position in self._updated:
+            start, end = extents[position]
             for other in (n for n, (low, high) in enumerate(extents) if low < end and start < high):
-                pair = min(place, other), max(place, other)
-                if other != place and pair not in merged and _overlap(tensors[place], tensors[other]):
+                pair = min(position, other), max(position, other)
+                if other != position and pair not in merged and _overlap(tensors[position], tensors[other]):
                     _refuse_overlap("torch does not know them as views of one tensor")
 
     def _other(self, arrangement: Hashable, inputs: Sequence[Any]) -> Call:

@@ -6,7 +6,7 @@ from typing import Any
 
 from stepwell.backends.compile.driver import Executable
 from stepwell.dialects.core.index import Symbol
-from stepwell.frontend.calls.admission import Fitter, Layout
+from stepwell.frontend.calls.admission import ArgumentSpec, Fitter
 from stepwell.frontend.calls.picking import picker
 from stepwell.internals.tracing import BoxedCall
 
@@ -17,22 +17,22 @@ class Convention:
 
     read_sizes: Callable[[Sequence[Any]], tuple[int, ...]]
     symbols: tuple[Symbol, ...]
-    layouts: tuple[Layout, ...]
+    specs: tuple[ArgumentSpec, ...]
     is_guarded: bool
-    """Whether Dynamo's guards have seen the arguments, as they have not a backward graph's."""
+    """Whether Dynamo's guards have checked the arguments. They never check those of a backward graph."""
     constants: list[Any]
     inputs: list[int]
-    """For each argument of the function, its place in `[*arguments, *constants]`."""
+    """For each argument of the function, its position in `[*arguments, *constants]`."""
     literals: list[Any]
     outputs: list[int]
-    """For each result of the graph, its place in `[*buffers, *ints, *literals]`."""
+    """For each result of the graph, its position in `[*buffers, *ints, *literals]`."""
     twins: tuple[int, ...]
     """The results that lie exactly where another tensor does, but in eager are objects of their own."""
 
     def wrap(self, executable: Executable) -> BoxedCall:
         read_sizes, constants, literals, twins = self.read_sizes, self.constants, self.literals, self.twins
         pick_inputs, pick_outputs = picker(self.inputs), picker(self.outputs)
-        fitter = Fitter(self.layouts, self.symbols, self.is_guarded)
+        fitter = Fitter(self.specs, self.symbols, self.is_guarded)
 
         def run(arguments: list[Any]) -> Sequence[Any]:
             sizes = read_sizes(arguments)
@@ -44,8 +44,8 @@ class Convention:
             results = pick_outputs([*buffers, *ints, *literals])
             if twins:
                 results = list(results)
-                for place in twins:
-                    results[place] = results[place].detach()
+                for position in twins:
+                    results[position] = results[position].detach()
             return results
 
         return run

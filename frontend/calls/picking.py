@@ -5,9 +5,9 @@ from operator import itemgetter
 from typing import Any
 
 
-def picker(places: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
+def picker(positions: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
     """Unlike a bare `itemgetter`, it always gives a sequence."""
-    first = places[0] if places else 0
-    if list(places) == list(range(first, first + len(places))):
-        return itemgetter(slice(first, first + len(places)))
-    return itemgetter(*places)
+    first = positions[0] if positions else 0
+    if list(positions) == list(range(first, first + len(positions))):
+        return itemgetter(slice(first, first + len(positions)))
+    return itemgetter(*positions)

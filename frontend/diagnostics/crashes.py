@@ -10,8 +10,8 @@ from torch import fx
 
 from stepwell.backends import cache
 from stepwell.dialects.core.errors import IRError, StepwellError, explained
+from stepwell.dialects.core.module import Module
 from stepwell.dialects.core.printer import as_file, lines_of, source_comment
-from stepwell.dialects.core.text import Module
 from stepwell.frontend.diagnostics.scripts import script_of
 from stepwell.lowering.settings import Settings, machine_of
 

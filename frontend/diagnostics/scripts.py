@@ -28,7 +28,8 @@ def script_of(graph: fx.GraphModule, inputs_file: str | None, ending: str) -> st
     for node in graph.graph.nodes:
         if node.op == "call_function":
             source = re.sub(r"\s", " ", source_of(node))
-            lines.append(f"    {node.name} = {_call(node)}" + f"  # {source}" * bool(source))
+            comment = f"  # {source}" if source else ""
+            lines.append(f"    {node.name} = {_call(node)}{comment}")
         elif node.op == "output":
             lines.append(f"    return {node.args[0]!r}")
     if inputs_file:

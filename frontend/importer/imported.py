@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
-from stepwell.dialects.core.text import Module
+from stepwell.dialects.core.module import Module
 from stepwell.frontend.calls.convention import Convention
 from stepwell.frontend.importer.fallback import Fallback
 

@@ -13,7 +13,7 @@ from torch import fx
 
 from stepwell.frontend.values.memory import example_of
 from stepwell.internals.operators import WrappedUpdate, updated_by, without_cloning
-from stepwell.internals.tensors import leaves, storage_of
+from stepwell.internals.tensors import leaves, storage_id
 
 
 @dataclass(frozen=True)
@@ -38,11 +38,11 @@ def _updates_behind(copy: fx.Node) -> list[WrappedUpdate]:
 
 def updates_in_place(graph: fx.Graph, may_be_returned: bool) -> InPlace:
     """A forward graph returns what it saves, and a later call must not change that."""
-    returned = {storage_of(example_of(node)) for node in graph.output_node().all_input_nodes}
+    returned = {storage_id(example_of(node)) for node in graph.output_node().all_input_nodes}
     uncloned: dict[fx.Node, list[fx.Node]] = {}
     done = set()
     for copy in graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default):
-        if may_be_returned or storage_of(example_of(copy.all_input_nodes[-1])) not in returned:
+        if may_be_returned or storage_id(example_of(copy.all_input_nodes[-1])) not in returned:
             for call, old in _updates_behind(copy):
                 uncloned.setdefault(call, []).append(old)
                 done.add(copy)

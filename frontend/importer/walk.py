@@ -12,7 +12,7 @@ from stepwell.dialects.core.errors import StepwellError
 from stepwell.dialects.core.function import Return
 from stepwell.dialects.core.index import Expr, Symbol
 from stepwell.dialects.core.ir import Block, Value
-from stepwell.dialects.core.text import Module
+from stepwell.dialects.core.module import Module
 from stepwell.dialects.core.types import Tensor
 from stepwell.dialects.graph.ops import Func, Update
 from stepwell.dialects.host.ops import Call, Opaque
@@ -21,7 +21,7 @@ from stepwell.frontend.aten import lowering_of
 from stepwell.frontend.aten.builder import GraphState, OpBuilder, Unsupported
 from stepwell.frontend.aten.numbers import Symbolic
 from stepwell.frontend.aten.table import DECLINED
-from stepwell.frontend.calls.admission import Layout
+from stepwell.frontend.calls.admission import ArgumentSpec
 from stepwell.frontend.calls.convention import Convention
 from stepwell.frontend.importer.fallback import CallArguments, Fallback
 from stepwell.frontend.importer.imported import Imported
@@ -32,7 +32,7 @@ from stepwell.frontend.values.memory import Memory, example_of, main_device
 from stepwell.frontend.values.sizes import Sizes
 from stepwell.internals.operators import operator_name, wrapped_name
 from stepwell.internals.symbols import SymbolicNumber, expression_of, is_ragged
-from stepwell.internals.tensors import leaves, share_storage, storage_of
+from stepwell.internals.tensors import leaves, share_storage, storage_id
 from stepwell.internals.tracing import fill_in_examples
 
 aten = torch.ops.aten
@@ -68,9 +68,9 @@ class _Importer:
         self.in_place = updates_in_place(graph.graph, may_be_returned=kind == "inference")
 
     def run(self) -> Imported:
-        for place, node in enumerate(self.placeholders):
+        for position, node in enumerate(self.placeholders):
             if node.users:
-                self._placeholder(node, place)
+                self._placeholder(node, position)
         *nodes, output = self.graph.graph.nodes
         for node in nodes:
             if node.op == "get_attr":
@@ -82,12 +82,12 @@ class _Importer:
         func = Func(self.kind, self.body, tuple(self.sizes.parameters), self.sizes.hints)
         return Imported(Module(func), self.kind, self.memory.device, tuple(self.fallbacks), convention)
 
-    def _placeholder(self, node: fx.Node, place: int) -> None:
+    def _placeholder(self, node: fx.Node, position: int) -> None:
         example = example_of(node)
         if isinstance(example, int) or self._is_known_number(example):
             self.values[node] = self._number(example)
             return
-        self.inputs.append(place)
+        self.inputs.append(position)
         argument = self.body.add_argument(self.memory.type_of(example))
         self._define_in_memory(node, self._received(example, argument))
         if any(_is_copy_into(user, node) for user in node.users):
@@ -205,13 +205,13 @@ class _Importer:
             raise Unsupported("the size of its result depends on data")
         made = list(returned) if is_list else [returned]
         results = []
-        for place, (result, type) in enumerate(zip(examples, b.types, strict=True)):
-            if not wanted[place]:
+        for position, (result, type) in enumerate(zip(examples, b.types, strict=True)):
+            if not wanted[position]:
                 results.append(None if isinstance(result, torch.Tensor) else self._number(result))
-            elif place >= len(made):
-                raise Unsupported(f"its result {place} has no lowering")
+            elif position >= len(made):
+                raise Unsupported(f"its result {position} has no lowering")
             else:
-                results.append(b.conform(made[place], type))
+                results.append(b.conform(made[position], type))
         return results if is_list else results[0]
 
     def _call(self, node: fx.Node, name: str, new_sizes: tuple[Symbol, ...]) -> Any:
@@ -248,18 +248,20 @@ class _Importer:
         results = [self._in_python(node) if isinstance(node, fx.Node) else node for node in nodes]
         buffers = list(dict.fromkeys(result for result in results if isinstance(result, Value)))
         ints = list(dict.fromkeys(result for result in results if isinstance(result, Expr)))
-        places: dict[object, int] = {result: place for place, result in enumerate([*buffers, *ints])}
+        positions: dict[object, int] = {result: position for position, result in enumerate([*buffers, *ints])}
         literals = [result for result in results if not isinstance(result, Value | Expr)]
-        later = iter(range(len(places), len(places) + len(literals)))
-        outputs = [places[result] if isinstance(result, Value | Expr) else next(later) for result in results]
+        later = iter(range(len(positions), len(positions) + len(literals)))
+        outputs = [
+            positions[result] if isinstance(result, Value | Expr) else next(later) for result in results
+        ]
         for argument, value in self.updates.items():
             self.body.insert(Update(argument, value))
         self.body.insert(Return(tuple(buffers), tuple(ints)))
-        layouts = tuple(self._layouts())
+        specs = tuple(self._specs())
         return Convention(
             self.sizes.reader(),
             tuple(self.sizes.parameters),
-            layouts,
+            specs,
             self.kind != "backward",
             self.constants,
             self.inputs,
@@ -268,18 +270,20 @@ class _Importer:
             tuple(_twins(self.placeholders, nodes)),
         )
 
-    def _layouts(self) -> Iterator[Layout]:
-        examples = {place: example_of(node) for place, node in enumerate(self.placeholders) if node.users}
-        tensors = {n: x for n, x in examples.items() if storage_of(x) is not None and x.device.type != "meta"}
-        for place, x in tensors.items():
+    def _specs(self) -> Iterator[ArgumentSpec]:
+        examples = {
+            position: example_of(node) for position, node in enumerate(self.placeholders) if node.users
+        }
+        tensors = {n: x for n, x in examples.items() if storage_id(x) is not None and x.device.type != "meta"}
+        for position, x in tensors.items():
             if x.is_conj() or x.is_neg():
                 continue  # Only ATen reads these.
-            node, apart = self.placeholders[place], None
+            node, apart = self.placeholders[position], None
             if any(_is_copy_into(user, node) for user in node.users):
                 apart = tuple(n for n, other in tensors.items() if not share_storage(x, other))
             shape, strides = self.sizes.shape(x.shape), self.sizes.shape(x.stride())
-            is_packed = any(user.target is torch.ops.stepwell.unpack.default for user in node.users)
-            yield Layout(place, x.dtype, x.device, shape, strides, apart, is_packed)
+            is_bundle = any(user.target is torch.ops.stepwell.unpack.default for user in node.users)
+            yield ArgumentSpec(position, x.dtype, x.device, shape, strides, apart, is_bundle)
 
 
 def _is_copy_into(node: fx.Node, target: fx.Node) -> bool:
@@ -289,12 +293,12 @@ def _is_copy_into(node: fx.Node, target: fx.Node) -> bool:
 def _twins(placeholders: Sequence[fx.Node], results: Sequence[Any]) -> Iterator[int]:
     """The results that are views of all of an earlier one, or of an argument, as `detach()` gives."""
     first: dict[Hashable, fx.Node] = {}
-    for place, node in enumerate([*placeholders, *results], -len(placeholders)):
-        if isinstance(node, fx.Node) and (storage := storage_of(x := example_of(node))) is not None:
+    for position, node in enumerate([*placeholders, *results], -len(placeholders)):
+        if isinstance(node, fx.Node) and (storage := storage_id(x := example_of(node))) is not None:
             where = storage, x.dtype, *map(expression_of, (*x.shape, *x.stride(), x.storage_offset()))
             if (
                 first.setdefault(where, node) is not node
-                and place >= 0
+                and position >= 0
                 and not _is_copy_into(node, first[where])
             ):
-                yield place
+                yield position

@@ -18,7 +18,7 @@ from stepwell.frontend.rewrites.overlaps import rewrite_overlaps
 from stepwell.frontend.values.strides import is_in_order
 from stepwell.internals.operators import assert_on_device, overloads_of
 from stepwell.internals.symbols import surely_holds
-from stepwell.internals.tensors import example_of
+from stepwell.internals.tensors import dynamo_example_of
 
 
 def assign_where(x: Tensor, mask: Tensor, row: Tensor, trailing: int) -> None:
@@ -28,7 +28,7 @@ def assign_where(x: Tensor, mask: Tensor, row: Tensor, trailing: int) -> None:
 
 
 def assign_in_turn(x: Tensor, mask: Tensor, rows: Tensor) -> None:
-    """Each place looks its row up by counting the places before it."""
+    """Each set element of the mask finds its row by counting the set elements before it."""
     mask = mask.to(x.device)
     assert_on_device(mask.sum() == rows.shape[0], "the mask must pick as many places as there are rows")
     turns = (mask.flatten().cumsum(0) - 1).clamp(0, rows.shape[0] - 1).view(mask.shape)
@@ -43,7 +43,7 @@ def _as_choice(node: fx.Node) -> tuple[Callable[..., None], tuple[Any, ...]] | N
     if len(masks) != 1 or parts.count(...) > 1:
         return None
     before, picked, after = parts[: masks[0]], parts[masks[0]], parts[masks[0] + 1 :]
-    match example_of(target), example_of(picked), example_of(source):
+    match dynamo_example_of(target), dynamo_example_of(picked), dynamo_example_of(source):
         case (Tensor() as x, Tensor(dtype=torch.bool) as mask, Tensor(requires_grad=True) as rows) if (
             x.dtype is rows.dtype and mask.dim()
         ):
@@ -67,7 +67,7 @@ def _through_a_copy(method: str) -> Callable[..., Tensor]:
 
 
 def _may_lose_strides(node: fx.Node) -> bool:
-    name, x = str(node.target), example_of(node.args[0])
+    name, x = str(node.target), dynamo_example_of(node.args[0])
     if not (name.endswith("_") and hasattr(Tensor, name[:-1]) and isinstance(x, Tensor)):
         return False
     tags = {tag for overload in overloads_of(getattr(torch.ops.aten, name, None)) for tag in overload.tags}

@@ -12,7 +12,7 @@ from torch import Tensor, fx
 from stepwell.frontend.operators import draw_seed
 from stepwell.frontend.values.strides import usual
 from stepwell.internals.symbols import are_surely_equal
-from stepwell.internals.tensors import example_of, is_transformed, was_updated
+from stepwell.internals.tensors import dynamo_example_of, is_transformed, was_updated
 
 _PADDING = 8
 """torch's flash attention pads a head to a multiple of this, and returns a slice."""
@@ -61,7 +61,7 @@ def _like(example: Tensor, is_updated: bool) -> Callable[..., Tensor]:
 
 def _tensors(node: fx.Node) -> list[Tensor]:
     """Examples of its result, and of its operands."""
-    examples = (example_of(source) for source in (node, *node.all_input_nodes))
+    examples = (dynamo_example_of(source) for source in (node, *node.all_input_nodes))
     return [example for example in examples if isinstance(example, Tensor)]
 
 
@@ -77,7 +77,7 @@ def _is_training(node: fx.Node) -> bool:
         and all(type(x) is type(result) and not x.is_nested for x in operands)
         and not (hasattr(result, "__tensor_flatten__") or is_transformed(result))
         and result.dim() >= 3
-        and are_surely_equal(example_of(query).shape[:-1], result.shape[:-1])
+        and are_surely_equal(dynamo_example_of(query).shape[:-1], result.shape[:-1])
     )
 
 

@@ -116,7 +116,7 @@ def _attention_on_cpu(query: Tensor, *args: Any, **kwargs: Any) -> Any:
     return output, *others
 
 
-def corrected(table: Decompositions) -> Decompositions:
+def restoring_eager_strides(table: Decompositions) -> Decompositions:
     restrided = {op: partial(_with_eagers_strides, op, table.get(op)) for op in _MISPREDICTED_STRIDES}
     others: Decompositions = {
         aten.convolution.default: partial(_convolution, table[aten.convolution.default]),

@@ -1,4 +1,4 @@
-"""Updates through an expanded view, in which several elements are one place in memory.
+"""Updates through an expanded view, in which several elements share one address.
 
 AOTAutograd adds the view's changes to its base. That counts a change once for each copy, rounds it, and
 makes NaN of an infinity. Through `as_strided` it scatters the new values instead. So the update goes to a
@@ -15,21 +15,25 @@ from stepwell.dialects.core.errors import StepwellError
 from stepwell.frontend.locations import source_of
 from stepwell.internals.operators import overloads_of
 from stepwell.internals.symbols import surely_holds
-from stepwell.internals.tensors import example_of, leaves, share_storage, storage_of
+from stepwell.internals.tensors import dynamo_example_of, leaves, share_storage, storage_id
 
 _AUGMENTED = "add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor", "lshift", "rshift"
 _UPDATING_OPERATORS = {operator.setitem, *(getattr(operator, f"i{name}") for name in _AUGMENTED)}
 
 
 def _is_expanded(node: fx.Node) -> bool:
-    return storage_of(x := example_of(node)) is not None and any(
+    return storage_id(x := dynamo_example_of(node)) is not None and any(
         surely_holds(stride == 0) and not surely_holds(size <= 1)
         for size, stride in zip(x.shape, x.stride(), strict=True)
     )
 
 
 def _are_aliases(first: fx.Node, second: fx.Node) -> bool:
-    return any(share_storage(a, b) for a in leaves(example_of(first)) for b in leaves(example_of(second)))
+    return any(
+        share_storage(a, b)
+        for a in leaves(dynamo_example_of(first))
+        for b in leaves(dynamo_example_of(second))
+    )
 
 
 def _names_an_update(target: Any) -> bool:
@@ -82,7 +86,7 @@ def _redirect(update: fx.Node, view: fx.Node, owner: fx.Node) -> None:
         written = graph.call_function(_write_back, (memory, owner))
     for node in (memory, stand_in, written):
         node.meta["stack_trace"] = update.meta.get("stack_trace")
-    if isinstance(example_of(update), Tensor) and _are_aliases(update, view):
+    if isinstance(dynamo_example_of(update), Tensor) and _are_aliases(update, view):
         update.replace_all_uses_with(view)
     update.replace_input_with(view, stand_in)
 
@@ -97,5 +101,5 @@ def rewrite_overlaps(graph: fx.Graph) -> None:
                     f"{source_of(update)} updates a tensor that was expanded before compiled code got it. "
                     "Expand it inside the compiled function, or update a clone"
                 )
-            if any(map(_is_expanded, chain)) and not surely_holds(example_of(chain[-1]).numel() == 0):
+            if any(map(_is_expanded, chain)) and not surely_holds(dynamo_example_of(chain[-1]).numel() == 0):
                 _redirect(update, chain[0], chain[-1])

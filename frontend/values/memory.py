@@ -28,7 +28,7 @@ DTYPES: dict[torch.dtype, DType] = {theirs: ours for ours, theirs in TORCH.items
 
 
 def example_of(node: fx.Node) -> Any:
-    """The fake tensors or symbolic numbers that the node gave when traced."""
+    """The fake tensors or symbolic numbers that a node of an ATen graph gave when traced."""
     return node.meta.get("val")
 
 
@@ -103,7 +103,7 @@ class Memory:
         stored = example.untyped_storage().nbytes()
         return self.sizes.knows(stored) and self.sizes.index(stored) == own
 
-    def place_view(self, node: fx.Node, dim: int, start: Index) -> None:
+    def define_view_offset(self, node: fx.Node, dim: int, start: Index) -> None:
         """torch only names the offset of a view whose `start` depends on data. This gives it a value."""
         view, base = example_of(node), example_of(node.all_input_nodes[0])
         if not self.sizes.knows(view.storage_offset()) and self.sizes.knows(base.storage_offset()):

@@ -43,12 +43,12 @@ def _ints_in(example: Any) -> list[Any]:
     return [None if is_ragged(number) else number for number in numbers]
 
 
-def _reader(argument: int, example: Any, place: int) -> Reader:
+def _reader(argument: int, example: Any, position: int) -> Reader:
     if not isinstance(example, torch.Tensor):
         return itemgetter(argument)
-    if place < (rank := example.dim()):
-        return partial(_size_of, argument, place)
-    return partial(_stride_of, argument, place - rank)
+    if position < (rank := example.dim()):
+        return partial(_size_of, argument, position)
+    return partial(_stride_of, argument, position - rank)
 
 
 def _trust(reader: Reader) -> int:
@@ -114,9 +114,9 @@ class Sizes:
         self._limited: dict[Index, str] = {}
         self._witness: Any = None
         found = [
-            (number, example, _reader(argument, example, place))
+            (number, example, _reader(argument, example, position))
             for argument, example in enumerate(inputs)
-            for place, number in enumerate(_ints_in(example))
+            for position, number in enumerate(_ints_in(example))
             if isinstance(number, torch.SymInt)
         ]
         # Bare symbols come first: a backward graph may get only `s // 2`. A hook may change strides.

@@ -1,6 +1,6 @@
 """The pass that gives each kernel a schedule, and the check of one that a user wrote."""
 
-from stepwell.dialects.core.text import Module
+from stepwell.dialects.core.module import Module
 from stepwell.dialects.loop.ops import Kernel
 from stepwell.dialects.loop.schedule import Schedule
 from stepwell.dialects.targets.cpu import host_cpu

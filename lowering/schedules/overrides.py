@@ -7,9 +7,9 @@ from typing import Any
 
 from stepwell.dialects.core.errors import IRError, StepwellError
 from stepwell.dialects.core.index import round_up
+from stepwell.dialects.core.module import Module
 from stepwell.dialects.core.parser import Parser
 from stepwell.dialects.core.printer import print_attribute
-from stepwell.dialects.core.text import Module
 from stepwell.dialects.loop.ops import Kernel
 from stepwell.dialects.loop.schedule import Schedule
 from stepwell.lowering.settings import Settings

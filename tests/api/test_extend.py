@@ -82,7 +82,7 @@ def test_a_pass_takes_its_place_and_can_be_skipped():
 
     @extend.compiler_pass("loop", after="fuse-producers", before=["outline-kernels"])
     def count_nests(module):
-        seen.append(sum(op.name == "loop.nest" for op in module.walk()))
+        seen.append([op.name for op in module.walk()].count("loop.nest"))
 
     with count_nests:
         report = stepwell.inspect(lambda x: x.sum(1).sin(), (torch.ones(3, 4),))

@@ -108,7 +108,7 @@ def test_relaxed_activations_are_within_a_rounding_for_every_input(dtype, target
     compiled, record = compile_recording(activations, target)
     for n, (got, exact) in enumerate(zip(compiled(x), activations(x.double()), strict=True)):
         # GELU's negative tail cancels in float32, for eager too.
-        noise = max(2e-6 * (n >= 3), torch.finfo(dtype).smallest_normal * torch.finfo(dtype).eps, 1e-35)
+        noise = max(2e-6 if n >= 3 else 0, torch.finfo(dtype).smallest_normal * torch.finfo(dtype).eps, 1e-35)
         torch.testing.assert_close(
             got.double(), exact, rtol=torch.finfo(dtype).eps, atol=noise, equal_nan=True
         )

@@ -215,7 +215,7 @@ def test_a_shallow_convolution_that_fills_the_machine(device):
 @on_each_device
 @pytest.mark.parametrize("sizes", [(64, 512, 34000), (128, 384, 6144), (128, 768, 3072), (128, 3072, 768)])
 def test_a_float32_product_that_fills_the_machine(sizes, device):
-    """On an H100, one run over the first's depth errs up to 2.4 times as much as eager."""
+    """On an H100, one serial sum over the first product's K errs up to 2.4 times as much as eager."""
     multiply = compiled(lambda x, y: x @ y)
     for seed in range(5):
         torch.manual_seed(seed)

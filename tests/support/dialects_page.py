@@ -12,7 +12,7 @@ from stepwell.dialects.core.index import Expr, Symbol
 from stepwell.dialects.core.ir import OPS, Block, Declared, Effect, Value, kind_of
 from stepwell.dialects.core.masks import Bound
 from stepwell.dialects.core.printer import print_attribute
-from stepwell.dialects.core.text import FIELD, braced_fields, is_optional
+from stepwell.dialects.core.syntax import FIELD, braced_fields, is_optional
 from stepwell.dialects.core.types import DType, Type
 from stepwell.dialects.scalar.functions import FUNCTIONS
 
@@ -66,7 +66,7 @@ def form(name, kind):
     if braced := braced_fields(kind):
         parts.append("{" + ", ".join(f"{field} = …" for field in braced) + "}")
     parts += [f": <{field}>" for field in ("type", "types") if field in kind.hints]
-    return " ".join(filter(None, [*parts, "{ … }" * kind.has_region]))
+    return " ".join(filter(None, [*parts, "{ … }" if kind.has_region else ""]))
 
 
 def op_section(name, records):
@@ -103,7 +103,8 @@ def page():
     assert names.keys() == set(DIALECTS)
     for dialect in DIALECTS:
         parts += [f"## {dialect}", *(op_section(name, records) for name in names[dialect])]
-        parts += [functions_section()] * (dialect == "scalar")
+        if dialect == "scalar":
+            parts.append(functions_section())
     parts.append("## Records and choices")
     done = set()
     while record := next((record for record in records if record not in done), None):

@@ -52,10 +52,10 @@ def assert_as_accurate_as_eager(run, function, arguments):
     def draw(number):
         given = perturbed(arguments, number)
         results = map(leaves, (run(*given), function(*given), function(*in_float64(given))))
-        return {place: Sample(*each) for place, each in enumerate(zip(*results, strict=True))}
+        return {position: Sample(*each) for position, each in enumerate(zip(*results, strict=True))}
 
-    for place, accuracy in judge_each(draw).items():
-        assert accuracy.holds, f"result {place} {accuracy.problem}"
+    for position, accuracy in judge_each(draw).items():
+        assert accuracy.holds, f"result {position} {accuracy.problem}"
 
 
 def run_and_check(function, arguments, target, skip=(), dynamic=False):

@@ -62,9 +62,10 @@ A name stands for all of its overloads, unless it names one.
 def page():
     families = defaultdict(list)
     for name, lowering in LOWERINGS.items():
-        families[lowering.function.__module__.rpartition(".")[2]].append(name.removeprefix("aten."))
+        family = lowering.function.__module__.rpartition(".")[2].replace("_", " ").capitalize()
+        families[family].append(name.removeprefix("aten."))
     sections = [
-        f"### {family.capitalize()}\n\n{textwrap.fill(', '.join(f'`{n}`' for n in sorted(names)), 110)}\n"
+        f"### {family}\n\n{textwrap.fill(', '.join(f'`{n}`' for n in sorted(names)), 110)}\n"
         for family, names in sorted(families.items())
     ]
     return "\n".join([_INTRODUCTION, *sections])

@@ -128,22 +128,22 @@ def try_sample(entry, sample, compile_graph, gradients=False, dynamic=False, tra
         return compiled, _outputs(compiled, operands, gradients)
 
     def compare(compiled, got, values):
-        def draw(place, number):
+        def draw(position, number):
             if not number:
-                return Sample(got[place], want[place], exact(operands)[place])
+                return Sample(got[position], want[position], exact(operands)[position])
             given = tree_map(lambda x: perturbed(x, number) if isinstance(x, torch.Tensor) else x, operands)
             ours, eagers = (_outputs(each, given, gradients) for each in (compiled, function))
-            return Sample(ours[place], eagers[place], exact(given)[place])
+            return Sample(ours[position], eagers[position], exact(given)[position])
 
         def exact(given):
             return _outputs(function, tree_map(_in_float64, given), gradients)
 
         assert len(got) == len(want), f"{len(got)} results, and eager has {len(want)}"
-        for place, (g, w) in enumerate(zip(got, want, strict=True)):
-            is_position = entry.name == "argsort" or (place == 1 and entry.name in UNDEFINED_TIES)
+        for position, (g, w) in enumerate(zip(got, want, strict=True)):
+            is_position = entry.name == "argsort" or (position == 1 and entry.name in UNDEFINED_TIES)
             is_open = is_position and sample.input.unique().numel() < sample.input.numel()
             if values and not is_open and not isinstance(w, str | None):
-                _compare(g, w, partial(draw, place))
+                _compare(g, w, partial(draw, position))
             elif isinstance(w, torch.Tensor):
                 assert (g.dtype, g.shape) == (w.dtype, w.shape)
 

@@ -112,9 +112,9 @@ def main():
     workers, families, faults = Workers(given.jobs), list(FAMILIES), {}
     numbers = itertools.count(given.first_task)
 
-    def report(place):
+    def report(when):
         wrong = sum(map(bool, list(faults.values())))
-        print(f"seed {given.seed}, {place}: {len(faults)} programs, {wrong} wrong", flush=True)
+        print(f"seed {given.seed}, {when}: {len(faults)} programs, {wrong} wrong", flush=True)
         return wrong
 
     def work():

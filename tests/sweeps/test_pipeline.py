@@ -41,7 +41,7 @@ def paint(pipeline):
         return pipeline(prompt_embeds=prompt, negative_prompt_embeds=negative, **settings).images
 
 
-@pytest.mark.parametrize("placement", DEVICES + ["offloaded"] * ("cuda" in DEVICES))
+@pytest.mark.parametrize("placement", [*DEVICES, "offloaded"] if "cuda" in DEVICES else DEVICES)
 def test_a_pipeline_paints_eagers_image_as_its_weights_change(placement):
     ours, eager = small_pipeline(), small_pipeline()
     for pipeline in (ours, eager):

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from stepwell.dialects.core.errors import StepwellError
+from stepwell.dialects.core.module import Module
 from stepwell.dialects.core.printer import print_ops
-from stepwell.dialects.core.text import Module
 from stepwell.lowering.pipeline import Pipeline
 from stepwell.lowering.settings import Observer, Settings, together
 from stepwell.text.filecheck import check_output, named_passes
@@ -127,11 +127,15 @@ def _machine(request: Request, module: Module) -> Settings:
 def run(request: Request) -> tuple[bool, str]:
     """Whether the file, once transformed or else compiled, gives what its own level's interpreter does."""
     from stepwell.backends.compile.driver import compile_module, lower_module
-    from stepwell.cli.opt.running import Trial, with_entry
+    from stepwell.cli.opt.harness import Harness, with_entry
     from stepwell.debugging.steps import interpret_step
 
     module = with_entry(read_module(request.text, request.file))
-    trial, settings, level = Trial(module, request.sizes or {}), _machine(request, module), level_of(module)
+    harness, settings, level = (
+        Harness(module, request.sizes or {}),
+        _machine(request, module),
+        level_of(module),
+    )
     reference, device = interpret_step(module), "cpu"
     _transform(request, module, settings)
     if request.to in ("loop", "gpu", "cpu") or (request.passes and not request.to):
@@ -142,27 +146,27 @@ def run(request: Request) -> tuple[bool, str]:
     else:
         lower_module(module, settings, _observer(request))
         subject, executable = f"the emulator of {settings.target}", interpret_step(module)
-    verdicts = list(trial.compare(executable, device, reference))
+    verdicts = list(harness.compare(executable, device, reference))
     lines = [f"{subject}, against the interpreter of the file's {level} IR", *(text for _, text in verdicts)]
     return all(agrees for agrees, _ in verdicts), "".join(f"{line}\n" for line in lines)
 
 
 def time(request: Request) -> str:
     from stepwell.backends.compile.driver import lower_module
-    from stepwell.cli.opt.running import Trial, with_entry
+    from stepwell.cli.opt.harness import Harness, with_entry
     from stepwell.report import Report
     from stepwell.report.recording import Recording
     from stepwell.report.timing import Stopwatch
 
     module = with_entry(read_module(request.text, request.file))
-    trial, settings = Trial(module, request.sizes or {}), _machine(request, module)
+    harness, settings = Harness(module, request.sizes or {}), _machine(request, module)
     if settings.target != "cpu" and settings.device == "cpu":
         raise StepwellError(f"timing kernels for {settings.target} needs a GPU, and torch finds none")
     run_passes(module, request.passes, Pipeline(settings, _observer(request)))
     recording = Recording(settings.target)
     recording.stopwatch = Stopwatch()
     timed = recording.stopwatch.compile(Module(*(op.clone({}) for op in module)), settings)
-    trial.run(timed, settings.device)
+    harness.run(timed, settings.device)
     with recording.recorder(module, settings) as recorder:
         lower_module(module, settings, recorder)
     report = Report(recording)

@@ -8,24 +8,24 @@ from importlib.resources import files
 from pathlib import Path
 
 from stepwell.dialects.core.errors import StepwellError
+from stepwell.report.findings import Findings
 from stepwell.report.page.contents import contents
 from stepwell.report.recording import Recording
-from stepwell.report.report import Report
 
 _SCRIPTS = ("common.js", "code.js", "tables.js", "pictures.js", "main.js")
 
 
-def _packed(name: str, data: object) -> str:
-    packed = gzip.compress(json.dumps(data, separators=(",", ":")).encode(), compresslevel=6, mtime=0)
-    return f'<script type="application/gzip" id="{name}">{base64.b64encode(packed).decode()}</script>'
+def _compressed(name: str, data: object) -> str:
+    compressed = gzip.compress(json.dumps(data, separators=(",", ":")).encode(), compresslevel=6, mtime=0)
+    return f'<script type="application/gzip" id="{name}">{base64.b64encode(compressed).decode()}</script>'
 
 
-def save(report: Report, recording: Recording, path: str | os.PathLike[str]) -> None:
+def save(report: Findings, recording: Recording, path: str | os.PathLike[str]) -> None:
     def read(name: str) -> str:
         return files(__name__).joinpath(name).read_text(encoding="utf-8")
 
     diffs = [step.diff() for step in report.steps]
-    data = _packed("data", contents(report, recording, diffs)) + _packed("diffs", diffs)
+    data = _compressed("data", contents(report, recording, diffs)) + _compressed("diffs", diffs)
     script = f'<script type="module">\n{"".join(map(read, _SCRIPTS))}</script>'
     page = read("page.html").replace("<!-- style -->", f"<style>\n{read('page.css')}</style>")
     try:

@@ -6,10 +6,10 @@ from typing import Any
 
 import networkx as nx
 
+from stepwell.report.findings import Findings
 from stepwell.report.page.panes import panes_of
 from stepwell.report.recording import Recording
 from stepwell.report.records import Kernel
-from stepwell.report.report import Report
 from stepwell.report.tables import NOTHING_COMPILED, scratch_bytes
 
 
@@ -29,8 +29,8 @@ def _picture(dataflow: "nx.DiGraph[tuple[str, int]]") -> dict[str, Any]:
     }
 
 
-def contents(report: Report, recording: Recording, diffs: Sequence[str]) -> dict[str, Any]:
-    panes, places = panes_of(recording)
+def contents(report: Findings, recording: Recording, diffs: Sequence[str]) -> dict[str, Any]:
+    panes, locations = panes_of(recording)
     steps = [
         {"graph": step.graph, "level": step.level, "name": step.name, "seconds": step.seconds}
         | {"added": diff.count("\n+"), "removed": diff.count("\n-")}
@@ -48,7 +48,7 @@ def contents(report: Report, recording: Recording, diffs: Sequence[str]) -> dict
         "targets": recording.targets,
         "notice": "" if report.graphs else NOTHING_COMPILED,
         "panes": [vars(pane) for pane in panes],
-        "places": places,
+        "locations": locations,
         "kernels": list(map(_kernel, report.kernels)),
         "graphs": [{"name": graph.name, **_picture(graph.dataflow)} for graph in recording.graphs],
         "steps": steps,

@@ -62,9 +62,9 @@ class Page {
     return this.tab.view;
   }
 
-  sourceLink(place) {
-    if (!Object.hasOwn(this.data.places, place)) return html("span", { class: "mono", title: place }, baseName(place));
-    return link(baseName(place), () => this.openCode().selectLine(this.data.places[place]), place);
+  sourceLink(location) {
+    if (!Object.hasOwn(this.data.locations, location)) return html("span", { class: "mono", title: location }, baseName(location));
+    return link(baseName(location), () => this.openCode().selectLine(this.data.locations[location]), location);
   }
 
   search() {

@@ -88,7 +88,7 @@ def _nearest(origin: Origin, is_known: Collection[Origin]) -> Iterator[Origin]:
 
 
 def _source_pane(used: dict[str, set[int]]) -> tuple[Pane, dict[str, int]]:
-    pane, places = Pane("Source", "ir", 0), {}
+    pane, locations = Pane("Source", "ir", 0), {}
 
     def add(text: str, number: int = 0, tokens: Tokens | None = None) -> int:
         pane.numbers.append(number)
@@ -108,10 +108,10 @@ def _source_pane(used: dict[str, set[int]]) -> tuple[Pane, dict[str, int]]:
                 add("")
             is_there, previous = 1 <= number <= len(lines), number
             text = lines[number - 1] if is_there else "# This line is not at hand."
-            places[f"{file}:{number}"] = add(
+            locations[f"{file}:{number}"] = add(
                 text, number, tokens[number - 1] if is_there and tokens else None
             )
-    return pane, places
+    return pane, locations
 
 
 def panes_of(recording: Recording) -> tuple[list[Pane], dict[str, int]]:
@@ -133,7 +133,7 @@ def panes_of(recording: Recording) -> tuple[list[Pane], dict[str, int]]:
     for source in (each for found in parents.values() for each in found if isinstance(each, Source)):
         if source.file:
             used.setdefault(source.file, set()).add(source.line)
-    source_pane, places = _source_pane(used)
+    source_pane, locations = _source_pane(used)
     panes, line_of = [source_pane], dict[Origin, int]()
     on_gpu = "ptx" in recording.levels
     for title, functions in zip(("Graph", "Loop", "GPU" if on_gpu else "CPU"), levels.values(), strict=True):
@@ -143,7 +143,7 @@ def panes_of(recording: Recording) -> tuple[list[Pane], dict[str, int]]:
             for rows in zip(*copies, strict=False):
                 own = [row.mark for row in rows if row.mark]
                 found = (
-                    places.get(p.place) if isinstance(p, Source) else line_of.get(p)
+                    locations.get(p.location) if isinstance(p, Source) else line_of.get(p)
                     for m in own
                     for p in parents[m]
                 )
@@ -155,4 +155,4 @@ def panes_of(recording: Recording) -> tuple[list[Pane], dict[str, int]]:
         for text, line in listing.ptx or listing.llvm:
             if text.strip() and "inline asm" not in text:
                 pane.add(text, () if line is None else (starts[label] + line,))
-    return [pane for pane in panes if pane.lines], places
+    return [pane for pane in panes if pane.lines], locations

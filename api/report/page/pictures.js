@@ -85,7 +85,7 @@ class GraphView {
     const isSet = ([, value]) => value && (typeof value !== "object" || Object.keys(value).length);
     const facts = [
       ["computes", kernel.operators.join(", ")],
-      ["source", kernel.sources.map((place) => this.page.sourceLink(place))],
+      ["source", kernel.sources.map((location) => this.page.sourceLink(location))],
       ["launches", kernel.launches],
       ["bytes", asBytes(kernel.bytes)],
       ["FLOPs", asCount(kernel.flops)],

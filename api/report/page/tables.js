@@ -43,7 +43,7 @@ const number = (title, value, show, more) => ({ title, value, show, numeric: tru
 const tileOf = (kernel) => Object.values(kernel.schedule.tile).join(" × ");
 const scheduleOf = (kernel) => JSON.stringify(kernel.schedule).replace(/([:,])/g, "$1 ");
 const graphColumn = (page) => ({ title: "Graph", value: (row) => (page.data.graphs.length > 1 ? row.graph : null) });
-const sourceColumn = (page, value) => ({ title: "Source", value, show: (place) => page.sourceLink(place) });
+const sourceColumn = (page, value) => ({ title: "Source", value, show: (location) => page.sourceLink(location) });
 
 function kernelTable(page) {
   const onGpu = (kernel, value) => (kernel.schedule.target === "cpu" ? null : value);

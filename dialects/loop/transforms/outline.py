@@ -5,8 +5,8 @@ import hashlib
 from stepwell.dialects.core.ancestry import absorb, origin_within
 from stepwell.dialects.core.index import Index, Symbol, substitute
 from stepwell.dialects.core.ir import Block, Builder, Op, Value, substituted, symbols_in
+from stepwell.dialects.core.module import Module
 from stepwell.dialects.core.printer import print_op
-from stepwell.dialects.core.text import Module
 from stepwell.dialects.host.ops import Launch, Program, storage_of
 from stepwell.dialects.loop.kernel_names import description
 from stepwell.dialects.loop.ops import Access, Kernel, Nest, Stage, Store, nests_by_segment, stages_of

@@ -65,8 +65,10 @@ def test_lowering_can_skip_a_pass(opt):
 def test_the_passes_are_listed_in_order(command):
     listed = command("opt", "--list-passes").stdout
     names = [line.split()[0] for line in listed.splitlines()]
-    places = map(names.index, ("graph:", "cse", "loop:", "fuse-producers", "schedule", "gpu:", "cpu:"))
-    assert (places := list(places)) == sorted(places) and "required" in listed.splitlines()[places[4]]
+    positions = map(names.index, ("graph:", "cse", "loop:", "fuse-producers", "schedule", "gpu:", "cpu:"))
+    assert (positions := list(positions)) == sorted(positions) and "required" in listed.splitlines()[
+        positions[4]
+    ]
 
 
 @pytest.mark.parametrize("arguments", [[], ["-"]])

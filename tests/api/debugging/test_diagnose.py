@@ -14,13 +14,13 @@ from stepwell import extend
 from stepwell.debugging import trials
 from stepwell.testing import WrongStep, check_levels, strategies
 
-PLACES = {"graph": "canonicalize", "loop": "fuse-producers", "gpu": "simplify-tiles"}
-on_each_level = pytest.mark.parametrize("level", PLACES)
+PLANTED_AFTER = {"graph": "canonicalize", "loop": "fuse-producers", "gpu": "simplify-tiles"}
+on_each_level = pytest.mark.parametrize("level", PLANTED_AFTER)
 
 
 def planted(level):
     """Sums become differences."""
-    rewrite = extend.rewrite(level, "add", name="planted", after=PLACES[level])
+    rewrite = extend.rewrite(level, "add", name="planted", after=PLANTED_AFTER[level])
     return rewrite(lambda op, b: b.apply("sub", *op.operands))
 
 

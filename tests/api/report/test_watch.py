@@ -20,7 +20,7 @@ def compiled(function, **arguments):
     return torch.compile(function, backend="stepwell", **arguments)
 
 
-def place(function, offset=0):
+def location(function, offset=0):
     return f"{__file__}:{function.__code__.co_firstlineno + offset}"
 
 
@@ -51,9 +51,9 @@ def test_breaks_recompiles_and_frames_left_in_eager():
             compiled(broken, dynamic=False)(torch.ones(size))
         compiled(looping)(torch.ones(3))
     (graph_break,), (recompile, *_), (frame,) = report.graph_breaks, report.recompiles, report.eager_frames
-    assert graph_break.source == place(broken, 2) and "print" in graph_break.reason
-    assert recompile.source == place(broken) and "expected 3, actual 4" in recompile.reason
-    assert frame.source == place(looping, 2) and "looping: Data-dependent" in frame.reason
+    assert graph_break.source == location(broken, 2) and "print" in graph_break.reason
+    assert recompile.source == location(broken) and "expected 3, actual 4" in recompile.reason
+    assert frame.source == location(looping, 2) and "looping: Data-dependent" in frame.reason
     assert all(title in str(report) for title in ("Graph breaks", "Recompiles", "Frames left in eager"))
 
 
@@ -65,7 +65,7 @@ def test_a_frame_past_the_recompile_limit_is_named():
         for word in ("a", "b"):
             compiled(picky)(torch.ones(3), word)
     (frame,) = report.eager_frames
-    assert frame.source == place(picky) and "limit" in frame.reason
+    assert frame.source == location(picky) and "limit" in frame.reason
 
 
 def test_cache_hits(tmp_path, monkeypatch):

@@ -61,8 +61,8 @@ def test_folding_and_ranges_agree_with_ints(tree, other, point):
 
 
 def test_a_middle_digit_recombines():
-    place = Symbol("place", 5120)
-    flat = 5120 * k + place
+    column = Symbol("column", 5120)
+    flat = 5120 * k + column
     assert recombine(4096 * (flat // 4096) + 64 * (flat % 4096 // 64) + flat % 64) is flat
 
 

@@ -75,7 +75,7 @@ def test_special_numbers_survive():
 
 
 @pytest.mark.parametrize(
-    ("old", "new", "place"),
+    ("old", "new", "location"),
     [
         ("%x[i]", "%x[j]", "4:23"),
         ("    %b = add %a, %a", "\t%b = add %a", "5:7"),
@@ -85,12 +85,12 @@ def test_special_numbers_survive():
         ("  }\n}\n", "  }\n", "7:4"),
     ],
 )
-def test_an_error_in_a_file_has_its_line_and_column(old, new, place):
+def test_an_error_in_a_file_has_its_line_and_column(old, new, location):
     for newline in ("\n", "\r\n"):
-        with pytest.raises(IRError, match=f"^k.sw:{place}: ") as raised:
+        with pytest.raises(IRError, match=f"^k.sw:{location}: ") as raised:
             parse_module(KERNEL.replace(old, new).replace("\n", newline), "k.sw")
         *_, excerpt, caret = str(raised.value).splitlines()
-        assert caret.index("^") == int(place.split(":")[1]) + 1 <= len(excerpt)
+        assert caret.index("^") == int(location.split(":")[1]) + 1 <= len(excerpt)
 
 
 def loading(index):
@@ -154,10 +154,10 @@ def mutated(text, chance):
     """A token or two are dropped, doubled, or replaced by another of the file or by an odd one."""
     tokens = re.findall(r"%?[\w.]+|\s+|.", text)
     for _ in range(chance.randint(1, 2)):
-        place = chance.choice([n for n, token in enumerate(tokens) if token.strip(" ")])
-        old = tokens[place]
+        position = chance.choice([n for n, token in enumerate(tokens) if token.strip(" ")])
+        old = tokens[position]
         alike = [token for token in tokens if token[:1].isalpha() == old[0].isalpha() and token.strip()]
-        tokens[place] = chance.choice(["", old * 2, chance.choice(ODD), *chance.choices(alike, k=4)])
+        tokens[position] = chance.choice(["", old * 2, chance.choice(ODD), *chance.choices(alike, k=4)])
     return "".join(tokens)
 
 

@@ -19,7 +19,7 @@ on_each_file = pytest.mark.parametrize("path", FILES, ids=lambda path: path.stem
 
 def outputs(func):
     torch.manual_seed(0)
-    sizes = {symbol: 5 + place for place, symbol in enumerate(func.sizes)}
+    sizes = {symbol: 5 + position for position, symbol in enumerate(func.sizes)}
     inputs = [
         torch.randint(-2, 3, concrete(argument.shape, sizes)).to(TORCH[argument.dtype])
         for argument in func.body.arguments

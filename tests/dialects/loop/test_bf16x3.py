@@ -1,4 +1,4 @@
-"""Large float32 products go to the tensor cores in bfloat16 pieces, and lose nothing."""
+"""Large float32 products go to the tensor cores as bf16x3, and lose nothing."""
 
 import math
 
@@ -15,11 +15,11 @@ pytestmark = pytest.mark.parametrize("target", GPU_TARGETS[:2])
 def operands(target, monkeypatch):
     """The emulator gets smaller ones."""
     torch.manual_seed(0)
-    rows, depth, columns = (70, 300, 90) if target == "emulator" else (749, 4096, 1000)
+    m, k, n = (70, 300, 90) if target == "emulator" else (749, 4096, 1000)
     if target == "emulator":
         monkeypatch.setattr(bf16x3, "MIN_MULTIPLICATIONS", 0)
         monkeypatch.setattr(bf16x3, "MIN_REUSE", 2)
-    return [torch.randn(n, depth, device=device_of(target)) for n in (rows, columns)]
+    return [torch.randn(rows, k, device=device_of(target)) for rows in (m, n)]
 
 
 @pytest.mark.parametrize("prepare", [torch.sin, torch.exp], ids=["cancelling", "positive"])

@@ -59,7 +59,8 @@ def test_only_the_constants_that_each_call_needs_are_kept():
         report = stepwell.inspect(network(0), [torch.rand(2, 8, 40)], options={"freeze": True})
     (keep,) = stepwell.parse(report.ir("loop")).find(Keep)
     assert [buffer.shape for buffer in keep.buffers] == [(8, 8, 3)]
-    assert sum(isinstance(op, Launch) for op in list(keep.parent)[list(keep.parent).index(keep) :]) == 1
+    after_keep = list(keep.parent)[list(keep.parent).index(keep) :]
+    assert len([op for op in after_keep if isinstance(op, Launch)]) == 1
 
 
 @on_each_device

@@ -21,36 +21,36 @@ def deterministic():
     torch.set_num_threads(threads)
 
 
-def add_rows(x, places, rows):
-    return x.index_add(0, places, rows)
+def add_rows(x, positions, rows):
+    return x.index_add(0, positions, rows)
 
 
 @pytest.mark.parametrize(("dtype", "dynamic"), [(torch.float32, False), (torch.float64, True)])
 def test_a_sum_is_the_same_in_any_order_and_correctly_rounded(on, dtype, dynamic):
     torch.manual_seed(0)
-    places = on.whole(20_000, low=0, high=3, dtype=torch.int64)
+    positions = on.whole(20_000, low=0, high=3, dtype=torch.int64)
     rows = on.randn(20_000, 4, dtype=dtype).exp() * on.tensor([1e-30, -1 / 3, 1e30, 7], dtype)
     x, run = on.tensor([[0] * 4] * 3, dtype), compiled(add_rows, dynamic=dynamic)
-    order = torch.randperm(len(places))
-    got = run(x, places, rows)
-    same(run(x, places[order], rows[order]), got, **EXACT)
-    exact = [[math.fsum(column) for column in rows[places == n].T.tolist()] for n in range(3)]
+    order = torch.randperm(len(positions))
+    got = run(x, positions, rows)
+    same(run(x, positions[order], rows[order]), got, **EXACT)
+    exact = [[math.fsum(column) for column in rows[positions == n].T.tolist()] for n in range(3)]
     same(got, on.tensor(exact, dtype), rtol=torch.finfo(dtype).eps, atol=0)
 
 
 def test_a_sum_keeps_special_values(on):
     tiny, huge = 2.0**-149, torch.finfo().max
     terms = [(math.inf, 1), (math.inf, -math.inf), (math.nan, 2), (tiny, tiny), (huge, huge), (huge, -huge)]
-    places = torch.arange(len(terms), device=on.device).repeat_interleave(2)
+    positions = torch.arange(len(terms), device=on.device).repeat_interleave(2)
     x, rows = on.tensor([0.0] * len(terms) + [-0.0]), on.tensor(terms).flatten()
-    got = compiled(add_rows)(x, places, rows)
+    got = compiled(add_rows)(x, positions, rows)
     same(got, on.tensor([math.inf, math.nan, math.nan, 2 * tiny, math.inf, 0, 0]), **EXACT)
     assert got[-1].signbit()
 
 
 def test_the_last_write_of_an_element_stays(on):
-    places, values = on.tensor(range(30_000)) % 3, on.tensor(range(60_000)).view(-1, 2)
-    got = compiled(lambda x: x.index_put((places,), values))(on.tensor([[-1, -1]] * 4))
+    positions, values = on.tensor(range(30_000)) % 3, on.tensor(range(60_000)).view(-1, 2)
+    got = compiled(lambda x: x.index_put((positions,), values))(on.tensor([[-1, -1]] * 4))
     same(got, torch.cat([values[-3:], on.tensor([[-1, -1]])]))
 
 

@@ -76,9 +76,9 @@ def test_the_top_of_a_very_long_row_is_the_start_of_a_stable_sort(on, length, co
     x = on.whole(3, length, low=-100, high=100, dtype=dtype)
     x[1] = float("nan") if dtype.is_floating_point else torch.iinfo(dtype).max  # It ties with the padding.
     x[2, -1] = x[1, -1] = -101
-    values, places = x.sort(stable=True)
+    values, positions = x.sort(stable=True)
     got = compiled(lambda x: tuple(x.topk(count, largest=False)), fullgraph=True)(x)
-    same(got, (values[:, :count].contiguous(), places[:, :count].contiguous()), **EXACT)
+    same(got, (values[:, :count].contiguous(), positions[:, :count].contiguous()), **EXACT)
 
 
 def test_a_bias_is_rounded_with_its_product(on):

@@ -17,11 +17,11 @@ def assert_independent(masks):
         deviation = (expected * (1 - expected) / kept.numel()) ** 0.5
         assert abs(kept.double().mean() - expected) < 5 * deviation
 
-    for place, mask in enumerate(masks):
+    for position, mask in enumerate(masks):
         assert_share(mask, 1 - RATE)
         for dim in range(mask.dim()):
             assert_share(mask & mask.roll(1, dim), (1 - RATE) ** 2)
-        for other in masks[:place]:
+        for other in masks[:position]:
             assert_share(mask & other, (1 - RATE) ** 2)
 
 

@@ -33,8 +33,8 @@ def test_intermediates_are_saved_as_one_tensor(target):
     saved, device = [], device_of(target)
     function, record = compile_recording(layers, target)
     check(gradients(function, device, lambda x: saved.append(x) or x), gradients(layers, device))
-    (packed,) = (x for x in saved if x.dtype is torch.uint8)
-    assert len(packed) >= 5 * 24 * 24 * 4, "each layer's softmax, and the inputs of two of them"
+    (bundle,) = (x for x in saved if x.dtype is torch.uint8)
+    assert len(bundle) >= 5 * 24 * 24 * 4, "each layer's softmax, and the inputs of two of them"
     assert "graph.unpack" in record.text["graph"]
 
 

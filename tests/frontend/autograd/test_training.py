@@ -102,18 +102,18 @@ def test_masked_assignment_in_other_spellings(on):
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
-def test_masked_assignment_of_a_row_for_each_place(on, dynamic):
+def test_masked_assignment_of_a_row_for_each_position(on, dynamic):
     def assign(x, rows, mask):
         x = x * 2
         x[mask] = rows
         return x
 
-    def make(places=4):
-        return on.whole(2, 5, 3), on.whole(4, 3), (torch.randperm(10) < places).view(2, 5).to(on.device)
+    def make(positions=4):
+        return on.whole(2, 5, 3), on.whole(4, 3), (torch.randperm(10) < positions).view(2, 5).to(on.device)
 
     check_gradients(compiled, assign, make, dynamic)
     compile = Interpreted()
-    x, rows, mask = (each.cpu() for each in make(places=5))
+    x, rows, mask = (each.cpu() for each in make(positions=5))
     with pytest.raises(RuntimeError, match="assert"):
         compile(assign)(x, rows.requires_grad_(), mask)
     assert len(compile.graphs) == 1

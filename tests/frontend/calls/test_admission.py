@@ -266,7 +266,7 @@ def test_compiling_for_ever_new_offsets_is_reported_once(caplog, monkeypatch):
     with caplog.at_level(logging.WARNING, "stepwell"):
         for start in range(4):
             same(run(base[start : start + 10]), windows(base))
-    assert sum("keeps compiling" in record.getMessage() for record in caplog.records) == 1
+    assert len([record for record in caplog.records if "keeps compiling" in record.getMessage()]) == 1
 
 
 @pytest.mark.parametrize(

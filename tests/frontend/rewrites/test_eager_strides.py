@@ -99,15 +99,15 @@ def test_an_empty_result_that_is_not_used_may_have_any_dtype(on):
 
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_an_update_in_place_keeps_the_layout(on, dynamic):
-    def update(x, place, row):
+    def update(x, position, row):
         results = [x + n for n in range(6)]
-        results[0].index_copy_(0, place, row)
-        results[1].index_add_(0, place, row)
-        results[2].scatter_(0, place.expand_as(row), row)
+        results[0].index_copy_(0, position, row)
+        results[1].index_add_(0, position, row)
+        results[2].scatter_(0, position.expand_as(row), row)
         results[3].cumsum_(1)
         results[4].tril_()
-        results[5].t().contiguous().t().index_copy_(0, place, row)
-        (plain := x.contiguous() + 1).t().index_copy_(1, place, row.t())
+        results[5].t().contiguous().t().index_copy_(0, position, row)
+        (plain := x.contiguous() + 1).t().index_copy_(1, position, row.t())
         return *results, plain
 
     def make():
@@ -115,7 +115,7 @@ def test_an_update_in_place_keeps_the_layout(on, dynamic):
 
     check(compiled, update, make, dynamic, **EXACT)
     check_gradients(compiled, update, make, dynamic)
-    check(compiled, lambda x, place, row: x.index_copy_(0, place, row) * 2, make, dynamic, **EXACT)
+    check(compiled, lambda x, position, row: x.index_copy_(0, position, row) * 2, make, dynamic, **EXACT)
     check(compiled, lambda x, at, row: row[0][(x > 2).long()].index_copy_(0, at, row), make, dynamic, **EXACT)
 
 

@@ -1,4 +1,4 @@
-"""Updates through views in which several elements are one place in memory."""
+"""Updates through views in which several elements share one address."""
 
 import math
 

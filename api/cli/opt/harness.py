@@ -11,7 +11,7 @@ from stepwell.dialects.core.errors import StepwellError
 from stepwell.dialects.core.function import Function, Return
 from stepwell.dialects.core.index import evaluate
 from stepwell.dialects.core.ir import Block
-from stepwell.dialects.core.text import Module
+from stepwell.dialects.core.module import Module
 from stepwell.dialects.core.types import DType, Tensor
 from stepwell.dialects.host.interpreter import TORCH
 from stepwell.dialects.host.ops import Entry, Launch, Program
@@ -35,7 +35,7 @@ def with_entry(module: Module) -> Module:
     return module
 
 
-class Trial:
+class Harness:
     """Seeded inputs for a module. Integers are 0 or 1, so that they can serve as indices."""
 
     def __init__(self, module: Module, sizes: Mapping[str, int]) -> None:
@@ -74,8 +74,10 @@ class Trial:
     ) -> dict[str, torch.Tensor]:
         """The results, and the arguments that the call changed. Floats first move by the share `nudge`."""
         inputs, originals = (
-            [self._input(type, random, place, nudge) for type in self.types]
-            for place, random in ((each, torch.Generator().manual_seed(seed)) for each in (device, "cpu"))
+            [self._input(type, random, destination, nudge) for type in self.types]
+            for destination, random in (
+                (each, torch.Generator().manual_seed(seed)) for each in (device, "cpu")
+            )
         )
         buffers, ints = executable(list(self.sizes.values()), inputs)
         results = {f"result {n}": torch.as_tensor(x).cpu() for n, x in enumerate([*buffers, *ints])}

@@ -62,7 +62,7 @@ def _fixed_point_sum(b: OpBuilder, scatter: Scatter, most_terms: int) -> Value:
     return b.where(b.equal(total, 0), special, b.add(special, b.mul(total, units)))
 
 
-def repeatable_scatter(b: OpBuilder, scatter: Scatter) -> Value:
+def deterministic_scatter(b: OpBuilder, scatter: Scatter) -> Value:
     most_terms = highest(product(size for dim, size in enumerate(scatter.domain) if dim not in scatter.dims))
     if most_terms > 1 and scatter.combiner is None:
         return _last_wins(b, scatter)

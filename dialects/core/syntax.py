@@ -9,28 +9,10 @@ import re
 from functools import cache
 from typing import Any
 
-from stepwell.dialects.core.ir import Block, Op
-
 FORMAT_VERSION = 1
 
 FIELD = re.compile(r"\$(\w+)")
 IDENTIFIER = re.compile(r"[A-Za-z_][\w.]*")
-
-
-class Module(Block):
-    """The ops of one `.sw` file. `str(module)` is its text."""
-
-    __slots__ = ()
-
-    def __init__(self, *ops: Op) -> None:
-        super().__init__()
-        for op in ops:
-            self.insert(op)
-
-    def __str__(self) -> str:
-        from stepwell.dialects.core.printer import print_ops
-
-        return print_ops(self)
 
 
 def default_of(kind: Any, field: str) -> object:
