@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from typing import Any
 
@@ -137,6 +137,8 @@ def aten_backend(options: Options, compile_aten: Callable[[fx.GraphModule, str],
 
     def stepwell(graph: fx.GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
         traced = _trace(graph, example_inputs, options)
+        if traced.boundary and (saving := traced.boundary.saving):
+            traced.boundary = replace(traced.boundary, saving=replace(saving, takes_missing_tangents=False))
         graphs = traced.graphs.items()
         calls = {kind: _when_needed(kind, partial(compile_aten, aten, kind)) for kind, aten in graphs}
         calls = {kind: _without_autocast(call) for kind, call in calls.items()}
@@ -198,7 +200,7 @@ class _Compiler:
         build = partial(self._built, graph, options.settings(outline.device))
         (fallback.refuse if options.fallback == "error" else fallback.log_once)(outline.fallbacks)
         freeze = options.freeze and outline.kind == "inference"
-        call = outline.convention.wrap(specialised(build, graph.follows_flags, freeze))
+        call = outline.convention.wrap(specialised(build, outline, graph.follows_flags, freeze))
         return _without_autocast(call) if outline.fallbacks else call
 
     def _built(self, graph: Portable, settings: Settings, variant: Variant) -> Executable:

@@ -40,6 +40,8 @@ class Saving:
     """The saved tensors that view a result. Undetached, each would form a cycle with its autograd node."""
     tangents: tuple[int, ...]
     """The results whose gradients the backward graph takes."""
+    takes_missing_tangents: bool
+    """Whether a tangent may be None. It may not if the backward graph has to read a size from it."""
     deterministic: bool
 
 

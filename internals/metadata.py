@@ -6,10 +6,11 @@ from dataclasses import fields
 from typing import Any
 
 from torch import Tensor, fx
+from torch.fx.experimental.symbolic_shapes import free_symbols
 
 from stepwell.internals.boundary import Assumptions, Boundary, OutputView, Saving
 from stepwell.internals.operators import anchored_operands
-from stepwell.internals.symbols import SymbolicNumber
+from stepwell.internals.symbols import SymbolicNumber, expression_of
 from stepwell.internals.tensors import inner_tensors, storage_id
 from stepwell.internals.views import are_plain, has_plain_results, strided_readers
 
@@ -85,6 +86,11 @@ def _views(metadata: Any) -> tuple[OutputView, ...]:
     return tuple(views)
 
 
+def _sizes_are_saved(saved: Sequence[Any], tangents: Sequence[Any]) -> bool:
+    known = {expression_of(size) for x in saved for size in (x.shape if isinstance(x, Tensor) else [x])}
+    return set(free_symbols(tangents)) <= known
+
+
 def _saving(metadata: Any, views: Sequence[OutputView], graphs: dict[str, fx.GraphModule]) -> Saving | None:
     (inputs, returned), (taken, gradients) = _ends(graphs["forward"]), _ends(graphs["backward"])
     count = metadata.num_forward_returns
@@ -122,6 +128,7 @@ def _saving(metadata: Any, views: Sequence[OutputView], graphs: dict[str, fx.Gra
         tuple(unreached),
         tuple(viewing),
         tuple(positions),
+        _sizes_are_saved(taken[: len(saved) + len(numbers)], taken[len(saved) + len(numbers) :]),
         bool(metadata.deterministic),
     )
 

@@ -55,6 +55,7 @@ def compiled(
     return imported.convention.wrap(
         specialised(
             lambda variant: build(variant.applied_to(graph.take()), settings),
+            imported,
             graph.follows_flags,
             options.freeze and kind == "inference",
         )

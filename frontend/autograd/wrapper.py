@@ -45,6 +45,8 @@ def _autograd_function(
             if watched_inputs or watched_results:
                 saved += [*map(inputs.__getitem__, watched_inputs), *map(given.__getitem__, watched_results)]
             ctx.save_for_backward(*saved)
+            if saving.takes_missing_tangents:
+                ctx.set_materialize_grads(False)
             for view in views:
                 given[view.position] = [given[view.position]]  # hidden from autograd
             if saving.constant_results:

@@ -1,4 +1,5 @@
-"""What only a call shows, as Dynamo does not tell us: TF32 flags, and which inputs are weights."""
+"""What only a call shows, as Dynamo does not tell us: TF32 flags, which inputs are weights, and which
+gradients are missing."""
 
 import os
 from collections.abc import Callable, Sequence
@@ -8,10 +9,13 @@ from typing import Any
 import torch
 
 from stepwell.backends.compile.driver import Executable
+from stepwell.backends.compile.warmup import hurrying
 from stepwell.dialects.core.types import DType
 from stepwell.dialects.graph.algebra import Convolution, Matmul
 from stepwell.dialects.graph.ops import Func, Update
+from stepwell.dialects.graph.tangents import drop_missing_tangents, is_missing
 from stepwell.frontend.importer.imported import Imported
+from stepwell.internals.modes import outside_tracing
 
 
 def tf32_flags(are_followed: bool = True) -> tuple[bool, bool]:
@@ -37,29 +41,50 @@ class Variant:
     """For matrix products, and for convolutions."""
     weights: tuple[int, ...]
     """The inputs to freeze."""
+    missing: tuple[int, ...] = ()
+    """The tangents that autograd has no gradient for."""
 
     def applied_to(self, imported: Imported) -> Imported:
         for_matmuls, for_convolutions = self.tf32
         for product in float32_products(imported):
             product.tf32 = for_convolutions if isinstance(product, Convolution) else for_matmuls
         for func in imported.module.find(Func):
+            if self.missing:
+                drop_missing_tangents(func, imported.tangents, frozenset(self.missing))
             updated = {update.argument for update in func.body.find(Update)}
             func.frozen = tuple(n for n in self.weights if func.body.arguments[n] not in updated)
         return imported
 
 
-def specialised(build: Callable[[Variant], Executable], follows_flags: bool, freeze: bool) -> Executable:
-    """Builds a graph, and again whenever the flags that it depends on take values that are new to it."""
+def _with_gaps(executable: Executable, imported: Imported, missing: tuple[int, ...]) -> Executable:
+    """Gives None for each gradient that the variant does not compute."""
+    gaps = [n for n, sources in enumerate(imported.result_sources) if is_missing(sources, frozenset(missing))]
+
+    def run(sizes: Sequence[int], inputs: Sequence[Any]) -> tuple[list[Any], list[int]]:
+        buffers, ints = executable(sizes, inputs)
+        for position in gaps:
+            buffers.insert(position, None)
+        return buffers, ints
+
+    return run if gaps else executable
+
+
+def specialised(
+    build: Callable[[Variant], Executable], imported: Imported, follows_flags: bool, freeze: bool
+) -> Executable:
+    """Builds a graph, and again whenever a call shows something that it depends on and is new to it."""
     built: dict[object, Executable] = {}
+    tangents = imported.tangents
 
     def variant(inputs: Sequence[Any]) -> Executable:
-        flags = tf32_flags(follows_flags)
-        if flags not in built:
+        key = flags, missing = tf32_flags(follows_flags), tuple([n for n in tangents if inputs[n] is None])
+        if key not in built:
             weights = (n for n, x in enumerate(inputs) if freeze and isinstance(x, torch.nn.Parameter))
-            built[flags] = build(Variant(flags, tuple(weights)))
-        return built[flags]
+            with outside_tracing(), hurrying(0, False):
+                built[key] = _with_gaps(build(Variant(flags, tuple(weights), missing)), imported, missing)
+        return built[key]
 
-    if not freeze:
+    if not (freeze or tangents):
         first = variant(())
         if not follows_flags:
             return first

@@ -63,6 +63,8 @@ class ArgumentSpec:
     """If the graph updates it, the arguments that must not overlap it."""
     is_bundle: bool
     """Whether it is a bundle of saved tensors, and so must be aligned for any dtype."""
+    if_missing: str
+    """What to do with None: "refuse" it, "keep" it for a variant that does without, or pass "zeros"."""
 
 
 class _Wanted(NamedTuple):
@@ -130,9 +132,12 @@ class Fitter:
 
 
 def _reshaped(x: Any, wanted: _Wanted) -> Any:
-    """For an argument that lacks the wanted shape, which is right in two cases."""
-    if x is None and 0 in wanted.shape:
-        return x  # torch passes this for the token that orders an op with effects.
+    """For an argument that lacks the wanted shape, which is right in a few cases."""
+    if x is None and wanted.spec.if_missing == "zeros":
+        return torch.zeros(wanted.shape, dtype=wanted.spec.dtype, device=wanted.spec.device)
+    # torch also passes None for the empty token that orders an op with effects.
+    if x is None and (wanted.spec.if_missing == "keep" or 0 in wanted.shape):
+        return x
     is_longer = isinstance(x, Tensor) and x.dim() == len(wanted.shape) == 1 and len(x) > wanted.shape[0]
     if is_longer and wanted.spec.apart_from is not None:
         return x[: wanted.shape[0]]  # Of inputs that overlap, it passes all the storage, but traces less.
@@ -177,8 +182,10 @@ def _extent(x: Tensor) -> tuple[int, int]:
     return start, start + (x.nbytes if x.is_contiguous() else span_of(x) * x.itemsize)
 
 
-def _overlap(first: Tensor, second: Tensor) -> bool:
+def _overlap(first: Tensor, second: Tensor | None) -> bool:
     """Whether any byte belongs to both. NumPy solves that from the addresses, and reads no memory."""
+    if second is None:
+        return False
     (start, end), (other_start, other_end) = _extent(first), _extent(second)
     if max(start, other_start) >= min(end, other_end):
         return False

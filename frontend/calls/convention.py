@@ -45,7 +45,8 @@ class Convention:
             if twins:
                 results = list(results)
                 for position in twins:
-                    results[position] = results[position].detach()
+                    if results[position] is not None:
+                        results[position] = results[position].detach()
             return results
 
         return run

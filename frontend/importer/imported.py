@@ -18,3 +18,7 @@ class Imported:
     device: torch.device
     fallbacks: tuple[Fallback, ...]
     convention: Convention
+    tangents: tuple[int, ...] = ()
+    """The arguments of a backward function that may be None, as a gradient is missing."""
+    result_sources: tuple[frozenset[int], ...] = ()
+    """For each buffer that it returns, the tangents that it is computed from."""

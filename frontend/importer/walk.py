@@ -15,6 +15,7 @@ from stepwell.dialects.core.ir import Block, Value
 from stepwell.dialects.core.module import Module
 from stepwell.dialects.core.types import Tensor
 from stepwell.dialects.graph.ops import Func, Update
+from stepwell.dialects.graph.tangents import tangent_sources
 from stepwell.dialects.host.ops import Call, Opaque
 from stepwell.dialects.scalar.ops import Constant
 from stepwell.frontend.aten import lowering_of
@@ -28,7 +29,7 @@ from stepwell.frontend.importer.imported import Imported
 from stepwell.frontend.importer.in_place import updates_in_place
 from stepwell.frontend.locations import importing, source_of
 from stepwell.frontend.rewrites.collectives import is_collective
-from stepwell.frontend.values.memory import Memory, example_of, main_device
+from stepwell.frontend.values.memory import DTYPES, Memory, example_of, main_device
 from stepwell.frontend.values.sizes import Sizes
 from stepwell.internals.operators import operator_name, wrapped_name
 from stepwell.internals.symbols import SymbolicNumber, expression_of, is_ragged
@@ -80,7 +81,19 @@ class _Importer:
                     self._operation(node)
         convention = self._return(output)
         func = Func(self.kind, self.body, tuple(self.sizes.parameters), self.sizes.hints)
-        return Imported(Module(func), self.kind, self.memory.device, tuple(self.fallbacks), convention)
+        arguments = [self.placeholders[n] if n < len(self.placeholders) else None for n in self.inputs]
+        tangents = tuple(
+            n
+            for n, (node, value) in enumerate(zip(arguments, self.body.arguments, strict=True))
+            if node and self._is_tangent(node) and isinstance(value.type, Tensor)
+        )
+        sources = tangent_sources(func, tangents) if tangents else {}
+        returned = tuple(sources.get(x, frozenset()) for x in self.body.find(Return)[0].values)
+        device, fallbacks = self.memory.device, tuple(self.fallbacks)
+        return Imported(Module(func), self.kind, device, fallbacks, convention, tangents, returned)
+
+    def _is_tangent(self, placeholder: fx.Node) -> bool:
+        return self.kind == "backward" and placeholder.name.startswith("tangents")
 
     def _placeholder(self, node: fx.Node, position: int) -> None:
         example = example_of(node)
@@ -283,7 +296,8 @@ class _Importer:
                 apart = tuple(n for n, other in tensors.items() if not share_storage(x, other))
             shape, strides = self.sizes.shape(x.shape), self.sizes.shape(x.stride())
             is_bundle = any(user.target is torch.ops.stepwell.unpack.default for user in node.users)
-            yield ArgumentSpec(position, x.dtype, x.device, shape, strides, apart, is_bundle)
+            if_missing = "refuse" if not self._is_tangent(node) else "keep" if x.dtype in DTYPES else "zeros"
+            yield ArgumentSpec(position, x.dtype, x.device, shape, strides, apart, is_bundle, if_missing)
 
 
 def _is_copy_into(node: fx.Node, target: fx.Node) -> bool:

@@ -211,3 +211,30 @@ def test_a_field_that_torch_adds_to_its_metadata_selects_its_wrappers(monkeypatc
         monkeypatch.setattr(metadata, "_UNDERSTOOD", understood)
         same(torch.autograd.grad(compiled(torch.sin)(x).sum(), x), x.cos())
     assert [boundary is None for boundary in boundaries] == [False, True]
+
+
+def spread_for_logging(x, unused):
+    first, second = x.chunk(2)
+    return first.sin(), second.sqrt(), unused.log(), x.std(0), torch.fft.fft(x).abs() + x.rsqrt()
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("used", [(0,), (0, 2), (2,), (4, 0)])
+def test_an_output_that_the_loss_ignores_has_no_part_in_the_gradients(on, dynamic, used):
+    """Some outputs have derivatives that are not finite here. A gradient of zeros would make NaN of them."""
+    leaves = (
+        on.tensor([[1.0, 2], [3, 2], [0, 2], [0, 2]]).requires_grad_(),
+        on.randn(3).abs().requires_grad_(),
+    )
+    found = []
+    for run in (compiled(spread_for_logging, "allow", dynamic=dynamic), spread_for_logging):
+        outputs = run(*leaves)
+        found.append(torch.autograd.grad(sum(outputs[n].sum() for n in used), leaves, allow_unused=True))
+    assert [gradient is None for gradient in found[0]] == [gradient is None for gradient in found[1]]
+    same(*found, rtol=1e-4, atol=1e-4)
+
+
+def test_a_complex_output_that_the_loss_ignores(on):
+    x = on.randn(4).requires_grad_()
+    sine, _ = compiled(lambda x: (x.sin(), torch.fft.fft(x)), "allow")(x)
+    same(torch.autograd.grad(sine.sum(), x), x.cos())
