@@ -230,10 +230,26 @@ def bench(
             help="Any of wav2vec2, wav2vec2_bert, t5, t5_fp32, gpt2_prefill, gpt2_decode, unet, "
             "wav2vec2_train, wav2vec2_lengths, gpt2_generate, xls_r, wav2vec2_bert_fp32, matmul, attention "
             "and layer_norm, or your own as FILE.py:FUNCTION. Sizes follow, as in "
-            "t5:batch=4,length=300,dynamic. Or .json files of results.",
+            "t5:batch=4,length=300,dynamic. Or blocks, with --blocks. Or .json files of results.",
             show_default="gpt2_prefill gpt2_decode",
         ),
     ] = None,
+    blocks: Annotated[
+        bool, typer.Option("--blocks", help="The names are those of blocks. Without any, run all named ones.")
+    ] = False,
+    sweep: Annotated[
+        int | None, typer.Option(min=1, max=10_000, help="Draw this many blocks, and list the worst first.")
+    ] = None,
+    seed: Annotated[int | None, typer.Option(help="The sweep's seed.", show_default="0")] = None,
+    kind: Annotated[
+        list[str] | None, typer.Option(help="Draw only these kinds of block: layer_norm,softmax.")
+    ] = None,
+    memory_bound: Annotated[
+        bool, typer.Option("--memory-bound", help="Draw only the kinds whose floor is set by their bytes.")
+    ] = False,
+    kernels: Annotated[
+        bool, typer.Option("--kernels", help="Also list each block's kernels, each timed alone.")
+    ] = False,
     without: Annotated[
         list[Peer] | None, typer.Option(help="Do not time this peer. May be repeated.")
     ] = None,
@@ -247,8 +263,13 @@ def bench(
     ] = None,
     rounds: Annotated[int, typer.Option(min=1, max=80, help="Timed rounds of eight steps.")] = 7,
     jobs: Annotated[
-        int, typer.Option(min=0, help="Compile in this many processes at once, and time them in turn.")
-    ] = 0,
+        int | None,
+        typer.Option(
+            min=0,
+            help="Compile in this many processes at once, and time them in turn.",
+            show_default="0, or for blocks one for each core",
+        ),
+    ] = None,
     warm: Annotated[
         bool, typer.Option("--warm", help="Also time each first call with warm caches, in a new process.")
     ] = False,
@@ -267,16 +288,33 @@ def bench(
     ] = None,
     device: DeviceOption = Device.auto,
 ) -> None:
-    """Time real models in eager, with Inductor and with Stepwell, and check Stepwell's results."""
+    """Time models or their building blocks beside eager and Inductor, and check Stepwell's results."""
+    for flag, is_idle, needed in (
+        ("--seed", seed is not None and not sweep, "--sweep"),
+        ("--kind", kind and not sweep, "--sweep"),
+        ("--memory-bound", memory_bound and not sweep, "--sweep"),
+        ("--kernels", kernels and not (blocks or sweep), "--blocks or --sweep"),
+        ("--warm", warm and (blocks or sweep), "workloads"),
+    ):
+        if is_idle:
+            raise typer.BadParameter(f"it has no effect without {needed}", param_hint=flag)
     with _plain_errors():
-        from stepwell.cli.benchmark.command import Plan, run
+        from stepwell.cli.benchmark.command import run
+        from stepwell.cli.benchmark.plan import Plan, Sweep
 
-        modes = [[each.value for each in given or ()] for given in (inductor, mode)]
         plan = Plan(
-            without or (), modes[0] or ["usual"], modes[1] or ["default"], rounds, jobs, warm, timeout
+            without or (),
+            [each.value for each in inductor or [InductorMode.usual]],
+            [each.value for each in mode or [Mode.default]],
+            rounds,
+            jobs,
+            warm,
+            timeout,
+            blocks,
+            Sweep(sweep, seed or 0, _names(kind), memory_bound) if sweep else None,
+            kernels,
         )
-        names = workloads or ["gpt2_prefill", "gpt2_decode"]
-        passed = run(names, lambda: _resolve(device), plan, json, compare, threshold, chart)
+        passed = run(workloads or (), lambda: _resolve(device), plan, json, compare, threshold, chart)
     raise typer.Exit(0 if passed else 1)
 
 

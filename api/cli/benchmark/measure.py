@@ -12,23 +12,16 @@ import torch
 
 from stepwell.accuracy import Sample, judge, perturbed
 from stepwell.cli.benchmark.choosing import Choice
-from stepwell.cli.benchmark.results import EAGER, STEPWELL, Figures
+from stepwell.cli.benchmark.compilers import OurCompiler, inductor
+from stepwell.cli.benchmark.results import EAGER, STEPWELL, Compiler, Figures
 from stepwell.cli.benchmark.steps import Step, Workload, Wrap
 from stepwell.cli.benchmark.time_limit import time_limit
-from stepwell.cli.counting import CountingCompiler
 from stepwell.internals.dynamo import tracing_seconds
 
 WARM_UP_STEPS = 4
 """Enough for both compilers to record their CUDA graphs and replay them."""
 
 FIRST_CALL = "the first call"
-
-_INDUCTOR_OPTIONS: dict[str, dict[str, Any]] = {
-    "coordinate-descent": {"triton.cudagraphs": True, "coordinate_descent_tuning": True},
-    "early-launch": {"triton.cudagraphs": True, "triton.enable_pdl": True},
-}
-"""Beside its own modes."""
-_OUR_OPTIONS: dict[str, dict[str, Any]] = {"max-autotune": {"autotune": True}, "sm_80": {"target": "sm_80"}}
 
 
 @dataclass(frozen=True)
@@ -44,7 +37,7 @@ class Job:
 
     @property
     def label(self) -> str:
-        return f"{self.family} {self.mode}".strip()
+        return Compiler(self.family, self.mode).label
 
 
 @cache
@@ -59,9 +52,7 @@ def _eager(model: Any) -> Any:
 
 def _inductor(mode: str, workload: Workload) -> Callable[..., Any]:
     """Its CUDA graphs would be recorded anew for every length, and would overwrite a growing cache."""
-    if mode in _INDUCTOR_OPTIONS:
-        return partial(torch.compile, options=_INDUCTOR_OPTIONS[mode])
-    return partial(torch.compile, mode=mode or ("reduce-overhead" if workload.repeats_shapes else "default"))
+    return inductor(mode or ("reduce-overhead" if workload.repeats_shapes else "default"))
 
 
 def _as_vector(results: list[torch.Tensor]) -> torch.Tensor:
@@ -114,9 +105,11 @@ class Trial:
         torch.compiler.reset()
         _set_up_dynamo(self.job.device)
         self.workload = workload = self.job.choice.build(self.job.device)
-        self.description = workload.description + ", with dynamic shapes" * self.job.choice.dynamic
+        self.description = workload.description
+        if self.job.choice.dynamic:
+            self.description += ", with dynamic shapes"
         torch.backends.cudnn.benchmark = workload.repeats_shapes
-        self.ours = CountingCompiler(workload.fallback, **_OUR_OPTIONS.get(self.job.mode, {}))
+        self.ours = OurCompiler(workload.fallback, self.job.mode)
         compiler = self.ours if self.job.family == STEPWELL else _inductor(self.job.mode, workload)
         dynamic = self.job.choice.dynamic or None
         self.wrap: Wrap = _eager if self.job.family == EAGER else partial(compiler, dynamic=dynamic)
@@ -149,7 +142,7 @@ class Trial:
             figures.grown_bytes = torch.cuda.memory_allocated() - self.held
 
     def count_kernels(self) -> None:
-        self.figures.kernels = self._kernels()
+        self.figures.kernels, self.figures.fallbacks = self._kernels(), self.ours.fallbacks
 
     def release(self) -> None:
         """Other processes need the device's memory for their checks."""
@@ -186,6 +179,6 @@ class Trial:
             with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
                 self._seconds(1)
             events = [event.name for event in profile.events() if event.device_type.name == "CUDA"]
-            if count := sum(not name.startswith(("Memcpy", "Memset")) for name in events):
+            if count := len([name for name in events if not name.startswith(("Memcpy", "Memset"))]):
                 return count
         return self.ours.launches_of(self.step) if self.job.family == STEPWELL else None

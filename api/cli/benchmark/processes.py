@@ -16,9 +16,8 @@ from unittest.mock import patch
 import joblib
 
 from stepwell.cli.benchmark.measure import FIRST_CALL, Job, Trial
-from stepwell.cli.benchmark.results import EAGER, Figures
+from stepwell.cli.benchmark.results import EAGER, Figures, describe_failure
 from stepwell.cli.benchmark.time_limit import overdue
-from stepwell.dialects.core.errors import StepwellError
 
 CACHE_VARIABLES = ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "STEPWELL_CACHE_DIR")
 WORKER_VARIABLES = ("TORCHINDUCTOR_COMPILE_THREADS", "LOKY_MAX_CPU_COUNT")
@@ -42,8 +41,7 @@ def _advance(job: Job, has_own_process: bool, *stages: Callable[[Trial], None]) 
         for stage in stages:
             stage(trial)
     except Exception as error:  # One compiler's failure should not cost the other figures.
-        kind = "" if isinstance(error, StepwellError) else f"{type(error).__name__}: "
-        trial.figures.failure = f"{kind}{error}"
+        trial.figures.failure = describe_failure(error)
     if trial.figures.failure:
         trial.free_memory()
     return trial.description, trial.figures
@@ -139,7 +137,7 @@ def run_wave(
     jobs: Sequence[Job], in_processes: bool, warm: bool, announce: Callable[[str], None]
 ) -> dict[Job, Outcome]:
     with tempfile.TemporaryDirectory(prefix="stepwell-bench-", ignore_cleanup_errors=True) as root:
-        compiling = sum(job.family != EAGER for job in jobs)
+        compiling = len([job for job in jobs if job.family != EAGER])
         environments = {job: _environment(Path(root, str(n)), compiling) for n, job in enumerate(jobs)}
         with _runners(environments, in_processes) as runners:
             announce("first calls")

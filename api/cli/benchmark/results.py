@@ -5,7 +5,7 @@ import math
 import sys
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any, Self, get_type_hints
+from typing import Any, NamedTuple, Self, TypeVar, get_type_hints
 
 from stepwell.dialects.core.errors import StepwellError
 
@@ -13,6 +13,35 @@ FORMAT = 1
 EAGER, INDUCTOR, STEPWELL = "eager", "inductor", "stepwell"
 """A compiler's label starts with one of these. A mode other than the usual one follows."""
 _NOT_OURS = "is not a file from `stepwell bench --json`"
+
+T = TypeVar("T")
+
+
+class Compiler(NamedTuple):
+    family: str
+    mode: str
+    """Empty for the usual one."""
+
+    @property
+    def label(self) -> str:
+        return f"{self.family} {self.mode}".strip()
+
+
+def describe_failure(error: Exception) -> str:
+    return str(error) if isinstance(error, StepwellError) else f"{type(error).__name__}: {error}"
+
+
+def _checked(record: type[T], given: dict[str, Any]) -> T:
+    """A record from the fields in a file, each of which must have its declared type."""
+    made, types = record(**given), get_type_hints(record)
+    for name, value in given.items():
+        if not isinstance(value, types[name] | int if isinstance(0.0, types[name]) else types[name]):
+            raise TypeError(f"{name} is {value!r}")
+        if isinstance(value, int) and abs(value) > sys.float_info.max:
+            raise ValueError(f"{name} is too large")
+        if name in ("step_ms", "floor_ms") and value is not None and not 0 < value < math.inf:
+            raise ValueError(f"{name} is {value}")
+    return made
 
 
 @dataclass
@@ -34,22 +63,43 @@ class Figures:
     eager_error: float | None = None
     accurate: bool | None = None
     failure: str | None = None
+    fallbacks: str | None = None
+    """The ops that Stepwell left to ATen."""
 
     @property
     def passed(self) -> bool:
         return not self.failure and bool(self.accurate)
 
+
+@dataclass
+class KernelFigures:
+    name: str
+    launches: int
+    ms: float | None
+    floor_ms: float | None
+    bytes: int
+    flops: int
+    registers: int | None
+    spills: int | None
+    operators: str
+    schedule: str
+
+
+@dataclass
+class BlockFigures:
+    """What a block has beyond each compiler's figures."""
+
+    bytes: int = 0
+    flops: int = 0
+    """Both are the least that a step needs."""
+    floor_ms: float | None = None
+    kernels: list[KernelFigures] = field(default_factory=list)
+    kernels_failure: str | None = None
+
     @classmethod
     def checked(cls, given: dict[str, Any]) -> Self:
-        figures = cls(**given)
-        for name, kind in get_type_hints(cls).items():
-            value = getattr(figures, name)
-            if not isinstance(value, kind | int if isinstance(0.0, kind) else kind):
-                raise TypeError(f"{name} is {value!r}")
-            if isinstance(value, int) and abs(value) > sys.float_info.max:
-                raise ValueError(f"{name} is too large")
-        if figures.step_ms is not None and not 0 < figures.step_ms < math.inf:
-            raise ValueError(f"step_ms is {figures.step_ms}")
+        figures = _checked(cls, {name: value for name, value in given.items() if name != "kernels"})
+        figures.kernels = [_checked(KernelFigures, each) for each in given.get("kernels", ())]
         return figures
 
 
@@ -57,6 +107,8 @@ class Figures:
 class Measurement:
     description: str = ""
     compilers: dict[str, Figures] = field(default_factory=dict)
+    block: BlockFigures | None = None
+    """None for a workload."""
 
     def of(self, family: str) -> dict[str, Figures]:
         return {label: figures for label, figures in self.compilers.items() if label.startswith(family)}
@@ -96,7 +148,8 @@ class Results:
             workloads = {
                 name: Measurement(
                     str(each["description"]),
-                    {label: Figures.checked(figures) for label, figures in each["compilers"].items()},
+                    {label: _checked(Figures, figures) for label, figures in each["compilers"].items()},
+                    BlockFigures.checked(each["block"]) if each.get("block") else None,
                 )
                 for name, each in stored["workloads"].items()
             }

@@ -31,14 +31,14 @@ def _print_table(rows: Sequence[Mapping[str, str]], out: Console) -> None:
     out.print(table)
 
 
-def _number(value: float | None, form: str, unit: float = 1) -> str:
+def number(value: float | None, form: str, unit: float = 1) -> str:
     return "" if value is None else form.format(value / unit)
 
 
-def _verdict(figures: Figures) -> str:
+def verdict(figures: Figures) -> str:
     if figures.failure or figures.accurate is None:
         return "FAILED" if figures.failure else ""
-    errors = f"error {_number(figures.error, '{:.1e}')}, eager's {_number(figures.eager_error, '{:.1e}')}"
+    errors = f"error {number(figures.error, '{:.1e}')}, eager's {number(figures.eager_error, '{:.1e}')}"
     return f"{'ok' if figures.accurate else 'MISMATCH'} ({errors})"
 
 
@@ -48,30 +48,35 @@ def _rows(name: str, measurement: Measurement) -> Iterator[dict[str, str]]:
         yield {
             "workload": name,
             "compiler": label,
-            "ms a\nstep": _number(figures.step_ms, "{:.3f}"),
-            "tokens\na second": _number(figures.tokens_per_second, "{:.0f}"),
-            "first\ncall, s": _number(figures.first_call_s, "{:.1f}"),
-            "warm,\ns": _number(figures.warm_first_call_s, "{:.1f}"),
-            "Dynamo's part\nof warm, s": _number(figures.warm_tracing_s, "{:.1f}"),
-            "Stepwell's\nspeed-up": _number(figures.step_ms, "{:.2f}x", ours)
+            "ms a\nstep": number(figures.step_ms, "{:.3f}"),
+            "tokens\na second": number(figures.tokens_per_second, "{:.0f}"),
+            "first\ncall, s": number(figures.first_call_s, "{:.1f}"),
+            "warm,\ns": number(figures.warm_first_call_s, "{:.1f}"),
+            "Dynamo's part\nof warm, s": number(figures.warm_tracing_s, "{:.1f}"),
+            "Stepwell's\nspeed-up": number(figures.step_ms, "{:.2f}x", ours)
             if ours and figures.step_ms != ours
             else "",
-            "peak,\nMiB": _number(figures.peak_bytes, "{:.0f}", _MEGABYTE),
-            "kernels": _number(figures.kernels, "{:.0f}"),
-            "against float64": _verdict(figures),
+            "peak,\nMiB": number(figures.peak_bytes, "{:.0f}", _MEGABYTE),
+            "kernels": number(figures.kernels, "{:.0f}"),
+            "against float64": verdict(figures),
         }
 
 
-def print_results(results: Results, out: Console) -> None:
-    out.print(f"{results.machine}; {results.method}")
-    _print_table([row for name, each in results.workloads.items() for row in _rows(name, each)], out)
-    for name, measurement in results.workloads.items():
+def print_notes(measurement: Measurement, prefix: str, out: Console) -> None:
+    for label, figures in measurement.compilers.items():
+        if figures.failure:
+            out.print(f"{prefix}{label} failed: {figures.failure}", soft_wrap=True)
+        if figures.fallbacks:
+            out.print(f"{prefix}{label} left to ATen: {figures.fallbacks}", soft_wrap=True)
+        if (grown := (figures.grown_bytes or 0) // _MEGABYTE) > 0:
+            out.print(f"{prefix}{label} held {grown} MiB more after the timed steps than before")
+
+
+def print_workloads(workloads: Mapping[str, Measurement], out: Console) -> None:
+    _print_table([row for name, each in workloads.items() for row in _rows(name, each)], out)
+    for name, measurement in workloads.items():
         out.print(f"{name}: {measurement.description}", soft_wrap=True)
-        for label, figures in measurement.compilers.items():
-            if figures.failure:
-                out.print(f"  {label} failed: {figures.failure}", soft_wrap=True)
-            if (grown := (figures.grown_bytes or 0) // _MEGABYTE) > 0:
-                out.print(f"  {label} held {grown} MiB more after the timed steps than before")
+        print_notes(measurement, "  ", out)
 
 
 def _change(old: float | None, new: float | None) -> float | None:
@@ -98,18 +103,17 @@ def print_comparison(old: Results, new: Results, threshold: float, out: Console)
             }
             worse = [sign for sign, shows in signs.items() if shows and label.startswith(STEPWELL)]
             regressed |= bool(worse)
+            fine = "ok" if label.startswith(STEPWELL) else ""
             rows.append(
                 {
                     "workload": name,
                     "compiler": label,
-                    "ms before": _number(before.step_ms, "{:.3f}"),
-                    "ms now": _number(after.step_ms, "{:.3f}"),
-                    "time": _number(time, "{:+.1f}%"),
-                    "memory": _number(memory, "{:+.1f}%"),
-                    "first call": _number(_change(before.first_call_s, after.first_call_s), "{:+.0f}%"),
-                    "verdict": f"REGRESSION: {', '.join(worse)}"
-                    if worse
-                    else "ok" * label.startswith(STEPWELL),
+                    "ms before": number(before.step_ms, "{:.3f}"),
+                    "ms now": number(after.step_ms, "{:.3f}"),
+                    "time": number(time, "{:+.1f}%"),
+                    "memory": number(memory, "{:+.1f}%"),
+                    "first call": number(_change(before.first_call_s, after.first_call_s), "{:+.0f}%"),
+                    "verdict": f"REGRESSION: {', '.join(worse)}" if worse else fine,
                 }
             )
     if not any(row["verdict"] for row in rows):

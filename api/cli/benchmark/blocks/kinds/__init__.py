@@ -1,0 +1,12 @@
+"""Importing this declares every kind of block."""
+
+from stepwell.cli.benchmark.blocks.kinds import (  # noqa: F401
+    attention,
+    convolutions,
+    elementwise,
+    indexing,
+    optimizers,
+    products,
+    quantized,
+    reductions,
+)
