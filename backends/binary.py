@@ -10,7 +10,8 @@ class Binary:
     """An object file that defines the kernel's label: a CPU kernel itself, or a GPU kernel's launcher."""
     cubin: bytes = b""
     shared_bytes: int = 0
-    starts_early: bool = False
+    is_dependent: bool = False
+    """Whether it waits for the previous kernel itself, and so allows programmatic dependent launch."""
     aligned: tuple[int, ...] = ()
     """The buffers that must start at a multiple of 16 bytes, by position."""
     written: tuple[int, ...] = ()

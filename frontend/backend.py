@@ -10,7 +10,7 @@ import torch
 from torch import fx
 
 from stepwell.backends.compile.driver import Executable, compile_ahead
-from stepwell.backends.compile.warmup import hurrying
+from stepwell.backends.compile.warmup import warming_up
 from stepwell.dialects.core.errors import StepwellError
 from stepwell.dialects.core.module import Module
 from stepwell.frontend import standalone  # noqa: F401  (it registers kernels)
@@ -106,7 +106,7 @@ def _when_needed(kind: str, build: Callable[[], BoxedCall]) -> BoxedCall:
 
     @cache
     def built() -> BoxedCall:
-        with outside_tracing(), hurrying(0, False):
+        with outside_tracing(), warming_up(0, False):
             return build()
 
     return (lambda arguments: built()(arguments)) if kind == "backward" else built()
@@ -172,7 +172,7 @@ class _Compiler:
     ) -> tuple[Traced, Callable[..., Any]]:
         trains = torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in inputs)
         nodes = len(graph.graph.nodes) * (3 if trains else 1)
-        with hurrying(nodes, any(getattr(x, "is_cuda", False) for x in inputs)):
+        with warming_up(nodes, any(getattr(x, "is_cuda", False) for x in inputs)):
             with entry.noting_restarts() if entry else nullcontext():
                 traced = _trace(graph, inputs, self.options)
             importers = {kind: _importer(aten, kind) for kind, aten in traced.graphs.items()}

@@ -8,12 +8,12 @@ import torch
 from torch import fx
 
 from stepwell.dialects.core.errors import StepwellError
-from stepwell.dialects.targets.gpu import GPUS
+from stepwell.dialects.targets.gpu import GPUS, gpus_for
 from stepwell.frontend.rewrites.overrides import PRODUCTS, operators_named
 from stepwell.internals.operators import is_composite, overridden_operators
 from stepwell.internals.tensors import dynamo_example_of, leaves
 from stepwell.lowering.schedules.overrides import check_pins
-from stepwell.lowering.settings import EMULATORS, TARGETS, Settings
+from stepwell.lowering.settings import EMULATORS, TARGETS, Settings, gpu_of
 
 TUNING_MODES = ("max-autotune", "max-autotune-no-cudagraphs")
 MODES = ("default", "lite", "reduce-overhead", *TUNING_MODES)
@@ -81,11 +81,11 @@ class Options:
     def declined(self, graph: fx.GraphModule) -> dict[str, str]:
         """The operators that ATen is to compute in one of Dynamo's graphs, each with the reason."""
         examples = (leaf for node in graph.graph.nodes for leaf in leaves(dynamo_example_of(node)))
-        gpus = (x.device for x in examples if isinstance(x, torch.Tensor) and x.is_cuda)
-        target = next((self.settings(gpu).target for gpu in gpus), self.target)
-        products = dict.fromkeys(
-            PRODUCTS * (target == "sm_75"), "Stepwell does not use the tensor cores of sm_75"
-        )
+        devices = (x.device for x in examples if isinstance(x, torch.Tensor) and x.is_cuda)
+        target = next((self.settings(device).target for device in devices), self.target)
+        products = {}
+        if (gpu := gpu_of(target)) and not gpu.matrix_instructions:
+            products = dict.fromkeys(PRODUCTS, f"Stepwell does not use the tensor cores of {gpu.name}")
         overridden = {
             str(operator): "its kernel has been overridden"
             for operator in overridden_operators()
@@ -104,10 +104,10 @@ def _targets_for(device: torch.device) -> tuple[str, ...]:
     if device.type != "cuda":
         raise StepwellError(f"Stepwell compiles for CPUs and NVIDIA GPUs, and the tensors are on {device}")
     major, minor = torch.cuda.get_device_capability(device)
-    if (major, minor) < (7, 5):
+    if not (gpus := gpus_for((major, minor))):
+        oldest = ".".join(map(str, min(gpu.capability for gpu in GPUS.values())))
         raise StepwellError(
-            f"{device} has compute capability {major}.{minor}, and Stepwell needs 7.5 (Turing) or later; "
+            f"{device} has compute capability {major}.{minor}, and Stepwell needs {oldest} or later; "
             "move the model to the CPU or to a newer GPU"
         )
-    newer = ("sm_90", "sm_80") if (major, minor) == (9, 0) else ("sm_80",) if major >= 8 else ()
-    return *newer, "sm_75"
+    return tuple(gpu.name for gpu in gpus)

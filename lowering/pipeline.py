@@ -22,20 +22,20 @@ from stepwell.dialects.host.ops import Program
 from stepwell.dialects.loop.ops import Kernel
 from stepwell.dialects.loop.passes import CPU_ONLY, gpu_only
 from stepwell.dialects.loop.passes import PASSES as LOOP_PASSES
-from stepwell.dialects.targets.gpu import GPUS, Gpu
+from stepwell.dialects.targets.gpu import DEFAULT_GPU, GPUS, Gpu
 from stepwell.lowering import extensions
 from stepwell.lowering.graph_to_loop.function import lower_function
 from stepwell.lowering.loop_to_tile.tiling import tile_kernel
 from stepwell.lowering.schedules.choose import schedule_kernels
 from stepwell.lowering.schedules.overrides import pin_schedules
-from stepwell.lowering.settings import LEVELS, Observer, Settings, machine_of
+from stepwell.lowering.settings import LEVELS, Observer, Settings, gpu_of
 
 
 def loop_passes(target: str, gpu: Gpu | None = None) -> PassManager[Module]:
     """The loop dialect's own passes, then those that need to know the machine."""
-    gpu = None if target == "cpu" else gpu or GPUS[machine_of(target)]
-    own = [*LOOP_PASSES.passes.values(), *(gpu_only(gpu.multiprocessors, gpu.is_hopper) if gpu else CPU_ONLY)]
-    schedule = partial(schedule_kernels, target=machine_of(target), gpu=gpu)
+    gpu = None if target == "cpu" else gpu or gpu_of(target)
+    own = [*LOOP_PASSES.passes.values(), *(gpu_only(gpu) if gpu else CPU_ONLY)]
+    schedule = partial(schedule_kernels, gpu=gpu)
     last = [
         Pass("schedule", schedule, after=tuple(each.name for each in own), required=True),
         Pass("plan-memory", on_each(Program, plan_memory), after=("outline-kernels",)),
@@ -43,7 +43,7 @@ def loop_passes(target: str, gpu: Gpu | None = None) -> PassManager[Module]:
     return PassManager("loop", [*own, *last])
 
 
-def passes_of(level: str, target: str = "sm_90", gpu: Gpu | None = None) -> PassManager[Module]:
+def passes_of(level: str, target: str = DEFAULT_GPU, gpu: Gpu | None = None) -> PassManager[Module]:
     """A level's passes with the user's among them, which run as early as their constraints allow."""
     fixed = {"graph": GRAPH_PASSES, "gpu": GPU_PASSES, "cpu": CPU_PASSES}
     own = loop_passes(target, gpu) if level == "loop" else fixed[level]
@@ -52,7 +52,7 @@ def passes_of(level: str, target: str = "sm_90", gpu: Gpu | None = None) -> Pass
 
 
 def check_skippable(names: Collection[str]) -> None:
-    managers = (passes_of(level, target) for level in LEVELS for target in ("cpu", "sm_90") if names)
+    managers = (passes_of(level, target) for level in LEVELS for target in ("cpu", *GPUS) if names)
     every = (each for manager in managers for each in manager.passes.values())
     optional = {each.name for each in every if not each.required}
     if unknown := sorted(set(names) - optional):
@@ -117,7 +117,7 @@ class Pipeline:
 
 @contextmanager
 def _named(step: str) -> Iterator[None]:
-    """Notes on an error where it arose."""
+    """Adds the step's name, and the culprit's source line, to an error."""
     try:
         yield
     except Exception as error:

@@ -5,18 +5,23 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, nullco
 from dataclasses import dataclass, field
 
 from stepwell.dialects.core.module import Module
-from stepwell.dialects.targets.gpu import Gpu
+from stepwell.dialects.targets.gpu import DEFAULT_GPU, GPUS, Gpu
 
-EMULATORS = {"emulator": "sm_90", "emulator_sm_80": "sm_80"}
+EMULATORS = {"emulator": DEFAULT_GPU} | {f"emulator_{name}": name for name in GPUS if name != DEFAULT_GPU}
 """Each runs the kernels of a GPU on CPU tensors."""
-TARGETS = ("cpu", "sm_80", "sm_90", "sm_75", *EMULATORS)
+TARGETS = ("cpu", *GPUS, *EMULATORS)
 LEVELS = ("graph", "loop", "gpu", "cpu")
-"""Those that have passes. A kernel goes through one of the last two."""
+"""The levels that have passes. A kernel goes through one of the last two."""
 
 
 def machine_of(target: str) -> str:
     """What kernels are lowered for."""
     return EMULATORS.get(target, target)
+
+
+def gpu_of(target: str) -> Gpu | None:
+    """None for a target that is no GPU and emulates none."""
+    return GPUS.get(machine_of(target))
 
 
 @dataclass(frozen=True)
@@ -33,7 +38,7 @@ class Settings:
     line_info: bool = False
     """Whether machine code says which lines of Python it came from."""
     gpu: Gpu | None = None
-    """The figures of the device itself, where there is one."""
+    """The target's record with the device's own counts, where there is a device."""
 
 
 class Observer:

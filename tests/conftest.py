@@ -6,13 +6,13 @@ from stepwell.frontend import options
 
 
 def pytest_addoption(parser):
-    parser.addoption("--without-target", help="such as sm_90, so that an H100 runs the kernels of sm_80")
+    parser.addoption("--auto-target", help="what 'auto' chooses on a GPU that runs it, such as sm_80")
 
 
 @pytest.fixture(autouse=True)
-def available_targets(request, monkeypatch):
-    usual, left_out = options._targets_for, request.config.getoption("--without-target")
-    monkeypatch.setattr(options, "_targets_for", lambda d: tuple(t for t in usual(d) if t != left_out))
+def auto_target(request, monkeypatch):
+    usual, first = options._targets_for, request.config.getoption("--auto-target")
+    monkeypatch.setattr(options, "_targets_for", lambda d: tuple(sorted(usual(d), key=lambda t: t != first)))
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -13,6 +13,7 @@ import typer
 from stepwell import StepwellError, __version__
 from stepwell.cli.terminal import console
 from stepwell.dialects.core.errors import explained
+from stepwell.dialects.targets.gpu import GPUS
 
 MODEL_PACKAGES = ("transformers", "diffusers", "huggingface_hub", "matplotlib")
 
@@ -26,7 +27,7 @@ InductorMode = StrEnum(
     ["usual", "default", "reduce-overhead", "max-autotune", "coordinate-descent", "early-launch"],
 )
 Level = StrEnum("Level", ["loop", "gpu", "cpu", "llvm", "ptx"])
-Target = StrEnum("Target", ["cpu", "sm_75", "sm_80", "sm_90"])
+Target = StrEnum("Target", ["cpu", *GPUS])  # type: ignore[misc]
 
 DeviceOption = Annotated[Device, typer.Option(help="Where to run. auto is the GPU if there is one.")]
 

@@ -93,8 +93,10 @@ def _driver() -> str:
     if not torch.cuda.is_available():
         return "not in use, and only a GPU needs it"
     driver.require_supported()
-    found, wanted = (".".join(map(str, each)) for each in (driver.version(), driver.FIRST_WITH_EARLY_EDGES))
-    lack = "" if driver.launches_early() else f"; early launch on Hopper needs {wanted}"
+    found, wanted = (
+        ".".join(map(str, each)) for each in (driver.version(), driver.FIRST_WITH_PROGRAMMATIC_EDGES)
+    )
+    lack = "" if driver.has_dependent_launch() else f"; programmatic dependent launch needs {wanted}"
     return f"for CUDA {found}{lack}"
 
 

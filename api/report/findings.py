@@ -45,6 +45,7 @@ class Findings:
             name in graphs[0].cached,
             seconds,
             stopwatch.roofline(name, cost) if stopwatch and seconds and cost.bytes else None,
+            tuple(dict.fromkeys(every[0].declined)),
             partial(self._resources, name, every[0].schedule["target"]),
         )
 

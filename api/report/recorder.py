@@ -4,7 +4,7 @@ import time
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any, NamedTuple
 
 import networkx as nx
@@ -41,6 +41,7 @@ class KernelFacts:
     cost: Cost
     operators: list[str]
     sources: list[str]
+    declined: list[str] = field(default_factory=list)
 
 
 def _arithmetic_in(op: Op) -> list[Op]:
@@ -120,6 +121,11 @@ class Recorder(Observer):
         started = time.perf_counter()
         if remark.topic == "cached":
             self.cached.update(map(label_of, remark.ops if self._step == "code" else ()))
+        elif remark.topic == "declined":
+            # These two steps lower copies of kernels, which the report's own lowering repeats.
+            facts = self.kernels.get(label_of(remark.ops[0]))
+            if facts and self._step not in ("code", "autotune"):
+                facts.declined.append(remark.reason)
         else:
             first, second = map(_described, remark.ops)
             source = next(iter(_locations(_work_in(remark.ops[1]))), "")

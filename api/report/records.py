@@ -24,6 +24,8 @@ class Kernel:
     """For one launch, if it was measured."""
     roofline_seconds: float | None
     """What its bytes or its FLOPs would take at the device's peak, whichever is longer."""
+    declined: tuple[str, ...]
+    """What its schedule asks for and a pass did not do, each with the reason."""
     _resources: Callable[[], Resources | None] = field(repr=False, compare=False)
 
     @property

@@ -87,6 +87,7 @@ def _facts(report: Findings, targets: Sequence[str]) -> Iterator[str]:
 
 def _sections(report: Findings) -> list[Section]:
     refusals = Counter(fusion.refusal for fusion in report.fusions if fusion.refusal)
+    declined = Counter(reason for kernel in report.kernels for reason in kernel.declined)
     seconds = defaultdict[str, float](float)
     for step in report.steps:
         seconds[f"{step.level}/{step.name}"] += step.seconds
@@ -99,6 +100,9 @@ def _sections(report: Findings) -> list[Section]:
     sections = [
         _kernels(report.kernels),
         Section("Refused fusions", (">times", "reason"), [(n, why) for why, n in refusals.most_common()]),
+        Section(
+            "Declined by passes", (">kernels", "reason"), [(n, why) for why, n in declined.most_common()]
+        ),
         Section(
             "Fallbacks",
             (">times", "op", "source", "reason"),

@@ -10,7 +10,7 @@ import torch
 
 from stepwell.backends.binary import Binary
 from stepwell.backends.compile.dump import with_dump
-from stepwell.backends.compile.kernels import Capability, compile_kernels, emit, fill_cache_ahead
+from stepwell.backends.compile.kernels import compile_kernels, emit, fill_cache_ahead
 from stepwell.backends.cpu import runtime as cpu
 from stepwell.backends.cuda.runtime import CudaSegment
 from stepwell.backends.cuda.toolchain import require_numba_cuda
@@ -25,7 +25,7 @@ from stepwell.dialects.core.module import Module
 from stepwell.dialects.graph.interpreter import interpret
 from stepwell.dialects.graph.ops import Func
 from stepwell.dialects.host.ops import Entry, Program
-from stepwell.dialects.targets.gpu import GPUS
+from stepwell.dialects.targets.gpu import GPUS, Capability
 from stepwell.dialects.tile.ops import Kernel
 from stepwell.lowering import extensions
 from stepwell.lowering.pipeline import Pipeline
@@ -49,11 +49,10 @@ def _entry(module: Module) -> Entry:
 def _for_the_device(settings: Settings) -> Settings:
     if settings.gpu is None and settings.target in GPUS and torch.device(settings.device).type == "cuda":
         device: Any = torch.cuda.get_device_properties(settings.device)
-        figures = {
-            "multiprocessors": device.multi_processor_count,
-            "shared_bytes": device.shared_memory_per_block_optin,
-        }
-        settings = replace(settings, gpu=replace(GPUS[settings.target], **figures))
+        gpu = GPUS[settings.target].on_device(
+            (device.major, device.minor), device.multi_processor_count, device.shared_memory_per_block_optin
+        )
+        settings = replace(settings, gpu=gpu)
     return settings
 
 
@@ -102,7 +101,8 @@ def compile_module(
     pipeline = _pipeline(module, settings, observer)
     pipeline.to_loops(module)
     if settings.autotune and device.type == "cuda":
-        pipeline.step(module, "loop", "autotune", partial(tune, settings=pipeline.settings))
+        compile_all = partial(compile_kernels, settings=pipeline.settings, capability=capability_of(device))
+        pipeline.step(module, "loop", "autotune", lambda module: tune(module, pipeline.settings, compile_all))
     if extensions.reach_tiles():
         pipeline.to_tiles(module)  # Neither the workers nor the cache know the user's passes.
     with pipeline.observer.around("machine", "code", module) if pipeline.observer else nullcontext():

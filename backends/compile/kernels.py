@@ -26,12 +26,10 @@ from stepwell.dialects.gpu import ops as gpu
 from stepwell.dialects.gpu.allocation import shared_bytes
 from stepwell.dialects.loop import ops as loop
 from stepwell.dialects.targets.cpu import host_cpu
-from stepwell.dialects.targets.gpu import GPUS
+from stepwell.dialects.targets.gpu import Capability
 from stepwell.dialects.tile import ops as tile
 from stepwell.lowering.pipeline import Pipeline
 from stepwell.lowering.settings import Observer, Settings
-
-Capability = tuple[int, int]
 
 
 def emit(kernel: tile.Kernel, observer: Observer) -> str:
@@ -40,7 +38,7 @@ def emit(kernel: tile.Kernel, observer: Observer) -> str:
     text = str((cpu if on_cpu else cuda).emit_kernel(kernel))
     observer.emitted("llvm", kernel.label, text)
     if not on_cpu:
-        text = toolchain.to_ptx(text, GPUS[kernel.schedule.target])
+        text = toolchain.to_ptx(text, gpu.target_of(kernel))
         observer.emitted("ptx", kernel.label, text)
     return text
 
@@ -75,7 +73,7 @@ def load_toolchain(on_gpu: bool) -> None:
 
 
 def _canonical_text(kernel: loop.Kernel | tile.Kernel, with_sources: bool) -> str:
-    """Size hints have had their say in the schedule, so they are left out."""
+    """Size hints only steer the schedule, which is already chosen, so they are left out."""
     canonical = kernel.clone({})
     canonical.size_hints = {}
     return print_ops([canonical], with_sources)

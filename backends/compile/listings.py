@@ -66,6 +66,4 @@ def listing_of(text: str) -> Listing:
     if target == "cpu":
         return Listing(llvm, [], None)
     ptx = toolchain.to_ptx(located, GPUS[target])
-    return Listing(
-        llvm, _ptx_lines(ptx), resources_of(ptx, GPUS[target].architecture) if can_assemble() else None
-    )
+    return Listing(llvm, _ptx_lines(ptx), resources_of(ptx, GPUS[target]) if can_assemble() else None)

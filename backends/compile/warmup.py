@@ -1,4 +1,4 @@
-"""What shortens a first call, apart from doing less."""
+"""Shortening a first call: workers start ahead of their jobs, and the garbage collector runs rarely."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,7 +13,7 @@ LARGE_GRAPH = 100
 
 
 @contextmanager
-def hurrying(nodes: int, on_gpu: bool) -> Iterator[None]:
+def warming_up(nodes: int, on_gpu: bool) -> Iterator[None]:
     """Workers start while a large graph is traced."""
     if nodes >= LARGE_GRAPH:
         workers.start(partial(load_toolchain, on_gpu))

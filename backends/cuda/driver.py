@@ -10,7 +10,7 @@ from stepwell.dialects.core.errors import StepwellError
 
 OLDEST = (12, 0)
 """Tensor maps, the ids of contexts and the kernel nodes that we describe came with this version of CUDA."""
-FIRST_WITH_EARLY_EDGES = (12, 3)
+FIRST_WITH_PROGRAMMATIC_EDGES = (12, 3)
 
 _OUT_OF_MEMORY = 2
 
@@ -58,6 +58,6 @@ def require_supported() -> None:
         )
 
 
-def launches_early() -> bool:
-    """Any launch may end up in a CUDA graph, where an older driver has no edge for an early start."""
-    return version() >= FIRST_WITH_EARLY_EDGES
+def has_dependent_launch() -> bool:
+    """Any launch may end up in a CUDA graph, where an older driver has no programmatic edges."""
+    return version() >= FIRST_WITH_PROGRAMMATIC_EDGES

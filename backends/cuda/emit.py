@@ -17,14 +17,14 @@ from stepwell.dialects.core.ir import Op
 from stepwell.dialects.core.types import DType
 from stepwell.dialects.gpu import ops as gpu
 from stepwell.dialects.gpu import swizzle
-from stepwell.dialects.gpu.persistent import grid_position, place_symbol
-from stepwell.dialects.targets.gpu import GPUS
+from stepwell.dialects.gpu.persistent import grid_position, output_tile_symbol
+from stepwell.dialects.targets.gpu import Feature
 from stepwell.dialects.tile import ops as tile
 from stepwell.dialects.tile.layout import WARP
 
 TENSOR_MAP_BYTES, TENSOR_MAP_ALIGNMENT = 128, 64
 SPARE_BARRIER = 15
-"""The last of the hardware's, which no role has."""
+"""The last of the hardware's named barriers, which no role uses."""
 
 
 def emit_kernel(kernel: tile.Kernel) -> ir.Module:
@@ -45,7 +45,9 @@ def emit_kernel(kernel: tile.Kernel) -> ir.Module:
 
 
 PRODUCER_NAP_NS = 200
-"""Before Hopper a wait spins. A producer mostly waits, and spinning would use power that products need."""
+"""Without `try_wait` a wait spins. A producer mostly waits, and would use power that the products need."""
+FIRST_PTX_WITH_LOCAL_TMA = (8, 6)
+"""From here a TMA load can name the block's own shared memory. Naming the cluster's is slow on `sm_120`."""
 
 
 class _KernelEmitter(ProductEmitter):
@@ -60,11 +62,11 @@ class _KernelEmitter(ProductEmitter):
             # Naming the parameter keeps LLVM from copying it to local memory, where TMA could not read it.
             text = f"{{ mov.b64 $0, {kernel.label}_param_{n}; cvta.param.u64 $0, $0; }}"
             (self.handles[tensor_map.result],) = ptx.instruction(code, text, results=[I64], pure=True)
-        self.indices.bind(place := place_symbol(kernel), self.special("ctaid.x"))
-        for axis, index in grid_position(kernel, place).items():
+        self.indices.bind(output_tile := output_tile_symbol(kernel), self.special("ctaid.x"))
+        for axis, index in grid_position(kernel, output_tile).items():
             self.indices.bind(axis, self.indices.value(index, self.indices.type_for(axis)))
         thread = self.special("tid.x")
-        # From a shuffle, the assembler can tell that all lanes have the same number.
+        # The shuffle tells the assembler that the number is uniform across the warp.
         warp = ptx.shuffle(code, "idx", code.lshr(thread, I32(5)), DType.I32, I32(0))
         self.enter_group(thread, warp, gpu.block_warps(kernel), barrier=0)
         for tensor_map in maps:
@@ -74,16 +76,12 @@ class _KernelEmitter(ProductEmitter):
         self.region(kernel.body)
         code.ret_void()
 
-    @property
-    def is_hopper(self) -> bool:
-        return GPUS[self.kernel.schedule.target].is_hopper
-
     def special(self, name: str) -> Register:
         return self.code.external(f"llvm.nvvm.read.ptx.sreg.{name}", I32)
 
     def elected(self) -> Register:
         """Always the same thread. Without an election, the assembler wraps each use of TMA in a loop."""
-        if not self.is_hopper:
+        if not self.target.has(Feature.ELECT):
             return self.code.icmp_unsigned("==", self.thread_number, I32(0))
         (leads,) = ptx.instruction(self.code, "elect.sync _|$0, -1;", results=[I1])
         if self.thread_count == WARP:
@@ -105,7 +103,7 @@ class _KernelEmitter(ProductEmitter):
             case gpu.Barrier():
                 self.barrier()
             case gpu.Fence():
-                if self.is_hopper:
+                if self.target.has(Feature.TMA):
                     ptx.instruction(code, "fence.proxy.async.shared::cta;")
             case gpu.Counter():
                 self.handles[op.result] = code.stack(I32)
@@ -205,15 +203,16 @@ class _KernelEmitter(ProductEmitter):
                     ptx.instruction(code, "fence.proxy.async.shared::cta;")
             return
         address = self.shared_address(op.barriers, 8 * op.index)
-        # One lane may signal for its warp, so none may lag behind it. After `mma.sync` none does.
+        # One lane may signal for its warp, so the warp converges first. `mma.sync` has already done that.
         if isinstance(op, gpu.Arrive | gpu.Expect) and not isinstance(op.previous, gpu.Mma):
             ptx.instruction(code, "bar.warp.sync -1;")
         match op:
             case gpu.Wait(_, _, parity):
-                test = "try_wait" if self.is_hopper else "test_wait"
+                spins = not self.target.has(Feature.TRY_WAIT)
+                test = "test_wait" if spins else "try_wait"
                 attempt = f"mbarrier.{test}.parity.shared::cta.b64 done, [$0], $1;"
                 roles = (role for role in op.ancestors() if isinstance(role, gpu.Role))
-                if not self.is_hopper and any(role.first_warp for role in roles):
+                if spins and any(role.first_warp for role in roles):
                     attempt += f" @!done nanosleep.u32 {PRODUCER_NAP_NS};"
                 text = f"{{ .reg .pred done; AGAIN: {attempt} @!done bra AGAIN; }}"
                 ptx.instruction(code, text, address, self.integer(parity))
@@ -250,7 +249,7 @@ class _KernelEmitter(ProductEmitter):
     def tma(self, op: gpu.TmaLoad | gpu.TmaStore) -> None:
         """One instruction for each panel of the matrix."""
         matrix, rank = gpu.shared_type(op.matrix), len(op.start)
-        opcode, place = f"cp.async.bulk.tensor.{rank}d", f"[$1, {ptx.listed(2, rank)}]"
+        opcode, box = f"cp.async.bulk.tensor.{rank}d", f"[$1, {ptx.listed(2, rank)}]"
         with self.code.when(self.elected()):
             for column in range(0, tile.width(matrix.columns), swizzle.panel_columns(matrix)):
                 panel = self.shared_address(op.matrix, swizzle.plain_offset(matrix, 0, column))
@@ -260,14 +259,15 @@ class _KernelEmitter(ProductEmitter):
                     *map(self.integer, (op.start[0] + column, *op.start[1:])),
                 ]
                 if isinstance(op, gpu.TmaLoad):
-                    text = f"{opcode}.shared::cluster.global.mbarrier::complete_tx::bytes"
-                    text += f" [$0], {place}, [${rank + 2}];"
+                    scope = "cta" if self.target.ptx_version >= FIRST_PTX_WITH_LOCAL_TMA else "cluster"
+                    text = f"{opcode}.shared::{scope}.global.mbarrier::complete_tx::bytes"
+                    text += f" [$0], {box}, [${rank + 2}];"
                     ptx.instruction(
                         self.code, text, *operands, self.shared_address(op.barriers, 8 * op.index)
                     )
                 else:
                     ptx.instruction(
-                        self.code, f"{opcode}.global.shared::cta.bulk_group {place}, [$0];", *operands
+                        self.code, f"{opcode}.global.shared::cta.bulk_group {box}, [$0];", *operands
                     )
             if isinstance(op, gpu.TmaStore):
                 ptx.instruction(self.code, "cp.async.bulk.commit_group;")

@@ -31,9 +31,9 @@ class Graph:
 
     def instantiate(self, edges: Iterable[tuple[int, int, bool]]) -> None:
         """An edge has two nodes' handles, and says whether the later may start before the earlier ends."""
-        for earlier, later, early in edges:
+        for earlier, later, is_programmatic in edges:
             ends = (ctypes.byref(ctypes.c_uint64(handle)) for handle in (earlier, later))
-            if early:
+            if is_programmatic:
                 driver.call("cuGraphAddDependencies_v2", self.recording, *ends, _PROGRAMMATIC_EDGE, 1)
             else:
                 driver.call("cuGraphAddDependencies", self.recording, *ends, 1)

@@ -1,10 +1,11 @@
 """Native host code that hands kernels to the CUDA driver.
 
-A kernel's launcher is `status launch(i64 *arguments, i64 *context, i64 *node, i32 *may_start_early)`. By the
+A kernel's launcher is `status launch(i64 *arguments, i64 *context, i64 *node, i32 *follows_a_kernel)`. By the
 context's mode it launches the kernel, adds it to a CUDA graph, or updates its node if the arguments changed.
 
-A kernel that starts early reads its weights at once, while earlier work on the stream may be writing them.
-So it must follow another kernel of its segment. One without blocks is not launched, and does not count.
+With programmatic dependent launch a kernel reads its weights at once, while earlier work on the stream may be
+writing them. So only a kernel that follows another of its segment is launched that way. One without blocks is
+not launched, and does not count.
 """
 
 from collections.abc import Sequence
@@ -82,7 +83,7 @@ def _return_on_error(code: Code, status: Register) -> None:
 def emit_launcher(kernel: tile.Kernel) -> ir.Module:
     module = ir.Module()
     code = Code(module, kernel.label, I32, [POINTER] * 4)
-    arguments, context, node, may_start_early = code.function.args
+    arguments, context, node, follows_a_kernel = code.function.args
     null, indices = POINTER(None), Indices(code)
 
     def word(array: Register, n: int) -> Register:
@@ -114,10 +115,10 @@ def emit_launcher(kernel: tile.Kernel) -> ir.Module:
     geometry = [code.trunc(blocks, I32), *map(I32, (1, 1, threads, 1, 1, shared_bytes(kernel)))]
     function, subject = word(node, FUNCTION), word(context, 1)
     with code.when(in_mode(Mode.LAUNCH)):
-        early = _record(code, I32(_PROGRAMMATIC_STREAM_SERIALIZATION), I32(0), I64(1), *[I64(0)] * 7)
-        attributes = code.load(may_start_early, typ=I32) if kernel.body.find(gpu.AwaitPrevious) else I32(0)
-        code.store(I32(1), may_start_early)
-        configuration = _record(code, *geometry, subject, early, attributes)
+        dependent = _record(code, I32(_PROGRAMMATIC_STREAM_SERIALIZATION), I32(0), I64(1), *[I64(0)] * 7)
+        attributes = code.load(follows_a_kernel, typ=I32) if kernel.body.find(gpu.AwaitPrevious) else I32(0)
+        code.store(I32(1), follows_a_kernel)
+        configuration = _record(code, *geometry, subject, dependent, attributes)
         code.ret(code.external("cuLaunchKernelEx", I32, configuration, function, parameters, null))
     description = _record(code, function, *geometry, parameters, null, null, null)
     with code.when(in_mode(Mode.RECORD)):
@@ -154,7 +155,7 @@ def _encode(indices: Indices, described: gpu.TensorMap, addresses: dict[Value, R
     return encoded
 
 
-def emit_segment(segment: Segment, aligned: Sequence[Value], early_launch: bool) -> ir.Module:
+def emit_segment(segment: Segment, aligned: Sequence[Value], dependent_launch: bool) -> ir.Module:
     """`status segment(i64 *frame, i64 *context, i64 *nodes)`, which calls the launchers in order."""
     module = ir.Module()
     code = Code(module, SEGMENT_SYMBOL, I32, [POINTER] * 3)
@@ -165,13 +166,13 @@ def emit_segment(segment: Segment, aligned: Sequence[Value], early_launch: bool)
         low_bits = code.or_(low_bits, reader.address(buffer))
     with code.when(code.icmp_signed("!=", code.and_(low_bits, I64(15)), I64(0)), likely=False):
         code.ret(I32(MISALIGNED))
-    first_word, may_start_early = 0, _record(code, I32(0))
+    first_word, follows_a_kernel = 0, _record(code, I32(0))
     for launch in segment.launches:
         node = code.element_at(nodes, first_word, I64)
-        status = code.external(launch.kernel, I32, reader.arguments(launch), context, node, may_start_early)
+        status = code.external(launch.kernel, I32, reader.arguments(launch), context, node, follows_a_kernel)
         _return_on_error(code, status)
-        if not early_launch:
-            code.store(I32(0), may_start_early)
+        if not dependent_launch:
+            code.store(I32(0), follows_a_kernel)
         first_word += node_words(launch)
     code.ret(I32(0))
     return module

@@ -12,7 +12,7 @@ from stepwell.dialects.core.types import Type
 from stepwell.dialects.gpu import ops as gpu
 from stepwell.dialects.gpu import swizzle
 from stepwell.dialects.scalar.ops import constant_of
-from stepwell.dialects.targets.gpu import WARPGROUP, WGMMA_DEPTH_BYTES, WGMMA_ROWS
+from stepwell.dialects.targets.gpu import MMA_SYNC, WGMMA
 from stepwell.dialects.tile import ops as tile
 from stepwell.dialects.tile.layout import WARP, thread_position
 
@@ -42,42 +42,40 @@ class ProductEmitter(ThreadEmitter):
         within = code.once(("permuted", rest, period), permuted)
         return code.element_at(within, self.integer(self.handles[value] + periods * period), I8)
 
-    def fragments(
-        self, value: Value, side: Symbol, first: int, step: int, depth_first: bool
-    ) -> list[Register]:
-        """Four blocks of 8 by 16 bytes, from the warp's `first` along `side` and `step` along the depth."""
+    def fragments(self, value: Value, side: Symbol, first: int, step: int, k_first: bool) -> list[Register]:
+        """Four blocks of 8 by 16 bytes, from the warp's `first` along `side` and `step` along K."""
         matrix, lane = gpu.shared_type(value), self.thread % WARP
         halves = lane // 8 % 2, lane // 16
-        along_side, along_depth = halves[::-1] if depth_first else halves
-        place = first + thread_position(self.layouts[side], self.thread // WARP * WARP) + 8 * along_side
-        deep, upright = step + 16 // value.dtype.bytes * along_depth, matrix.rows is side
-        row, column = (place, deep) if upright else (deep, place)
+        along_side, along_k = halves[::-1] if k_first else halves
+        position = first + thread_position(self.layouts[side], self.thread // WARP * WARP) + 8 * along_side
+        k_position, k_major = step + 16 // value.dtype.bytes * along_k, matrix.rows is side
+        row, column = (position, k_position) if k_major else (k_position, position)
         address = self.code.ptrtoint(self.shared_pointer(value, row + lane % 8, column), I32)
         text = (
-            f"ldmatrix.sync.aligned.m8n8.x4{'' if upright else '.trans'}.shared.b16 {ptx.listed(0, 4)}, [$4];"
+            f"ldmatrix.sync.aligned.m8n8.x4{'' if k_major else '.trans'}.shared.b16 {ptx.listed(0, 4)}, [$4];"
         )
         return ptx.instruction(self.code, text, address, results=[I32] * 4)
 
-    def held_fragments(self, x: Value, rows: Symbol, first: int, depth: Symbol, step: int) -> list[Register]:
-        points = _fragment_order(rows, depth, [step, step + 1, step + 8, step + 9], first)
+    def held_fragments(self, x: Value, rows: Symbol, first: int, k: Symbol, step: int) -> list[Register]:
+        points = _fragment_order(rows, k, [step, step + 1, step + 8, step + 9], first)
         return [self.code.bitcast(self.packed(x, points[n : n + 2]), I32) for n in range(0, 8, 2)]
 
     def mma(self, op: gpu.Mma) -> None:
-        rows, columns, depth = op.axes
-        deep, dtype = WGMMA_DEPTH_BYTES // op.a.dtype.bytes, op.a.dtype if op.a.dtype.is_half else "tf32"
+        rows, columns, k = op.axes
+        k_step, dtype = MMA_SYNC.k(op.a.dtype), op.a.dtype if op.a.dtype.is_half else "tf32"
         sums = ptx.listed(0, 4)
-        text = f"mma.sync.aligned.m16n8k{deep}.row.col.f32.{dtype}.{dtype}.f32"
+        text = f"mma.sync.aligned.m16n8k{k_step}.row.col.f32.{dtype}.{dtype}.f32"
         text += f" {sums}, {ptx.listed(4, 4)}, {ptx.listed(8, 2)}, {sums};"
         held = {(p[rows], p[columns]): self.register(op.accumulator, p) for p in self.points((rows, columns))}
-        for step in range(0, tile.width(depth), deep):
+        for step in range(0, tile.width(k), k_step):
             left = {
-                row: self.fragments(op.a, rows, row, step, depth_first=False)
+                row: self.fragments(op.a, rows, row, step, k_first=False)
                 if isinstance(op.a.type, tile.Shared)
-                else self.held_fragments(op.a, rows, row, depth, step)
+                else self.held_fragments(op.a, rows, row, k, step)
                 for row in self.positions[rows][::2]
             }
             for first in self.positions[columns][::4]:
-                right = self.fragments(op.b, columns, first, step, depth_first=True)
+                right = self.fragments(op.b, columns, first, step, k_first=True)
                 for (row, a), (column, b) in itertools.product(
                     left.items(), ((first, right[:2]), (first + 8, right[2:]))
                 ):
@@ -86,52 +84,52 @@ class ProductEmitter(ThreadEmitter):
                     held.update(zip(keys, updated, strict=True))
         self.define(op.results, [held[p[rows], p[columns]] for p in self.points(op.result.axes)])
 
-    def descriptor(self, value: Value, depth: Symbol, first: Index, step: int) -> Register:
-        """For the part of a shared operand from `step` along the depth, and `first` along the other axis."""
+    def descriptor(self, value: Value, k: Symbol, first: Index, step: int) -> Register:
+        """For the part of a shared operand from `step` along K, and `first` along the other axis."""
         code, matrix = self.code, gpu.shared_type(value)
-        depth_is_columns = matrix.columns is depth
+        k_major = matrix.columns is k
 
-        def offset(other: Index, deep: Index) -> Index:
-            return swizzle.plain_offset(matrix, *((other, deep) if depth_is_columns else (deep, other)))
+        def offset(other: Index, k_position: Index) -> Index:
+            return swizzle.plain_offset(matrix, *((other, k_position) if k_major else (k_position, other)))
 
         def at_start() -> Register:
             start = code.lshr(code.and_(self.shared_address(value, offset(first, 0)), I32(0x3FFFF)), I32(4))
-            return code.or_(code.zext(start, I64), I64(swizzle.descriptor_fields(matrix, depth_is_columns)))
+            return code.or_(code.zext(start, I64), I64(swizzle.descriptor_fields(matrix, k_major)))
 
         return code.add(code.once(("descriptor", value), at_start), I64(offset(0, step) // 16))
 
     def wgmma(self, op: gpu.Wgmma) -> None:
-        code, (rows, columns, depth) = self.code, op.axes
-        warpgroup = Symbol("warpgroup", self.thread_count // (WARPGROUP * WARP))
+        code, (rows, columns, k) = self.code, op.axes
+        warpgroup = Symbol("warpgroup", self.thread_count // (WGMMA.warps * WARP))
         self.indices.bind(warpgroup, code.lshr(self.warp_number, I32(2)) if warpgroup.high else I32(0))
         order = _fragment_order(rows, columns, self.positions[columns])
         held = [self.register(op.accumulator, point) for point in order]
         start = op.accumulator.defined_by(gpu.Accumulator)
         from_zero = start is not None and constant_of(start.x) == 0
-        steps, deep = [], WGMMA_DEPTH_BYTES // op.a.dtype.bytes
-        for step in range(0, tile.width(depth), deep):
+        steps, k_step = [], WGMMA.k(op.a.dtype)
+        for step in range(0, tile.width(k), k_step):
             if isinstance(op.a.type, tile.Shared):
-                a = [self.descriptor(op.a, depth, WGMMA_ROWS * warpgroup, step)]
+                a = [self.descriptor(op.a, k, WGMMA.m * warpgroup, step)]
             else:
-                a = self.held_fragments(op.a, rows, 0, depth, step)
-            steps.append([*a, self.descriptor(op.b, depth, 0, step)])
+                a = self.held_fragments(op.a, rows, 0, k, step)
+            steps.append([*a, self.descriptor(op.b, k, 0, step)])
         # The registers pass through the fence, so that LLVM cannot write them after it.
         in_registers = [x for operands in steps for x in operands if x.type == I32]
-        fenced = iter(
-            ptx.instruction(code, "wgmma.fence.sync.aligned;", updates=in_registers + held * (not from_zero))
-        )
+        if not from_zero:
+            in_registers += held
+        fenced = iter(ptx.instruction(code, "wgmma.fence.sync.aligned;", updates=in_registers))
         steps = [[next(fenced) if x.type == I32 else x for x in operands] for operands in steps]
         held = list(fenced)
         count, dtype = len(order), op.a.dtype if op.a.dtype.is_half else "tf32"
         transposed = "".join(
-            f", {int(x.type.columns is not depth)}" for x in (op.a, op.b) if isinstance(x.type, tile.Shared)
+            ", 0" if x.type.columns is k else ", 1" for x in (op.a, op.b) if isinstance(x.type, tile.Shared)
         )
         for operands in steps:
             a_text = f"${count}" if len(operands) == 2 else ptx.listed(count, 4)
             text = (
-                f"wgmma.mma_async.sync.aligned.m64n{tile.width(columns)}k{deep}.f32.{dtype}.{dtype}"
+                f"wgmma.mma_async.sync.aligned.m64n{tile.width(columns)}k{k_step}.f32.{dtype}.{dtype}"
                 f" {ptx.listed(0, count)}, {a_text}, ${count + len(operands) - 1},"
-                f" {int(bool(held))}, 1, 1{transposed if op.a.dtype.is_half else ''};"
+                f" {1 if held else 0}, 1, 1{transposed if op.a.dtype.is_half else ''};"
             )
             held = ptx.instruction(code, text, *operands, updates=held, results=[] if held else [F32] * count)
         ptx.instruction(code, "wgmma.commit_group.sync.aligned;")

@@ -8,6 +8,7 @@ from llvmlite import ir
 from stepwell.backends.llvm.arithmetic import Arithmetic
 from stepwell.backends.llvm.code import F32, F64, I1, I16, I32, VOID, Code, Register, register_type
 from stepwell.dialects.core.types import DType
+from stepwell.dialects.targets.gpu import Feature, Gpu
 
 GLOBAL, SHARED = ir.PointerType(addrspace=1), ir.PointerType(addrspace=3)
 
@@ -34,7 +35,9 @@ def instruction(
     constraints = [f"={_CONSTRAINTS[str(type)]}" for type in outputs] + [
         _CONSTRAINTS[str(x.type)] for x in inputs
     ]
-    constraints += [str(len(results) + n) for n in range(len(updates))] + ["~{memory}"] * (not pure)
+    constraints += [str(len(results) + n) for n in range(len(updates))]
+    if not pure:
+        constraints.append("~{memory}")
     returned = VOID if not outputs else outputs[0] if len(outputs) == 1 else ir.LiteralStructType(outputs)
     signature = ir.FunctionType(returned, [x.type for x in (*inputs, *updates)])
     call = code.asm(signature, text, ",".join(constraints), [*inputs, *updates], not pure)
@@ -74,8 +77,13 @@ def shuffle(code: Code, mode: str, x: Register, dtype: DType, lane: Register) ->
 
 
 class GpuArithmetic(Arithmetic):
+    def __init__(self, code: Code, target: Gpu) -> None:
+        super().__init__(code)
+        self.target = target
+
     def library(self, name: str, dtype: DType, *operands: Register) -> Register:
-        return self.code.external(f"__nv_{name}{'f' * (dtype is DType.F32)}", register_type(dtype), *operands)
+        suffix = "f" if dtype is DType.F32 else ""
+        return self.code.external(f"__nv_{name}{suffix}", register_type(dtype), *operands)
 
     def _unary(self, opcode: str, x: Register, result: Any = F32) -> Register:
         return instruction(self.code, f"{opcode} $0, $1;", x, results=[result], pure=True)[0]
@@ -90,22 +98,17 @@ class GpuArithmetic(Arithmetic):
         return self._unary("rsqrt.approx.f32", x) if dtype is DType.F32 else self.library("rsqrt", dtype, x)
 
     def float_extreme(self, function: str, a: Register, b: Register) -> Register:
-        if a.type != F32:
+        if a.type != F32 or not self.target.has(Feature.NAN_MIN_MAX):
             return super().float_extreme(function, a, b)
         return instruction(self.code, f"{function}.NaN.f32 $0, $1, $2;", a, b, results=[F32], pure=True)[0]
 
     def to_bfloat16(self, x: Register) -> Register:
+        if not self.target.has(Feature.BFLOAT16):
+            return super().to_bfloat16(x)
         return self._unary("cvt.rn.bf16.f32", x, I16)
 
     def float_to_integer(self, x: Register, bits: int) -> Register:
         return self._unary(f"cvt.rzi.s{bits}.{'f32' if x.type == F32 else 'f64'}", x, ir.IntType(bits))
-
-
-class TuringArithmetic(GpuArithmetic):
-    """Without the instructions that came with Ampere."""
-
-    float_extreme = Arithmetic.float_extreme
-    to_bfloat16 = Arithmetic.to_bfloat16
 
 
 class CallFreeArithmetic(GpuArithmetic):

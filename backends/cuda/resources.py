@@ -4,6 +4,8 @@ import importlib.util
 import re
 from typing import NamedTuple
 
+from stepwell.dialects.targets.gpu import Gpu
+
 
 class Resources(NamedTuple):
     registers: int
@@ -16,9 +18,11 @@ def can_assemble() -> bool:
     return importlib.util.find_spec("numba_cuda") is not None
 
 
-def resources_of(ptx: str, architecture: str) -> Resources:
+def resources_of(ptx: str, gpu: Gpu) -> Resources:
+    """On the target's own first devices, for which the PTX may name an older architecture."""
     from cuda.core import Linker, LinkerOptions, ObjectCode
 
+    architecture = gpu.architecture if gpu.architecture.startswith(gpu.name) else gpu.name
     # A result from the driver's cache would come with no log.
     options = LinkerOptions(arch=architecture, ptxas_options=["-v"], no_cache=True)
     linker = Linker(ObjectCode.from_ptx(ptx.encode()), options=options)

@@ -72,8 +72,8 @@ class CudaSegment:
         written = {segment.whole_of(launch.buffers[n]) for launch, binary in launched for n in binary.written}
         self.aligned = {n: buffer in written for n, buffer in enumerate(segment.buffers) if buffer in aligned}
         """For each buffer that must be aligned, whether it is written."""
-        early_launch = driver.launches_early()
-        self.starts_early = [early_launch and binary.starts_early for _, binary in launched]
+        dependent_launch = driver.has_dependent_launch()
+        self.is_dependent = [dependent_launch and binary.is_dependent for _, binary in launched]
         *self.node_starts, self.words = itertools.accumulate(
             map(launcher.node_words, segment.launches), initial=0
         )
@@ -82,7 +82,7 @@ class CudaSegment:
         with torch.cuda.device(self.device):
             self._nodes_in(_current_context(self.device))
         own = machine.compile_glue(
-            launcher.emit_segment(segment, [segment.buffers[n] for n in self.aligned], early_launch)
+            launcher.emit_segment(segment, [segment.buffers[n] for n in self.aligned], dependent_launch)
         )
         imports = {
             name: machine.address_of(getattr(driver.library(), name)) for name in launcher.DRIVER_FUNCTIONS
@@ -141,7 +141,7 @@ class CudaSegment:
         if status == 0:
             if not graph.executable:
                 handles = (graph.nodes[start + launcher.HANDLE] for start in self.node_starts)
-                chain = [node for node in zip(handles, self.starts_early, strict=True) if node[0]]
+                chain = [node for node in zip(handles, self.is_dependent, strict=True) if node[0]]
                 graph.instantiate((earlier, *later) for (earlier, _), later in itertools.pairwise(chain))
             self.graphs.put(frame, graph)
         return status
@@ -156,7 +156,8 @@ class CudaSegment:
                     .clone()
                     .as_strided(tensor.shape, tensor.stride())
                 )
-                changed += [n] * written
+                if written:
+                    changed.append(n)
         self(sizes, copies)
         for n in changed:
             tensors[n].data.copy_(copies[n])

@@ -15,18 +15,17 @@ from stepwell.dialects.core.index import Index, Symbol
 from stepwell.dialects.core.ir import Op, Value
 from stepwell.dialects.core.masks import Mask
 from stepwell.dialects.core.types import DType
-from stepwell.dialects.gpu.ops import Wgmma
+from stepwell.dialects.gpu.ops import Wgmma, target_of
 from stepwell.dialects.scalar.functions import Combiner, Fault
-from stepwell.dialects.targets.gpu import GPUS
 from stepwell.dialects.tile import ops as tile
 from stepwell.dialects.tile.layout import WARP, thread_bits, thread_position
 
 
 class ThreadEmitter(TileEmitter):
     def __init__(self, kernel: tile.Kernel, code: Code) -> None:
-        usual = ptx.TuringArithmetic if GPUS[kernel.schedule.target].is_turing else ptx.GpuArithmetic
-        arithmetic = ptx.CallFreeArithmetic if kernel.body.find(Wgmma) else usual
-        super().__init__(kernel, code, Indices(code, narrow=True), arithmetic(code))
+        self.target = target_of(kernel)
+        arithmetic = ptx.CallFreeArithmetic if kernel.body.find(Wgmma) else ptx.GpuArithmetic
+        super().__init__(kernel, code, Indices(code, narrow=True), arithmetic(code, self.target))
         self.shared = ir.GlobalVariable(code.module, ir.ArrayType(I8, 0), "shared", addrspace=3)
         self.shared.linkage, self.shared.align, self.shared.type = "external", 1024, ptx.SHARED
 

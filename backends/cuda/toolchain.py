@@ -1,6 +1,7 @@
 """From LLVM IR to a cubin. Numba CUDA's undocumented calls are all in this file."""
 
 import importlib.util
+import re
 from functools import cache
 from typing import Any
 
@@ -8,9 +9,7 @@ import llvmlite.binding as llvm
 
 from stepwell.backends.llvm import machine
 from stepwell.dialects.core.errors import StepwellError
-from stepwell.dialects.targets.gpu import Gpu
-
-PTX_VERSION = "+ptx83"
+from stepwell.dialects.targets.gpu import GPUS, Capability, Gpu
 
 
 def require_numba_cuda() -> None:
@@ -32,12 +31,16 @@ def _libdevice() -> Any:
 def load() -> None:
     """Importing Numba takes about a second, and so does the linker's first run."""
     _libdevice()
-    assemble(".version 8.3\n.target sm_80\n.address_size 64\n.entry empty() { ret; }", (8, 0))
+    gpu = next(iter(GPUS.values()))
+    header = ".version {}.{}\n.target {}\n".format(*gpu.ptx_version, gpu.architecture)
+    assemble(header + ".address_size 64\n.entry empty() { ret; }", gpu.capability)
 
 
 def to_ptx(text: str, gpu: Gpu) -> str:
     with machine.LOCK:
-        target = machine.target_machine("nvptx64-nvidia-cuda", gpu.architecture, PTX_VERSION)
+        target = machine.target_machine(
+            "nvptx64-nvidia-cuda", gpu.architecture, "+ptx{}{}".format(*gpu.ptx_version)
+        )
         module = machine.parse(text, target)
         if any(function.name.startswith("__nv_") for function in module.functions):
             library = _libdevice().clone()
@@ -50,17 +53,16 @@ def to_ptx(text: str, gpu: Gpu) -> str:
         return str(target.emit_assembly(module))
 
 
-def _link(ptx: str, capability: tuple[int, int]) -> bytes:
+def _link(ptx: str, capability: Capability) -> bytes:
     from numba.cuda.cudadrv.driver import _Linker
 
-    linker = _Linker(
-        cc=(*capability, "a") if ".target sm_90a" in ptx else capability, lineinfo=".loc\t" in ptx
-    )
+    is_specific = re.search(r"^\.target sm_\d+a\b", ptx, re.MULTILINE)
+    linker = _Linker(cc=(*capability, "a") if is_specific else capability, lineinfo=".loc\t" in ptx)
     linker.add_ptx(ptx.encode())
     return bytes(linker.complete().code)
 
 
-def assemble(ptx: str, capability: tuple[int, int]) -> bytes:
+def assemble(ptx: str, capability: Capability) -> bytes:
     """A cubin for the GPU with this compute capability.
 
     The assembler may be older than the GPU, which also runs code for the earlier ones of its major version.

@@ -191,10 +191,12 @@ class Emulator(Interpreter):
             case gpu.TmaDrain():
                 self.finish(STORES)
             case gpu.TensorProduct(a, b):
-                later = isinstance(op, gpu.Wgmma)
-                product = self.event(PRODUCTS if later else THREADS, op)
+                is_wgmma = isinstance(op, gpu.Wgmma)
+                product = self.event(PRODUCTS if is_wgmma else THREADS, op)
                 factors = (
-                    self.as_tile(self.contents(x, product, asynchronous=later), x.type.rows, x.type.columns)
+                    self.as_tile(
+                        self.contents(x, product, asynchronous=is_wgmma), x.type.rows, x.type.columns
+                    )
                     if isinstance(x.type, Shared)
                     else self.values[x]
                     for x in (a, b)

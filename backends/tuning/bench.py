@@ -15,7 +15,7 @@ from stepwell.dialects.loop.ops import Kernel, Store
 
 LAUNCHES, ROUNDS = 10, 4
 BEYOND_THE_CACHE = 128 << 20
-"""Bytes. In a model, weights come from memory and only activations from the L2 cache."""
+"""Enough bytes to flush the L2 cache. In a model, only activations are still there, and weights are not."""
 
 
 class Bench:

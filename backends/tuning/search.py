@@ -1,6 +1,7 @@
 """Trying each kernel's most promising schedules, and keeping the fastest."""
 
 import logging
+from collections.abc import Callable
 from itertools import islice
 
 import torch
@@ -8,7 +9,6 @@ from rich.console import Console
 from rich.progress import track
 
 from stepwell.backends.binary import Binary
-from stepwell.backends.compile.kernels import compile_kernels
 from stepwell.backends.tuning import records
 from stepwell.backends.tuning.bench import Bench
 from stepwell.dialects.core.errors import IRError, StepwellError
@@ -28,10 +28,10 @@ MOST_CANDIDATES = 8
 FEWEST_POINTS = 1 << 17
 """A smaller kernel takes as long as its launch, whatever its schedule."""
 CLEAR_GAIN = 0.97
-"""Anything closer to the cost model's choice may be noise."""
+"""A candidate must take less than this fraction of the cost model's choice. A smaller gain may be noise."""
 
 
-def tune(module: Module, settings: Settings) -> None:
+def tune(module: Module, settings: Settings, compile_kernels: Callable[[Module], dict[str, Binary]]) -> None:
     device = torch.device(settings.device)
     hardware, untuned = torch.cuda.get_device_name(device), {}
     for kernel in module.find(Kernel):
@@ -42,7 +42,7 @@ def tune(module: Module, settings: Settings) -> None:
             else:
                 untuned[kernel] = key, [each for each in schedules if _fits(each, settings)]
     every = Module(*(variant for _, variants in untuned.values() for variant in variants))
-    binaries = compile_kernels(every, settings, torch.cuda.get_device_capability(device))
+    binaries = compile_kernels(every)
     console = Console(stderr=True)
     with torch.cuda.device(device):
         for kernel in track(
@@ -60,7 +60,7 @@ def tune(module: Module, settings: Settings) -> None:
 
 
 def candidates(kernel: Kernel, settings: Settings) -> list[Kernel]:
-    """Copies of the kernel with a schedule each, its own first. None if it is not ours to tune."""
+    """Copies of the kernel with a schedule each, its own first. Empty if it is not to be tuned."""
     shape, own = KernelShape(kernel), kernel.schedule
     # Made-up data could fail a check.
     checks_data = any(isinstance(op, Bind | Check) for op in kernel.body.walk())
@@ -73,9 +73,7 @@ def candidates(kernel: Kernel, settings: Settings) -> list[Kernel]:
         or points < FEWEST_POINTS
     ):
         return []
-    schedules = {
-        print_attribute(s): s for s in gpu_candidates(shape, own.target, settings.gpu or GPUS[own.target])
-    }
+    schedules = {print_attribute(s): s for s in gpu_candidates(shape, settings.gpu or GPUS[own.target])}
     if own != next(iter(schedules.values())):
         return []  # a user wrote it
     copies = []

@@ -10,7 +10,7 @@ from stepwell.dialects.core.ir import Op
 
 class Remark(NamedTuple):
     topic: str
-    """One of "fused", "refused" and "cached"."""
+    """One of "fused", "refused", "declined" and "cached"."""
     ops: tuple[Op, ...]
     """Valid only until the pass goes on."""
     reason: str

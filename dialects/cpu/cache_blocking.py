@@ -1,4 +1,4 @@
-"""Cache blocking: a task goes through all its tiles for one part of the depth, and then through the next.
+"""Cache blocking: a task goes through all its tiles for one part of K, and then through the next.
 
 The sums wait in scratch meanwhile, and are added in the same order as before.
 """
@@ -9,6 +9,7 @@ from stepwell.dialects.core.index import Index, Symbol, highest, product, symbol
 from stepwell.dialects.core.ir import Block, Builder, Effect, Op, Value, Yield, yielded
 from stepwell.dialects.core.masks import Bound
 from stepwell.dialects.core.rewriter import remove_dead_code
+from stepwell.dialects.core.slicing import backward_slice
 from stepwell.dialects.core.types import Tensor, Tile
 from stepwell.dialects.scalar.ops import Bind, constant_of
 from stepwell.dialects.tile.ops import Dot, For, Kernel, Let, Load, Scratch, Store, width
@@ -32,31 +33,31 @@ def new_scratch(kernel: Kernel, like: Tile, counters: list[Symbol]) -> tuple[Val
     return kernel.body.insert(scratch, kernel.body.first).result, panel.offset((*counters, *axes))
 
 
-def block_depth(kernel: Kernel) -> None:
+def block_k(kernel: Kernel) -> None:
     dots = kernel.body.find(Dot)
     if len(dots) != 1 or kernel.body.find(Bind):
         return
     loops = [loop for loop in dots[0].ancestors() if isinstance(loop, For)][::-1]
-    places = [loop for loop in loops if not loop.initial]
-    parts = _parts(loops[len(places) : -1])
+    tile_loops = [loop for loop in loops if not loop.initial]
+    parts = _parts(loops[len(tile_loops) : -1])
     while parts and _steps_within(parts[-1], loops) < FEWEST_STEPS_IN_A_PART:
         parts.pop()
-    if not places or not parts or loops[: len(places)] != places:
+    if not tile_loops or not parts or loops[: len(tile_loops)] != tile_loops:
         return
-    (start, *others), ingredients = parts[0].initial, _ingredients(parts[0], places[0])
-    counters = [loop.counter for loop in places]
+    (start, *others), invariants = parts[0].initial, _invariants(parts[0], tile_loops[0])
+    counters = [loop.counter for loop in tile_loops]
     is_ragged = any(symbols_of(loop.counter.size) & set(counters) for loop in parts)
-    if others or constant_of(start) != 0 or ingredients is None or is_ragged:
+    if others or constant_of(start) != 0 or invariants is None or is_ragged:
         return
-    if any(isinstance(op, Let) for loop in places for op in loop.body):
+    if any(isinstance(op, Let) for loop in tile_loops for op in loop.body):
         return  # The parts would move out of its scope.
     if not (found := new_scratch(kernel, Tile(start.dtype, start.axes), counters)):
         return
-    (scratch, offset), b, values = found, Builder.ahead_of(places[0]), dict[Value, Value]()
-    for loop in (*parts, *places):
+    (scratch, offset), b, values = found, Builder.ahead_of(tile_loops[0]), dict[Value, Value]()
+    for loop in (*parts, *tile_loops):
         b = Builder(b.insert(For(loop.counter, Block())).body)
     for op in (
-        *ingredients,
+        *invariants,
         *(op for loop in parts[:-1] for op in loop.body if not isinstance(op, For | Yield)),
     ):
         b.insert(op.clone(values))
@@ -64,7 +65,7 @@ def block_depth(kernel: Kernel) -> None:
     is_later = Bound(so_far - 1, total(loop.counter.size for loop in parts))
     (carried,) = parts[-1].body.arguments
     for op in list(parts[-1].body)[:-1]:
-        if carried in op.operands:  # no sooner, as it takes registers
+        if carried in op.operands:  # Loading the sums any sooner would tie up registers.
             values[carried] = b.emit(Load(scratch, offset, Tile(start.dtype, start.axes), mask=(is_later,)))
         b.insert(op.clone(values))
     b.insert(Store(scratch, offset, values[yielded(parts[-1].body)[0]]))
@@ -87,14 +88,9 @@ def _parts(loops: list[For]) -> list[For]:
     return loops
 
 
-def _ingredients(loop: For, outermost: For) -> list[Op] | None:
-    """What `loop` needs of the ops inside `outermost`, if those can be computed again."""
-    needed = {x.op for op in loop.body.walk() for x in op.operands} - {*loop.body.walk()}
-    found = []
-    for op in reversed(list(outermost.body.walk())):
-        if op in needed:
-            if op.effect is not Effect.NONE:
-                return None
-            needed.update(x.op for x in op.operands)
-            found.append(op)
-    return found[::-1]
+def _invariants(loop: For, outermost: For) -> list[Op] | None:
+    """What `loop` needs of the other ops inside `outermost`, if those can be computed again."""
+    inside = set(loop.body.walk())
+    needed = backward_slice(inside) - inside
+    found = [op for op in outermost.body.walk() if op in needed]
+    return found if all(op.effect is Effect.NONE for op in found) else None

@@ -22,8 +22,8 @@ def pack_operands(kernel: Kernel) -> None:
             and all(isinstance(user, Dot) for user in load.result.users)
         ):
             loops = [loop for loop in load.ancestors() if isinstance(loop, For)]
-            for depth, repeating in enumerate(loops[1:], 1):
-                if _pack(kernel, load, loops[:depth][::-1], repeating):
+            for level, repeating in enumerate(loops[1:], 1):
+                if _pack(kernel, load, loops[:level][::-1], repeating):
                     break
 
 
@@ -47,14 +47,14 @@ def _pack(kernel: Kernel, load: Load, loops: list[For], repeating: Op) -> bool:
     if stride_along(load.offset, last) == 1:
         # Squares are loaded along the loop, and transposed in registers.
         names = kernel.names
-        step, place = (fresh_symbol(f"{last}_pack", n, names) for n in (ceil_div(last.size, count), count))
-        kernel.body.insert(Axis(place, layout_of(registers(count))), kernel.body.first)
-        moved, inside = {last: count * step + place}, needed([Bound(count * step + place, last.size)])
+        step, within = (fresh_symbol(f"{last}_pack", n, names) for n in (ceil_div(last.size, count), count))
+        kernel.body.insert(Axis(within, layout_of(registers(count))), kernel.body.first)
+        moved, inside = {last: count * step + within}, needed([Bound(count * step + within, last.size)])
         mask, edges = substituted(load.mask, moved), substituted(load.edges, moved) + inside
         square = Load(
             load.buffer,
             substitute(load.offset, moved),
-            Tile(load.type.dtype, (*load.axes, place)),
+            Tile(load.type.dtype, (*load.axes, within)),
             edges,
             mask=mask,
         )

@@ -2,10 +2,10 @@
 
 from stepwell.dialects.core.module import Module
 from stepwell.dialects.core.passes import Pass, PassManager
-from stepwell.dialects.cpu.cache_blocking import block_depth
+from stepwell.dialects.cpu.cache_blocking import block_k
 from stepwell.dialects.cpu.pack_operands import pack_operands
 from stepwell.dialects.cpu.prefetch import prefetch_panels
-from stepwell.dialects.cpu.strip_mine import roll_tiles
+from stepwell.dialects.cpu.strip_mine import strip_mine
 from stepwell.dialects.cpu.unroll import unroll_products
 from stepwell.dialects.cpu.vectorise import assign_lanes, clamp_edges
 from stepwell.dialects.tile.passes import hoist_invariants, on_kernels, simplify, split_spread_dots
@@ -25,10 +25,10 @@ PASSES = PassManager[Module](
         Pass("clamp-edges", on_kernels(clamp_edges, on_cpu=True), after=("simplify-tiles",)),
         Pass(
             "roll-tiles",
-            on_kernels(roll_tiles, on_cpu=True),
+            on_kernels(strip_mine, on_cpu=True),
             after=("hoist-invariants", "split-spread-dots", "clamp-edges"),
         ),
-        Pass("block-depth", on_kernels(block_depth, on_cpu=True), after=("roll-tiles",)),
+        Pass("block-depth", on_kernels(block_k, on_cpu=True), after=("roll-tiles",)),
         Pass("pack-operands", on_kernels(pack_operands, on_cpu=True), after=("block-depth",)),
         Pass("unroll-products", on_kernels(unroll_products, on_cpu=True), after=("pack-operands",)),
         Pass("prefetch-panels", on_kernels(prefetch_panels, on_cpu=True), after=("unroll-products",)),

@@ -1,7 +1,7 @@
 """Prefetching: while one packed panel is multiplied, the next one's lines are on their way from memory.
 
-Packing would otherwise wait for each of them, with the multipliers idle. So would a burst of prefetches, as a
-core has only a dozen or so lines under way.
+Packing would otherwise stall on each cache miss. The prefetches are spread over the loop, because a core can
+have only a dozen or so misses outstanding.
 """
 
 import math
@@ -46,8 +46,8 @@ def _prefetch(kernel: Kernel, load: Load, packing: For, using: For) -> None:
     share = fresh_symbol("line", ceil_div(math.prod(counts), turns), kernel.names)
     counters.append(share)
     number = linear_offset(counters, row_major_strides([counter.size for counter in counters]))
-    places = unflatten(number % math.prod(counts), counts)
-    within = {symbol: place * lines[symbol][1] for symbol, place in zip(lines, places, strict=True)}
+    positions = unflatten(number % math.prod(counts), counts)
+    within = {symbol: n * lines[symbol][1] for symbol, n in zip(lines, positions, strict=True)}
     loop = Builder(loops[-1].body, loops[-1].body.first).insert(For(share, Block()))
     loop.body.insert(Prefetch(load.buffer, substitute(load.offset, within | following)))
 

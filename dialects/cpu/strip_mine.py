@@ -1,4 +1,4 @@
-"""Rolling: a tile that is too wide for the registers is worked through in strips, by loops.
+"""Strip-mining: a tile that is too wide for the registers is worked through in strips, by loops.
 
 Neighbouring ops share a loop until one needs a sum over the whole tile. Between loops, tiles wait in scratch.
 """
@@ -12,6 +12,7 @@ from stepwell.dialects.core.rewriter import remove_dead_code
 from stepwell.dialects.core.types import Tile
 from stepwell.dialects.cpu.cache_blocking import new_scratch
 from stepwell.dialects.scalar.ops import Bind, Constant, ScalarBuilder
+from stepwell.dialects.tile.declining import decline
 from stepwell.dialects.tile.layout import layout_of, registers
 from stepwell.dialects.tile.ops import Axis, Dot, For, Kernel, Load, Reduce, Store, width
 from stepwell.dialects.tile.passes import remove_unused_axes
@@ -20,11 +21,13 @@ _NAMING_AXES = ("type", "over")
 """The fields in which a tile axis stands for itself, and not for a position."""
 
 
-def roll_tiles(kernel: Kernel) -> None:
+def strip_mine(kernel: Kernel) -> None:
     axes = {axis.name: axis for axis in kernel.layouts if axis.name not in kernel.schedule.lanes}
     for name, most in kernel.schedule.rolled.items():
-        if name in axes and width(axes[name]) > most:
-            _Roller(kernel, axes[name], math.gcd(width(axes[name]), most)).run()
+        if name in kernel.schedule.lanes:
+            decline(kernel, "rolled", f"{name} lies along vectors")
+        elif name in axes and width(axes[name]) > most:
+            _StripMiner(kernel, axes[name], math.gcd(width(axes[name]), most)).run()
             remove_unused_axes(kernel)
 
 
@@ -42,13 +45,13 @@ def _values_in(loop: For) -> Iterator[Value]:
         yield from (*op.results, *(op.region.arguments if op.region else ()))
 
 
-class _Roller:
+class _StripMiner:
     """Values and ops that have the axis are called wide."""
 
     def __init__(self, kernel: Kernel, axis: Symbol, strip: int) -> None:
         self.kernel, self.axis, self.strip = kernel, axis, strip
         self.loops: list[For] = []
-        self.homes: dict[Value, tuple[Value, Index]] = {}
+        self.spills: dict[Value, tuple[Value, Index]] = {}
         self.written = {store.buffer for store in kernel.body.find(Store)}
 
     def run(self) -> None:
@@ -58,7 +61,10 @@ class _Roller:
             self.fetch_operands(loop)
         remove_dead_code(self.kernel.body)
         for loop in self.loops:
-            self.narrow(loop) if loop.body.first else loop.erase()
+            if loop.body.first:
+                self.narrow(loop)
+            else:
+                loop.erase()
 
     def has_axis(self, x: Value) -> bool:
         return isinstance(x.type, Tile) and self.axis in x.axes
@@ -85,29 +91,30 @@ class _Roller:
         for op in block:
             sums = [earlier for earlier in run if self.is_sum(earlier)]
             needed = {x.op for inner in _within(op) for x in inner.operands}
-            # A product has the registers to itself.
+            # A product ends its loop, as its accumulators need all the registers.
             if not self.is_wide(op) or any(total in needed or isinstance(total, Dot) for total in sums):
                 self.wrap(run)
                 run = []
-            run += [op] * self.is_wide(op)
+            if self.is_wide(op):
+                run.append(op)
         self.wrap(run)
 
     def carrying_in_scratch(self, loop: For) -> For:
         carried = list(zip(loop.initial, loop.body.arguments, loop.results, strict=True))
         if not any(self.has_axis(start) for start, _, _ in carried):
             return loop
-        homes = {n: self.new_home(start) for n, (start, _, _) in enumerate(carried) if self.has_axis(start)}
-        for n, home in homes.items():
+        spills = {n: self.new_spill(start) for n, (start, _, _) in enumerate(carried) if self.has_axis(start)}
+        for n, spill in spills.items():
             start, *names = carried[n]
-            Builder.ahead_of(loop).insert(Store(*home, start))
+            Builder.ahead_of(loop).insert(Store(*spill, start))
             for x in names:
                 for user in list(x.users):
-                    user.replace_operand(x, Builder.ahead_of(user).emit(Load(*home, _tile_type(x))))
-        following, kept = yielded(loop.body), [n for n in range(len(carried)) if n not in homes]
+                    user.replace_operand(x, Builder.ahead_of(user).emit(Load(*spill, _tile_type(x))))
+        following, kept = yielded(loop.body), [n for n in range(len(carried)) if n not in spills]
         body, end = Block(), loop.body.last
         assert end is not None
         end.erase()
-        for op in (*loop.body, *(Store(*home, following[n]) for n, home in homes.items())):
+        for op in (*loop.body, *(Store(*spill, following[n]) for n, spill in spills.items())):
             body.insert(op)
         body.arguments = [loop.body.arguments[n] for n in kept]
         if kept:
@@ -118,11 +125,11 @@ class _Roller:
         loop.erase()
         return smaller
 
-    def new_home(self, x: Value) -> tuple[Value, Index]:
-        home = new_scratch(self.kernel, _tile_type(x), [])
-        assert home is not None
-        self.written.add(home[0])
-        return home
+    def new_spill(self, x: Value) -> tuple[Value, Index]:
+        spill = new_scratch(self.kernel, _tile_type(x), [])
+        assert spill is not None
+        self.written.add(spill[0])
+        return spill
 
     def wrap(self, run: list[Op]) -> None:
         """Put the ops into a loop over strips, which carries their sums."""
@@ -180,10 +187,10 @@ class _Roller:
         is_plain_load = isinstance(x.op, Load) and not self.kernel.body.find(Bind)
         if isinstance(x.op, Constant) or (is_plain_load and x.op.operands[0] not in self.written):
             return x.op.clone({})
-        if x not in self.homes:
-            self.homes[x] = self.new_home(x)
-            Builder.after(x.op).insert(Store(*self.homes[x], x))
-        return Load(*self.homes[x], _tile_type(x))
+        if x not in self.spills:
+            self.spills[x] = self.new_spill(x)
+            Builder.after(x.op).insert(Store(*self.spills[x], x))
+        return Load(*self.spills[x], _tile_type(x))
 
     def narrow(self, loop: For) -> None:
         count = width(self.axis) // width(loop.counter)

@@ -5,7 +5,6 @@ import math
 from stepwell.dialects.core.ir import Op
 from stepwell.dialects.gpu import ops as gpu
 from stepwell.dialects.gpu.swizzle import slot_bytes
-from stepwell.dialects.targets.gpu import GPUS
 from stepwell.dialects.tile.layout import WARP, register_positions, thread_bits
 from stepwell.dialects.tile.ops import Kernel, Reduce
 
@@ -25,7 +24,7 @@ def _bytes_needed(op: Op, kernel: Kernel) -> int:
 
 
 def _shared_limit(kernel: Kernel) -> int:
-    return kernel.schedule.shared_bytes or GPUS[kernel.schedule.target].shared_bytes
+    return kernel.schedule.shared_bytes or gpu.target_of(kernel).shared_bytes
 
 
 def shared_budget(kernel: Kernel) -> int:

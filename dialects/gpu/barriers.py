@@ -11,14 +11,14 @@ from stepwell.dialects.tile.ops import For, Kernel
 
 
 @dataclass
-class _Unsettled:
+class _Touched:
     """The matrices that were touched since the last barrier."""
 
     written: set[Value] = field(default_factory=set)
     read: set[Value] = field(default_factory=set)
 
 
-def _touched(op: Op, *kinds: type[Op]) -> set[Value]:
+def _matrices_in(op: Op, *kinds: type[Op]) -> set[Value]:
     inner = (each for each in (op, *(op.region.walk() if op.region else ())) if isinstance(each, kinds))
     return {operand for each in inner for operand in each.operands if operand.defined_by(gpu.Allocate)}
 
@@ -30,7 +30,7 @@ def place_barriers(kernel: Kernel) -> None:
         ) and write.matrix.defined_by(gpu.Allocate):
             Builder.after(write).insert(gpu.Fence())
     for body in [role.body for role in kernel.body.find(gpu.Role)] or [kernel.body]:
-        _walk(body, _Unsettled())
+        _walk(body, _Touched())
         if stores := body.find(gpu.TmaStore):
             for write in body.find(gpu.Write):
                 if any(store.matrix is write.matrix for store in stores) and any(
@@ -50,20 +50,20 @@ def _drain_before(write: gpu.Write) -> None:
     Builder.ahead_of(write.previous).insert(gpu.TmaDrain())
 
 
-def _walk(block: Block, state: _Unsettled) -> None:
+def _walk(block: Block, state: _Touched) -> None:
     for op in block:
-        overwritten = _touched(op, gpu.Write, gpu.TmaLoad)
+        overwritten = _matrices_in(op, gpu.Write, gpu.TmaLoad)
         if isinstance(op, For) and overwritten:
-            before = _Unsettled(set(state.written), set(state.read))
+            before = _Touched(set(state.written), set(state.read))
             for _ in range(2):  # the second pass sees what one iteration leaves to the next
                 _walk(op.body, state)
             state.written |= before.written
             state.read |= before.read
             continue
-        read = _touched(op, gpu.Read, gpu.TensorProduct, gpu.TmaStore)
+        read = _matrices_in(op, gpu.Read, gpu.TensorProduct, gpu.TmaStore)
         if conflicts := read & state.written or overwritten & (state.read | state.written):
             Builder.ahead_of(op).insert(gpu.Barrier())
         if conflicts or isinstance(op, gpu.Barrier):
             state.written, state.read = set(), set()
-        state.written |= _touched(op, gpu.Write)
+        state.written |= _matrices_in(op, gpu.Write)
         state.read |= read

@@ -1,22 +1,23 @@
-"""Early launch: a kernel starts while the one before it still runs, and waits before it touches memory.
+"""Programmatic dependent launch: a kernel starts while the previous one still runs, and waits for its end
+before it touches memory.
 
-Only settled buffers, which no kernel of the segment writes, may be read ahead of that wait.
+Only read-only buffers, which no kernel of the segment writes, may be read ahead of that wait.
 """
 
 from stepwell.dialects.core.index import Index, Symbol, ceil_div, fresh_symbol, highest
 from stepwell.dialects.core.ir import Block, Builder, substituted, symbols_in
 from stepwell.dialects.core.masks import Bound, needed
 from stepwell.dialects.gpu import ops as gpu
-from stepwell.dialects.targets.gpu import GPUS
+from stepwell.dialects.targets.gpu import Feature
 from stepwell.dialects.tile.ops import For, Kernel, Load, width
 
 MOST_PREFETCHES = 96
 MOST_READERS = 2
-"""With more, the L2 cache bounds the product, and prefetches only add to its work."""
+"""If more blocks read each weight, the L2 cache's bandwidth is the limit, and prefetches only use more."""
 
 
-def launch_early(kernel: Kernel) -> None:
-    if not GPUS[kernel.schedule.target].is_hopper:
+def allow_dependent_launch(kernel: Kernel) -> None:
+    if not gpu.target_of(kernel).has(Feature.DEPENDENT_LAUNCH):
         return
     start = Builder(kernel.body, gpu.first_op_of_work(kernel))
     start.insert(gpu.StartNext())
@@ -26,16 +27,18 @@ def launch_early(kernel: Kernel) -> None:
 
 def load_ahead(kernel: Kernel) -> None:
     """Start on the weights before the wait: into registers, or for a pipeline into the L2 cache."""
-    settled = {kernel.body.arguments[n] for n in kernel.settled}
+    read_only = {kernel.body.arguments[n] for n in kernel.settled}
+    # Accumulators leave no registers to hold loads across the main loop.
+    has_spare_registers = not kernel.body.find(gpu.TensorProduct)
     known = {*kernel.sizes, *kernel.grid, *kernel.layouts}
     for wait in kernel.body.find(gpu.AwaitPrevious):
         ahead = Builder.ahead_of(wait)
         for op in ahead.block:
             if (
                 isinstance(op, Load)
-                and op.buffer in settled
+                and op.buffer in read_only
                 and op.symbols <= known
-                and not kernel.body.find(gpu.Wgmma)
+                and has_spare_registers
             ):
                 ahead.insert(op)
             elif (
@@ -46,14 +49,14 @@ def load_ahead(kernel: Kernel) -> None:
                 for load in op.body:
                     if (
                         isinstance(load, gpu.TmaLoad)
-                        and gpu.mapped_buffer(load.map) in settled
+                        and gpu.mapped_buffer(load.map) in read_only
                         and set(symbols_in(load.start)) <= {*known, op.counter}
                     ):
                         _prefetch(load, op.counter, kernel, ahead)
 
 
 def _prefetch(load: gpu.TmaLoad, step: Symbol, kernel: Kernel, b: Builder) -> None:
-    """The blocks that load the same tiles share them out."""
+    """Blocks that load the same tiles divide the prefetches among them."""
     count: Index = 1
     reader: Index = 0
     for axis in (axis for axis in kernel.grid if axis not in load.symbols):

@@ -1,19 +1,21 @@
 """Keeping the tensor cores busy during an epilogue, by leaving it to warps of its own.
 
-The multiplying warps put their product in shared memory as soon as it has been rounded to 16 bits, and go
-on to their next place. The finishing warps do the rest, a few rows at a time.
+The consumer warps put their product in shared memory as soon as it has been rounded to 16 bits, and go
+on to their next output tile. The epilogue warps (`finishing_warps`) do the rest, a few rows at a time.
 """
 
 import math
 
 from stepwell.dialects.core.index import Symbol, fresh_symbol, stride_along
-from stepwell.dialects.core.ir import Block, Builder, Op, Value, substituted
+from stepwell.dialects.core.ir import Block, Builder, Value, substituted
+from stepwell.dialects.core.slicing import backward_slice
 from stepwell.dialects.core.types import Tile
 from stepwell.dialects.gpu import ops as gpu
 from stepwell.dialects.gpu.allocation import shared_budget
 from stepwell.dialects.gpu.swizzle import slot_bytes
 from stepwell.dialects.scalar.ops import Bind, Cast, Elementwise
 from stepwell.dialects.targets.gpu import WARPGROUP, registers_per_thread
+from stepwell.dialects.tile.declining import Declined, declining
 from stepwell.dialects.tile.layout import WARP
 from stepwell.dialects.tile.ops import Axis, Broadcast, Copy, For, Kernel, Let, Load, Shared, Store, width
 from stepwell.dialects.tile.passes import simplify
@@ -24,7 +26,7 @@ SPARE_REGISTERS = 32
 
 
 def _rounded_products(kernel: Kernel) -> list[Value]:
-    """The first 16-bit values on the ways from the accumulators, or none if a way has no such value."""
+    """The first 16-bit value on each path from an accumulator. None at all if some path has no such value."""
     wide, rounded = set[Value](), []
     for op in kernel.body:
         if isinstance(op, gpu.WgmmaResult) or (isinstance(op, For) and op.body.find(gpu.Wgmma)):
@@ -39,40 +41,43 @@ def _rounded_products(kernel: Kernel) -> list[Value]:
     return rounded
 
 
-def _behind(ops: list[Op], known: set[Value]) -> set[Op]:
-    """The ops and all that they depend on, short of the `known` values."""
-    found, pending = set[Op](), list(ops)
-    while pending:
-        if (op := pending.pop()) not in found:
-            found.add(op)
-            pending += [x.op for x in op.operands if x.op and x not in known]
-    return found
-
-
-def stage_epilogue(kernel: Kernel) -> None:
+def separate_epilogue(kernel: Kernel) -> None:
     """Turn what follows the rounding into a loop over rows of shared memory, which any warps can run."""
-    rounded = _rounded_products(kernel) if kernel.schedule.finishing_warps else []
-    stores = kernel.body.find(Store)
-    if not rounded or not stores or kernel.body.find(Bind):
-        return
-    epilogue, axes = _behind(list(stores), set(rounded)), rounded[0].axes
-    if len(axes) != 2 or any(x.axes != axes for x in (*rounded, *(store.x for store in stores))):
-        return
-    if not all(
-        isinstance(op, Elementwise | Broadcast | Load | Store) and op.parent is kernel.body for op in epilogue
-    ):
-        return
-    rows, columns = sorted(axes, key=lambda axis: stride_along(stores[0].offset, axis) == 1)
-    matrices = [Shared(x.dtype, rows, columns) for x in rounded]
+    if kernel.schedule.finishing_warps:
+        with declining(kernel, "finishing_warps"):
+            _separate(kernel)
+
+
+def _require_room(kernel: Kernel, matrices: list[Shared]) -> None:
     operands = sum(slot_bytes(op.type) for op in kernel.body.walk() if isinstance(op, Copy | gpu.Fetch))
     producers = WARPGROUP if kernel.body.find(Copy) else 1
     registers = registers_per_thread(kernel.schedule.warps + producers + kernel.schedule.finishing_warps)
     accumulators = sum(width(product.axes[1]) // 2 for product in kernel.body.find(gpu.Wgmma))
-    if width(rows) % FEWEST_ROWS or width(columns) % 16 or accumulators + SPARE_REGISTERS > registers:
-        return
+    if accumulators + SPARE_REGISTERS > registers:
+        raise Declined(f"more warps would leave {registers} registers, too few for the accumulators")
     if sum(map(slot_bytes, matrices)) + 2 * operands > shared_budget(kernel):
-        return
-    # Each thread takes runs of eight along a row, and enough rows are taken to give all of them one.
+        raise Declined("shared memory cannot hold the output tile beside two slots of operands")
+
+
+def _separate(kernel: Kernel) -> None:
+    rounded, stores = _rounded_products(kernel), kernel.body.find(Store)
+    if not rounded or not stores:
+        raise Declined("the kernel stores no result of wgmma that is first rounded to 16 bits")
+    if kernel.body.find(Bind):
+        raise Declined("the kernel gathers or scatters")
+    epilogue, axes = backward_slice(stores, short_of=set(rounded)), rounded[0].axes
+    if len(axes) != 2 or any(x.axes != axes for x in (*rounded, *(store.x for store in stores))):
+        raise Declined("not every stored tile has the shape of the product")
+    if not all(
+        isinstance(op, Elementwise | Broadcast | Load | Store) and op.parent is kernel.body for op in epilogue
+    ):
+        raise Declined("the epilogue is not elementwise")
+    rows, columns = sorted(axes, key=lambda axis: stride_along(stores[0].offset, axis) == 1)
+    if width(rows) % FEWEST_ROWS or width(columns) % 16:
+        raise Declined("the sides of the output tile are not multiples of 16")
+    matrices = [Shared(x.dtype, rows, columns) for x in rounded]
+    _require_room(kernel, matrices)
+    # A step covers enough rows to give every thread eight neighbouring elements.
     row_threads = WARP * kernel.schedule.finishing_warps // math.gcd(width(columns) // 8, WARP)
     height, names = math.gcd(max(row_threads, FEWEST_ROWS), width(rows)), kernel.names
     row, column = (fresh_symbol(f"{a}_out", n, names) for a, n in ((rows, height), (columns, width(columns))))
@@ -81,11 +86,11 @@ def stage_epilogue(kernel: Kernel) -> None:
     step, end = fresh_symbol(f"{rows}_step", width(rows) // height, names), Builder(kernel.body)
     b, values = Builder(Block()), dict[Value, Value]()
     for x, matrix in zip(rounded, matrices, strict=True):
-        staged = end.emit(Copy(x, rows, columns, matrix))
-        values[x] = b.emit(gpu.Read(staged, height * step + row, column, Tile(x.dtype, (row, column))))
+        in_shared = end.emit(Copy(x, rows, columns, matrix))
+        values[x] = b.emit(gpu.Read(in_shared, height * step + row, column, Tile(x.dtype, (row, column))))
     for op in kernel.body:
         if op in epilogue:
-            # Types take the new axes as they are, and indices also move on with each step.
+            # A type names the new axes, while an index must also advance with each step.
             copy = b.insert(op.clone(values, {rows: row, columns: column}))
             for name in (name for name in copy.attribute_fields if name != "type"):
                 setattr(
@@ -98,11 +103,20 @@ def stage_epilogue(kernel: Kernel) -> None:
 
 
 def hand_over_epilogue(kernel: Kernel) -> None:
+    """Move the loop that `separate_epilogue` made to a role of its own."""
+    if kernel.schedule.finishing_warps:
+        with declining(kernel, "finishing_warps"):
+            _hand_over(kernel)
+
+
+def _hand_over(kernel: Kernel) -> None:
     roles = kernel.body.find(gpu.Role)
-    visits = roles[-1].body.last if roles and kernel.schedule.finishing_warps else None
+    if not roles:
+        raise Declined("the kernel has no producer and consumer warps")
+    visits = roles[-1].body.last
     epilogue = visits.body.last if isinstance(visits, For) else None
     if not isinstance(visits, For) or not isinstance(epilogue, For) or not epilogue.body.find(gpu.Read):
-        return
+        raise Declined("no loop over output tiles ends in a separate epilogue")
     (producer, consumer), warps, names = roles, kernel.schedule.finishing_warps, kernel.names
     full, free = (gpu.declare(kernel, gpu.MBarriers(1, WARP * n)).result for n in (consumer.warps, warps))
     matrices = {read.matrix for read in epilogue.body.find(gpu.Read)}
@@ -115,7 +129,7 @@ def hand_over_epilogue(kernel: Kernel) -> None:
     top = Block()
     b = Builder(top.insert(For(visits.counter, Block())).body)
     b.insert(gpu.Wait(full, 0, take_turn(b, top)))
-    needed, values = _behind(list(epilogue.body), matrices), dict[Value, Value]()
+    needed, values = backward_slice(epilogue.body, short_of=matrices), dict[Value, Value]()
     for op in (*consumer.body, *visits.body):
         if isinstance(op, Let) or op in needed or op is epilogue:
             b.insert(op.clone(values))
@@ -126,6 +140,6 @@ def hand_over_epilogue(kernel: Kernel) -> None:
     b.insert(gpu.Wait(free, 0, 1 - take_turn(b, consumer.body)))
     Builder.ahead_of(epilogue).insert(gpu.Arrive(full, 0, each_thread=True))
     epilogue.erase()
-    for access in (*writes, *top.find(gpu.Read)):  # as slots, they are left to their mbarriers
+    for access in (*writes, *top.find(gpu.Read)):  # `place_barriers` leaves slots to their mbarriers
         access.update(matrix=Builder.ahead_of(access).emit(gpu.Slot(access.matrix, 0)))
     simplify(kernel)

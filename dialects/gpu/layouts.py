@@ -28,16 +28,16 @@ SECTOR_THREADS = 8
 
 
 def assign_layouts(kernel: Kernel) -> None:
-    """Axes that meet in a tile need different threads, so this colours the graph of such meetings."""
+    """Axes of one tile need different bits of the thread number, so this is a graph colouring."""
     declarations = {declaration.axis: declaration for declaration in kernel.body.find(Axis)}
-    meetings: nx.Graph[Symbol] = nx.Graph()
-    meetings.add_nodes_from(declarations)
+    conflicts: nx.Graph[Symbol] = nx.Graph()
+    conflicts.add_nodes_from(declarations)
     thread_count = dict.fromkeys(declarations, 1)
     volume = dict.fromkeys(declarations, 1)
     for op in kernel.body.walk():
         tiles = [result.type.axes for result in op.results if isinstance(result.type, Tile)]
         for axes in [(*op.result.axes, *op.over)] if isinstance(op, Dot) else tiles:
-            meetings.add_edges_from((a, b) for a in axes for b in axes if a is not b)
+            conflicts.add_edges_from((a, b) for a in axes for b in axes if a is not b)
             for axis in axes:
                 thread_count[axis] = WARP * gpu.warps_running(op)
                 volume[axis] = max(volume[axis], math.prod(map(width, axes)))
@@ -56,12 +56,12 @@ def assign_layouts(kernel: Kernel) -> None:
     for axis in sorted(declarations, key=lambda axis: (-traffic[axis], axis.name)):
         if declarations[axis].layout is not None:
             continue
-        settled: list[Layout] = [
-            layout for a in meetings[axis] if (layout := declarations[a].layout) is not None
+        assigned: list[Layout] = [
+            layout for a in conflicts[axis] if (layout := declarations[a].layout) is not None
         ]
-        waiting = [a for a in meetings[axis] if declarations[a].layout is None]
-        free = (thread_count[axis] - 1) & ~thread_bits(settled)
-        share = max(volume[axis] // thread_count[axis], 1) // math.prod(map(run_length, settled))
+        waiting = [a for a in conflicts[axis] if declarations[a].layout is None]
+        free = (thread_count[axis] - 1) & ~thread_bits(assigned)
+        share = max(volume[axis] // thread_count[axis], 1) // math.prod(map(run_length, assigned))
         run = math.gcd(runs.get(axis, 1), width(axis), max(share, 1))
         most = width(axis) // run
         if any(4 * traffic[other] >= traffic[axis] > 0 for other in waiting):

@@ -8,7 +8,8 @@ from stepwell.dialects.core.index import Symbol, fresh_symbol
 from stepwell.dialects.core.ir import Block, Builder, Value, Yield
 from stepwell.dialects.core.types import Tile
 from stepwell.dialects.gpu import ops as gpu
-from stepwell.dialects.targets.gpu import GPUS, MMA_SIDE, WARPGROUP, WGMMA_ROWS
+from stepwell.dialects.targets.gpu import MMA_SYNC, WGMMA
+from stepwell.dialects.tile.declining import Declined, declining
 from stepwell.dialects.tile.layout import WARP, Digit, layout_of, registers, threads
 from stepwell.dialects.tile.ops import Axis, Copy, Dot, For, Kernel, Load, Shared, axes_of, width
 from stepwell.dialects.tile.passes import simplify
@@ -30,23 +31,33 @@ def select_dots(kernel: Kernel) -> None:
         )
         if kernel.schedule.rows not in [axis.name for axis in axes_of(dot.a)]:
             dot.update(a=dot.b, b=dot.a)
-    machine, warps = GPUS[kernel.schedule.target], kernel.schedule.warps
-    are_narrow = not machine.is_turing and all(
-        dot.a.dtype is dot.b.dtype and (dot.a.dtype.is_half or kernel.schedule.tf32) for dot in dots
-    )
     select: Callable[[Kernel, Dot], Value] = _as_multiply_adds
-    if are_narrow and machine.is_hopper:
-        if all(width(_sides(dot)[0]) * WARPGROUP == WGMMA_ROWS * warps for dot in dots):
-            select = _as_wgmma
-    elif are_narrow and (across := _warps_across(dots, warps)):
-        select = partial(_as_mma, warps_across=across)
+    if dots:
+        with declining(kernel, "tensor cores"):
+            select = _selection(kernel, dots)
     for dot in dots:
         dot.replace_with(select(kernel, dot))
     simplify(kernel)
 
 
+def _selection(kernel: Kernel, dots: list[Dot]) -> Callable[[Kernel, Dot], Value]:
+    target, warps = gpu.target_of(kernel), kernel.schedule.warps
+    dtypes = {x.dtype for dot in dots for x in (dot.a, dot.b)}
+    instruction = target.matrix_instruction(dtypes, kernel.schedule.tf32)
+    if instruction is WGMMA:
+        m = WGMMA.m * warps // WGMMA.warps
+        if any(width(_sides(dot)[0]) != m for dot in dots):
+            raise Declined(f"wgmma with {warps} warps needs a tile of {m} along M")
+        return _as_wgmma
+    if instruction is MMA_SYNC:
+        return partial(_as_mma, warps_across=_warps_across(dots, warps))
+    if kernel.schedule.tf32 or any(dtype.is_half for dtype in dtypes):
+        raise Declined(f"{target.name} has no instruction for {' with '.join(sorted(map(str, dtypes)))}")
+    return _as_multiply_adds
+
+
 def _sides(dot: Dot) -> list[Symbol]:
-    """The axes of the rows and the columns."""
+    """The axes M and N."""
     return [next(axis for axis in axes_of(x) if axis in dot.accumulator.axes) for x in (dot.a, dot.b)]
 
 
@@ -59,72 +70,78 @@ def _fix_layout(kernel: Kernel, axis: Symbol, *minor_digits: Digit) -> None:
 
 
 def _as_wgmma(kernel: Kernel, dot: Dot) -> Value:
-    rows, columns = _sides(dot)
-    _fix_layout(kernel, rows, threads(kernel.schedule.warps, WARP), registers(2), threads(8, 4))
-    _fix_layout(kernel, columns, threads(4, 1), registers(2))
+    m, n = _sides(dot)
+    _fix_layout(kernel, m, threads(kernel.schedule.warps, WARP), registers(2), threads(8, 4))
+    _fix_layout(kernel, n, threads(4, 1), registers(2))
     b = Builder.ahead_of(dot)
     product = b.insert(gpu.Wgmma(_left_factor(kernel, dot), dot.b, b.emit(gpu.Accumulator(dot.accumulator))))
     return b.emit(gpu.WgmmaResult(product.result))
 
 
 def _left_factor(kernel: Kernel, dot: Dot) -> Value:
-    """What an earlier product left in registers is already laid out as the next one takes it."""
+    """An accumulator already has the layout of a left operand, so in a chain it stays in registers."""
     copy = dot.a.defined_by(Copy)
     in_place = copy and {copy.rows, copy.columns} == set(axes_of(dot.a)) and kernel.layouts[dot.over[0]]
     return copy.x if copy and in_place else dot.a
 
 
-def _warps_across(dots: list[Dot], warps: int) -> int | None:
-    """How many warps share out the columns. Square parts load the least, but a chain needs whole rows."""
-    sides = {tuple(_sides(dot)) for dot in dots}
+def _warps_across(dots: list[Dot], warps: int) -> int:
+    """How many warps divide N. Square warp tiles load the least, but a chain needs whole rows in a warp."""
+    sides = [(width(m), width(n)) for m, n in dict.fromkeys(tuple(_sides(dot)) for dot in dots)]
     options = [
-        (width(rows) * across / warps + width(columns) / across, across)
-        for rows, columns in list(sides)[:1]
+        across
         for across in ((1, 2, 4, 8) if len(sides) == 1 else (1,))
         if warps % across == 0
-        and all(
-            width(r) * across % (MMA_SIDE * warps) == width(c) % (MMA_SIDE * across) == 0 for r, c in sides
-        )
+        and all(m * across % (MMA_SYNC.m * warps) == n % (MMA_SYNC.n * across) == 0 for m, n in sides)
     ]
-    return min(options)[1] if options else None
+    if not options:
+        raise Declined(f"the tile cannot be divided among {warps} warps in the shapes of mma.sync")
+    m, n = sides[0]
+    return min(options, key=lambda across: m * across / warps + n / across)
+
+
+def _fence_reads(dot: Dot) -> None:
+    """Threads read through the generic proxy, so no mbarrier alone keeps TMA's next write behind them."""
+    if any(x.defined_by(gpu.Fetch) for x in (dot.a, dot.b)):
+        Builder.ahead_of(dot).insert(gpu.Fence())
 
 
 def _as_mma(kernel: Kernel, dot: Dot, warps_across: int) -> Value:
-    rows, columns = _sides(dot)
+    m, n = _sides(dot)
     down = threads(kernel.schedule.warps // warps_across, WARP * warps_across)
-    _fix_layout(kernel, rows, down, registers(2), threads(8, 4))
-    _fix_layout(kernel, columns, threads(warps_across, WARP), registers(2), threads(4, 1), registers(2))
-    return Builder.ahead_of(dot).emit(gpu.Mma(_left_factor(kernel, dot), dot.b, dot.accumulator))
+    _fix_layout(kernel, m, down, registers(2), threads(8, 4))
+    _fix_layout(kernel, n, threads(warps_across, WARP), registers(2), threads(4, 1), registers(2))
+    total = Builder.ahead_of(dot).emit(gpu.Mma(_left_factor(kernel, dot), dot.b, dot.accumulator))
+    _fence_reads(dot)
+    return total
 
 
 def _as_multiply_adds(kernel: Kernel, dot: Dot) -> Value:
-    """A loop that reads 16 bytes of depth from each operand and multiplies them in registers."""
+    """A loop that reads 16 bytes along K from each operand and multiplies them in registers."""
     run = 16 // max(dot.a.dtype.widened.bytes, 4)
     row_threads = kernel.schedule.warps * WARP // COLUMN_THREADS
     digits = threads(row_threads, COLUMN_THREADS), threads(COLUMN_THREADS, 1)
     for axis, x, digit in zip(_sides(dot), (dot.a, dot.b), digits, strict=True):
         neighbours = math.gcd(run, width(axis) // digit.size) if gpu.shared_type(x).columns is axis else 1
         _fix_layout(kernel, axis, digit, registers(neighbours))
-    (depth,) = dot.over
+    (k,) = dot.over
     names = kernel.names
     step, inner = (
-        fresh_symbol(f"{depth}_step", width(depth) // run, names),
-        fresh_symbol(f"{depth}_run", run, names),
+        fresh_symbol(f"{k}_step", width(k) // run, names),
+        fresh_symbol(f"{k}_run", run, names),
     )
     gpu.declare(kernel, Axis(inner, layout_of(registers(run))))
     b = Builder(Block([dot.accumulator.type]))
 
     def read(x: Value) -> Value:
-        row, column = (run * step + inner if axis is depth else axis for axis in axes_of(x))
+        row, column = (run * step + inner if axis is k else axis for axis in axes_of(x))
         return b.emit(
-            gpu.Read(x, row, column, Tile(x.dtype, tuple(inner if a is depth else a for a in axes_of(x))))
+            gpu.Read(x, row, column, Tile(x.dtype, tuple(inner if a is k else a for a in axes_of(x))))
         )
 
     b.insert(Yield((b.emit(Dot(read(dot.a), read(dot.b), b.block.arguments[0])),)))
     total = Builder.ahead_of(dot).emit(For(step, b.block, (dot.accumulator,)))
-    if any(x.defined_by(gpu.Fetch) for x in (dot.a, dot.b)):
-        # No barrier keeps TMA from overtaking reads that threads have started.
-        Builder.ahead_of(dot).insert(gpu.Fence())
+    _fence_reads(dot)
     return total
 
 

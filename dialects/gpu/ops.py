@@ -10,7 +10,7 @@ from stepwell.dialects.core.ir import Block, Declared, Effect, Op, OpT, Value, o
 from stepwell.dialects.core.masks import Mask
 from stepwell.dialects.core.parser import TYPE_SYNTAX, Parser
 from stepwell.dialects.core.types import DType, Tile, Type
-from stepwell.dialects.targets.gpu import MMA_SIDE, WGMMA_DEPTH_BYTES, WGMMA_ROWS
+from stepwell.dialects.targets.gpu import GPUS, MMA_SYNC, WGMMA, Gpu, MatrixInstruction
 from stepwell.dialects.tile.layout import WARP
 from stepwell.dialects.tile.ops import Access, Axis, Kernel, Shared, axes_of, width
 
@@ -47,6 +47,10 @@ def _parse_pending(parser: Parser) -> Pending:
 
 TYPE_SYNTAX["pending"] = _parse_pending
 TYPE_SYNTAX.update({handle.kind: lambda _, handle=handle: handle for handle in HANDLES})
+
+
+def target_of(kernel: Kernel) -> Gpu:
+    return GPUS[kernel.schedule.target]
 
 
 def shared_type(value: Value) -> Shared:
@@ -327,23 +331,20 @@ class TensorProduct(Op):
     b: Value
     accumulator: Value
 
-    def require_sides(self, row_unit: int, column_unit: int) -> None:
-        self.require(
-            self.a.dtype is self.b.dtype and self.a.dtype.widened is DType.F32, "multiplies f16, bf16 or f32"
-        )
+    def require_fit(self, instruction: MatrixInstruction) -> None:
+        dtype = self.a.dtype
+        self.require(dtype is self.b.dtype and dtype in instruction.dtypes, "multiplies f16, bf16 or f32")
         self.require(isinstance(self.b.type, Shared), "needs b in shared memory")
         self.require(len(set(axes_of(self.a)) & set(axes_of(self.b))) == 1, "a and b must share one axis")
-        rows, columns, depth = map(width, self.axes)
-        fits = rows % row_unit == depth * self.a.dtype.bytes % WGMMA_DEPTH_BYTES == columns % column_unit == 0
-        self.require(fits and columns <= 256, f"cannot multiply {rows} by {depth} by {columns}")
-        upright = all(isinstance(x.type, Shared) and x.type.columns is self.axes[2] for x in (self.a, self.b))
-        self.require(
-            self.a.dtype.is_half or upright, "takes f32 only from shared memory, with the depth as columns"
-        )
+        m, n, k = map(width, self.axes)
+        fits = m % instruction.m == n % instruction.n == k % instruction.k(dtype) == 0
+        self.require(fits and n <= 256, f"cannot multiply {m} by {k} by {n}")
+        k_major = all(isinstance(x.type, Shared) and x.type.columns is self.axes[2] for x in (self.a, self.b))
+        self.require(dtype.is_half or k_major, "takes f32 only from shared memory, with K as its columns")
 
     @property
     def axes(self) -> tuple[Symbol, Symbol, Symbol]:
-        """Rows, columns and depth."""
+        """M, N and K."""
         a, b = set(axes_of(self.a)), set(axes_of(self.b))
         return (a - b).pop(), (b - a).pop(), (a & b).pop()
 
@@ -356,7 +357,7 @@ class Mma(TensorProduct):
         self.require(
             self.accumulator.dtype is DType.F32 and len(self.accumulator.axes) == 2, "needs a float32 matrix"
         )
-        self.require_sides(MMA_SIDE, MMA_SIDE)
+        self.require_fit(MMA_SYNC)
         return self.accumulator.type
 
 
@@ -366,7 +367,7 @@ class Wgmma(TensorProduct):
 
     def infer(self) -> Type:
         self.require(isinstance(self.accumulator.type, Pending), "needs a gpu.accumulator")
-        self.require_sides(WGMMA_ROWS, 8)
+        self.require_fit(WGMMA)
         return self.accumulator.type
 
 

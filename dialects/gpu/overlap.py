@@ -4,6 +4,7 @@ from stepwell.dialects.core.index import Index, Symbol, fresh_symbol
 from stepwell.dialects.core.ir import Builder, Yield, yielded
 from stepwell.dialects.core.masks import Bound, Mask, needed
 from stepwell.dialects.gpu import ops as gpu
+from stepwell.dialects.targets.gpu import Feature
 from stepwell.dialects.tile.layout import WARP
 from stepwell.dialects.tile.ops import For, Kernel, Load, Shared
 
@@ -57,7 +58,12 @@ def _free_slots_a_step_later(loop: For, in_flight: int, names: set[str]) -> None
 
 
 def copy_asynchronously(kernel: Kernel) -> None:
-    """Runs that a producer only moves need not stop in its registers, so it can run several slots ahead."""
+    """Use `cp.async` for what a producer only moves, so that it can run several slots ahead."""
+    target = gpu.target_of(kernel)
+    if not target.has(Feature.ASYNC_COPY):
+        return
+    # A producer cannot fence copies that have not landed, so for `wgmma` the consumer fences after its wait.
+    needs_fence = any(instruction.is_asynchronous for instruction in target.matrix_instructions)
     for barriers in kernel.body.find(gpu.MBarriers):
         users = list(barriers.result.users)
         # A ring may be filled in several places, each of which has the same writes.
@@ -66,7 +72,7 @@ def copy_asynchronously(kernel: Kernel) -> None:
         if more is not None:
             barriers.arrivals += more
             for wait in users:
-                if isinstance(wait, gpu.Wait):
+                if needs_fence and isinstance(wait, gpu.Wait):
                     Builder.after(wait).insert(gpu.Fence())
 
 
@@ -78,10 +84,11 @@ def _arrive_after_copies(arrive: gpu.Arrive) -> int | None:
     writes: list[gpu.Write] = []
     while isinstance(write := (writes[-1] if writes else fence).previous, gpu.Write):
         writes.append(write)
-    if not (converted := sum(map(_make_asynchronous, writes))):
+    converted = [write for write in writes if _make_asynchronous(write)]
+    if not converted:
         return None
     Builder.ahead_of(fence).insert(gpu.ArriveAfterCopies(arrive.barriers, arrive.index))
-    if converted == len(writes):
+    if converted == writes:
         more -= arrive.arrivals
         fence.erase()
         arrive.erase()

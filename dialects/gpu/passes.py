@@ -6,14 +6,14 @@ from stepwell.dialects.core.module import Module
 from stepwell.dialects.core.passes import Pass, PassManager
 from stepwell.dialects.gpu.allocation import allocate_shared
 from stepwell.dialects.gpu.barriers import place_barriers
-from stepwell.dialects.gpu.dependent_launch import launch_early, load_ahead
-from stepwell.dialects.gpu.epilogue import hand_over_epilogue, stage_epilogue
+from stepwell.dialects.gpu.dependent_launch import allow_dependent_launch, load_ahead
+from stepwell.dialects.gpu.epilogue import hand_over_epilogue, separate_epilogue
 from stepwell.dialects.gpu.layouts import assign_layouts, share_windows, vectorise
 from stepwell.dialects.gpu.mma import load_during_products, select_dots
 from stepwell.dialects.gpu.overlap import copy_asynchronously, overlap_products
 from stepwell.dialects.gpu.persistent import make_persistent
 from stepwell.dialects.gpu.pipeline import build_pipeline, copy_in_step
-from stepwell.dialects.gpu.tma import fetch_with_tma, stage_stores
+from stepwell.dialects.gpu.tma import fetch_with_tma, store_through_shared
 from stepwell.dialects.tile.ops import Kernel
 from stepwell.dialects.tile.passes import hoist_invariants, on_kernels, simplify, split_spread_dots
 
@@ -31,8 +31,8 @@ PASSES = PassManager[Module](
         _pass("fetch-with-tma", fetch_with_tma, "hoist-invariants"),
         _pass("select-dots", select_dots, "fetch-with-tma", required=True),
         _pass("load-during-products", load_during_products, "select-dots"),
-        _pass("stage-epilogue", stage_epilogue, "select-dots"),
-        _pass("stage-stores", stage_stores, "stage-epilogue"),
+        _pass("stage-epilogue", separate_epilogue, "select-dots"),
+        _pass("stage-stores", store_through_shared, "stage-epilogue"),
         _pass("make-persistent", make_persistent, "stage-stores"),
         _pass("pipeline", build_pipeline, "make-persistent", "load-during-products"),
         _pass("overlap-products", overlap_products, "pipeline"),
@@ -42,7 +42,7 @@ PASSES = PassManager[Module](
         _pass("split-spread-dots", split_spread_dots, "assign-layouts", required=True),
         _pass("vectorise", vectorise, "assign-layouts"),
         _pass("copy-asynchronously", copy_asynchronously, "vectorise", "overlap-products"),
-        _pass("launch-early", launch_early, "hand-over-epilogue"),
+        _pass("launch-early", allow_dependent_launch, "hand-over-epilogue"),
         _pass("load-ahead", load_ahead, "launch-early", "copy-asynchronously"),
         _pass("place-barriers", place_barriers, "load-ahead", required=True),
         _pass("allocate-shared", allocate_shared, "split-spread-dots", "place-barriers", required=True),

@@ -1,27 +1,33 @@
-"""Passes about how blocks are launched."""
+"""Which output tiles a block works on: the order of the grid, and persistent blocks that take many."""
 
 from stepwell.dialects.core.index import Index, Symbol, ceil_div, fresh_symbol, is_multiple, minimum, product
 from stepwell.dialects.core.ir import Block
 from stepwell.dialects.gpu import ops as gpu
+from stepwell.dialects.tile.declining import decline
 from stepwell.dialects.tile.ops import For, Kernel, Let
 
 MOST_BLOCKS = 2**31 - 1
 
 
-def place_symbol(kernel: Kernel) -> Symbol:
-    """Counts through the grid. Saying that it fits 32 bits, as it must, keeps its divisions short."""
+def output_tile_symbol(kernel: Kernel) -> Symbol:
+    """Numbers the output tiles. A launch has under 2**31 blocks, and saying so keeps divisions in 32 bits."""
     return fresh_symbol(
-        "place", minimum(product(axis.size for axis in kernel.grid), MOST_BLOCKS), kernel.names
+        "output_tile", minimum(product(axis.size for axis in kernel.grid), MOST_BLOCKS), kernel.names
     )
 
 
-def grid_position(kernel: Kernel, place: Symbol) -> dict[Symbol, Index]:
+def _can_use_strips(kernel: Kernel, strip: int) -> bool:
+    return len(kernel.grid) > 1 and is_multiple(kernel.grid[-1].size, strip)
+
+
+def grid_position(kernel: Kernel, output_tile: Symbol) -> dict[Symbol, Index]:
     digits: list[tuple[Symbol, Index, int]] = [(axis, axis.size, 1) for axis in kernel.grid]
     strip = kernel.schedule.strip
-    if strip and len(digits) > 1 and is_multiple((last := kernel.grid[-1]).size, strip):
+    if strip and _can_use_strips(kernel, strip):
+        last = kernel.grid[-1]
         digits[-2:] = (last, last.size // strip, strip), digits[-2], (last, strip, 1)
     position: dict[Symbol, Index] = dict.fromkeys(reversed(kernel.grid), 0)
-    rest = place + 0
+    rest = output_tile + 0
     for n, (axis, count, step) in reversed(list(enumerate(digits))):
         size = minimum(count, MOST_BLOCKS)
         position[axis] += step * (rest % size if n else rest)
@@ -30,14 +36,22 @@ def grid_position(kernel: Kernel, place: Symbol) -> dict[Symbol, Index]:
 
 
 def make_persistent(kernel: Kernel) -> None:
-    """Let each block take many places of the grid, so that it fetches for the next while it ends the last."""
-    resident, place = kernel.schedule.resident_blocks, place_symbol(kernel)
-    if resident is None or place.high < resident:
+    """Let each block take many output tiles, so that it fetches for the next during the last's epilogue."""
+    resident, output_tile = kernel.schedule.resident_blocks, output_tile_symbol(kernel)
+    if (strip := kernel.schedule.strip) and not _can_use_strips(kernel, strip):
+        decline(kernel, "strip", "the grid needs two axes, and whole strips along the last")
+    if resident is None:
         return
-    block = fresh_symbol("block", minimum(place.size, resident), kernel.names)
-    visit = fresh_symbol("visit", ceil_div(place.size - block, resident), kernel.names)
+    if output_tile.high < resident:
+        decline(kernel, "resident_blocks", "there are no more output tiles than blocks")
+        return
+    block = fresh_symbol("block", minimum(output_tile.size, resident), kernel.names)
+    visit = fresh_symbol("visit", ceil_div(output_tile.size - block, resident), kernel.names)
     body = Block()
-    for symbol, index in {place: block + resident * visit, **grid_position(kernel, place)}.items():
+    for symbol, index in {
+        output_tile: block + resident * visit,
+        **grid_position(kernel, output_tile),
+    }.items():
         body.insert(Let(symbol, index))
     while work := gpu.first_op_of_work(kernel):
         body.insert(work)

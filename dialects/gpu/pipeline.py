@@ -2,7 +2,7 @@
 
 In a pipeline, producer warps run ahead through the same loops and fill rings of slots, while the consumer
 warps compute. Each slot has a `full` and a `free` barrier. Consumers that need all the registers fill their
-ring themselves, a few steps ahead. What is left over is copied on the spot.
+ring themselves, a few steps ahead. Any other copy is made where it stands, and waited for.
 """
 
 import math
@@ -11,11 +11,13 @@ from dataclasses import dataclass
 
 from stepwell.dialects.core.index import Index, Symbol, fresh_symbol, highest, maximum, minimum, substitute
 from stepwell.dialects.core.ir import Block, Builder, Effect, Op, Value, substituted
+from stepwell.dialects.core.slicing import backward_slice
 from stepwell.dialects.gpu import ops as gpu
 from stepwell.dialects.gpu.allocation import shared_budget
 from stepwell.dialects.gpu.swizzle import matrix_bytes, slot_bytes
-from stepwell.dialects.targets.gpu import GPUS, WARPGROUP
+from stepwell.dialects.targets.gpu import WARPGROUP, Feature
 from stepwell.dialects.tile.accesses import gathered_axes
+from stepwell.dialects.tile.declining import decline
 from stepwell.dialects.tile.layout import WARP
 from stepwell.dialects.tile.ops import Copy, For, Kernel, Let
 from stepwell.dialects.tile.passes import simplify
@@ -40,13 +42,17 @@ class _Ring:
         cls, kernel: Kernel, transfers: list[Transfer], slots: int, writers: int, readers: int
     ) -> "_Ring":
         matrices = [gpu.declare(kernel, gpu.Allocate(transfer.type, slots)).result for transfer in transfers]
-        fetches = any(isinstance(transfer, gpu.Fetch) for transfer in transfers)
-        # Several producer warps all arrive, even if one fetches alone, or it could lap the others.
-        writers *= writers > 1
+        # A lone producer warp only starts TMA, whose `gpu.expect` is its arrival. With several, all must
+        # arrive, or the one that starts TMA could get a whole phase ahead of the others.
+        if writers == 1:
+            writers = 0
         copied_for = [user for each in transfers if isinstance(each, Copy) for user in each.result.users]
         each_thread = not all(isinstance(user, gpu.Wgmma) for user in copied_for)
         lanes = WARP if each_thread else 1
-        full = gpu.declare(kernel, gpu.MBarriers(slots, fetches + lanes * writers)).result
+        arrivals = lanes * writers
+        if any(isinstance(transfer, gpu.Fetch) for transfer in transfers):
+            arrivals += 1
+        full = gpu.declare(kernel, gpu.MBarriers(slots, arrivals)).result
         free = gpu.declare(kernel, gpu.MBarriers(slots, lanes * readers)).result if readers else None
         return cls(transfers, slots, matrices, full, free, writers, each_thread)
 
@@ -103,30 +109,20 @@ def _new_counter(kernel: Kernel, role: Block | None = None) -> Value:
     return b.emit(gpu.Counter())
 
 
-def _ingredients(transfer: Transfer, kernel: Kernel) -> set[Op] | None:
-    """The ops that compute what a transfer copies, if other warps could run them as well."""
+def _producer_slice(transfer: Transfer, kernel: Kernel) -> set[Op] | None:
+    """The ops that compute what a transfer copies, if a producer could run them in the consumer's stead."""
     if isinstance(transfer, gpu.Fetch):
         return set()
     if {transfer.rows, transfer.columns} & {transfer.type.rows, transfer.type.columns}:
-        return None
-    found: set[Op] = set()
-    pending = [transfer.x]
-    while pending:
-        value = pending.pop()
-        if value not in kernel.body.arguments and value.op not in found:
-            if (
-                value.op is None
-                or value.op.effect is not Effect.NONE
-                or value.op.symbols & gathered_axes(kernel).keys()
-            ):
-                return None
-            found.add(value.op)
-            pending += value.op.operands
-    return found
+        return None  # It has the consumer's layout.
+    ops, gathered = backward_slice([transfer.x.op]), gathered_axes(kernel).keys()
+    arguments = {x for op in (transfer, *ops) for x in op.operands if x.op is None}
+    is_pure = all(op.effect is Effect.NONE and not op.symbols & gathered for op in ops)
+    return ops if is_pure and arguments <= set(kernel.body.arguments) else None
 
 
 def _users_in_block(transfers: Sequence[Transfer]) -> list[Op]:
-    """The ops of the transfers' own block that use them, if only in a region."""
+    """The ops of the transfers' own block that use them, directly or inside their regions."""
     users = {op for t in transfers for user in t.result.users for op in (user, *user.ancestors())}
     return [op for op in transfers[0].parent or () if op in users]
 
@@ -135,7 +131,7 @@ def _end_of_use(transfers: Sequence[Transfer]) -> Op:
     """The op after which the transfers' slots are free. Products that follow each other end together."""
     last = _users_in_block(transfers)[-1]
     end = op = next(iter(last.result.users)) if isinstance(last, gpu.Wgmma) else last
-    if isinstance(last, For) and isinstance(last.next, gpu.Fence):
+    if isinstance(last, For | gpu.Mma) and isinstance(last.next, gpu.Fence):
         return last.next
     while isinstance(op, gpu.Wgmma | gpu.WgmmaResult | gpu.Accumulator | gpu.Fetch) and op.next:
         end, op = op if isinstance(op, gpu.WgmmaResult) else end, op.next
@@ -146,31 +142,57 @@ def _repeats(op: Op) -> int:
     return math.prod(highest(loop.counter.size) for loop in op.ancestors() if isinstance(loop, For))
 
 
+def _decline_pipeline(kernel: Kernel, reason: str) -> None:
+    if kernel.schedule.stages > 1:
+        decline(kernel, "stages", reason)
+    if kernel.schedule.self_fed:
+        decline(kernel, "self_fed", reason)
+
+
+def _stages_that_fit(kernel: Kernel, transfers: list[Transfer], cycling: list[Transfer]) -> int:
+    room = shared_budget(kernel) - sum(slot_bytes(each.type) for each in transfers if each not in cycling)
+    fitting = max(room // sum(slot_bytes(each.type) for each in cycling), 1)
+    if fitting < kernel.schedule.stages:
+        decline(kernel, "stages", f"shared memory holds {fitting} of the {kernel.schedule.stages}")
+    return min(fitting, kernel.schedule.stages)
+
+
+def _self_fed_loop(kernel: Kernel, cycling: list[Transfer], stages: int) -> For | None:
+    """The loop in which the consumers fill their own rings, if the schedule asks for that and they can."""
+    loop = next(cycling[0].ancestors())
+    if not kernel.schedule.self_fed:
+        return None
+    if stages == 1:
+        decline(kernel, "self_fed", "loading ahead needs at least two stages")
+        return None
+    if not isinstance(loop, For) or any(each.parent is not loop.body for each in cycling):
+        decline(kernel, "self_fed", "the operands are loaded in more than one loop")
+        return None
+    return loop
+
+
 def build_pipeline(kernel: Kernel) -> None:
     transfers = [op for op in kernel.body.walk() if isinstance(op, Transfer)]
-    ingredients = {t: found for t in transfers if (found := _ingredients(t, kernel)) is not None}
+    slices = {t: found for t in transfers if (found := _producer_slice(t, kernel)) is not None}
     groups: dict[Op, list[Transfer]] = {}
-    for transfer in ingredients:
+    for transfer in slices:
         groups.setdefault(_end_of_use([transfer]), []).append(transfer)
-    cycling = [transfer for transfer in ingredients if _repeats(transfer) > 1]
-    if not cycling or GPUS[kernel.schedule.target].is_turing:
+    cycling = [transfer for transfer in slices if _repeats(transfer) > 1]
+    if not cycling:
+        _decline_pipeline(kernel, "no loop loads operands that a producer could load ahead")
         return
-    room = shared_budget(kernel)
-    room -= sum(slot_bytes(transfer.type) for transfer in transfers if transfer not in cycling)
-    stages = max(
-        min(kernel.schedule.stages, room // sum(slot_bytes(transfer.type) for transfer in cycling)), 1
-    )
-    consumers = kernel.schedule.warps
-    loop = next(cycling[0].ancestors())
-    is_one_loop = all(each.parent is loop.region for each in cycling)
-    if kernel.schedule.self_fed and stages > 1 and is_one_loop and isinstance(loop, For):
+    if not gpu.target_of(kernel).has(Feature.MBARRIERS):
+        _decline_pipeline(kernel, f"{kernel.schedule.target} has no mbarriers")
+        return
+    stages, consumers = _stages_that_fit(kernel, transfers, cycling), kernel.schedule.warps
+    if loop := _self_fed_loop(kernel, cycling, stages):
         for group in (group for group in groups.values() if group[0] in cycling):
             writers = consumers if any(isinstance(transfer, Copy) for transfer in group) else 1
             ring = _Ring.declare(kernel, group, stages, writers, consumers)
-            _feed_ahead(kernel, loop, ring, set().union(*map(ingredients.__getitem__, group)))
+            _feed_ahead(kernel, loop, ring, set().union(*map(slices.__getitem__, group)))
         simplify(kernel)
         return
-    producers = WARPGROUP if any(isinstance(transfer, Copy) for transfer in ingredients) else 1
+    producers = WARPGROUP if any(isinstance(transfer, Copy) for transfer in slices) else 1
     rings = [
         _Ring.declare(kernel, group, max(min(stages, _repeats(group[0])), 1), producers, consumers)
         for group in groups.values()
@@ -180,7 +202,7 @@ def build_pipeline(kernel: Kernel) -> None:
     consumer = Block()
     while work := gpu.first_op_of_work(kernel):
         consumer.insert(work)
-    producer = _producer(consumer, rings, set().union(*ingredients.values()), names)
+    producer = _producer(consumer, rings, set().union(*slices.values()), names)
     for ring in rings:
         _consume(ring, _new_counter(kernel, consumer), names)
     kernel.body.insert(gpu.Role(producer, consumers, producers))
@@ -188,7 +210,7 @@ def build_pipeline(kernel: Kernel) -> None:
     simplify(kernel)
 
 
-def _producer(work: Block, rings: list[_Ring], ingredients: set[Op], names: set[str]) -> Block:
+def _producer(work: Block, rings: list[_Ring], producer_ops: set[Op], names: set[str]) -> Block:
     """The loops around the transfers, and nothing of the computation."""
     filled_at = {ring.transfers[-1]: ring for ring in rings}
     enclosing = {loop for transfer in filled_at for loop in transfer.ancestors()}
@@ -199,7 +221,7 @@ def _producer(work: Block, rings: list[_Ring], ingredients: set[Op], names: set[
         for op in block:
             if isinstance(op, For) and op in enclosing:
                 copy_loops(op.body, Builder(b.insert(For(op.counter, Block())).body))
-            elif isinstance(op, Let) or op in ingredients:
+            elif isinstance(op, Let) or op in producer_ops:
                 b.insert(op.clone(values))
             elif isinstance(op, Transfer) and (ring := filled_at.get(op)):
                 ring.fill_next(b, Builder(top, top.first).emit(gpu.Counter()), names, values, {})
@@ -208,7 +230,7 @@ def _producer(work: Block, rings: list[_Ring], ingredients: set[Op], names: set[
     return top
 
 
-def _feed_ahead(kernel: Kernel, loop: For, ring: _Ring, ingredients: set[Op]) -> None:
+def _feed_ahead(kernel: Kernel, loop: For, ring: _Ring, producer_ops: set[Op]) -> None:
     """All slots but one are filled before the loop, and each step fills the one before its own."""
     names, step, lead, filled = kernel.names, loop.counter, ring.slots - 1, _new_counter(kernel)
 
@@ -221,7 +243,7 @@ def _feed_ahead(kernel: Kernel, loop: For, ring: _Ring, ingredients: set[Op]) ->
         for op in loop.body:
             if isinstance(op, Let):
                 symbols[op.symbol] = substitute(op.index, symbols)
-            elif op in ingredients:
+            elif op in producer_ops:
                 b.insert(op.clone(values, symbols))
         ring.fill_next(b, filled, names, values, symbols)
         if ring.writers:
@@ -233,7 +255,7 @@ def _feed_ahead(kernel: Kernel, loop: For, ring: _Ring, ingredients: set[Op]) ->
     Builder.ahead_of(loop).insert(filling(0, lead))
     last, refill = _users_in_block(ring.transfers)[-1], filling(step + lead, 1)
     release = _consume(ring, _new_counter(kernel), names)
-    # A warpgroup's product runs by itself, so the next copy need not wait for its result.
+    # `wgmma` is asynchronous, so the next copy can start before its result is waited for.
     Builder.after(last if isinstance(last, gpu.Wgmma) else release).insert(refill)
 
 

@@ -33,8 +33,8 @@ def slot_bytes(matrix: Shared) -> int:
 
 def plain_offset(matrix: Shared, row: Index, column: Index) -> Index:
     """An element's offset in bytes, before the permutation."""
-    panel, place = column // panel_columns(matrix), column % panel_columns(matrix)
-    return (panel * width(matrix.rows) + row) * panel_bytes(matrix) + place * matrix.dtype.bytes
+    panel, within = column // panel_columns(matrix), column % panel_columns(matrix)
+    return (panel * width(matrix.rows) + row) * panel_bytes(matrix) + within * matrix.dtype.bytes
 
 
 def chunk_mask(matrix: Shared) -> int:
@@ -42,9 +42,9 @@ def chunk_mask(matrix: Shared) -> int:
     return panel_bytes(matrix) - 16
 
 
-def descriptor_fields(matrix: Shared, depth_is_columns: bool) -> int:
+def descriptor_fields(matrix: Shared, k_major: bool) -> int:
     """The `wgmma` matrix descriptor without its address, which goes in the low bits in units of 16 bytes."""
-    between_panels = 16 if depth_is_columns else width(matrix.rows) * panel_bytes(matrix)
+    between_panels = 16 if k_major else width(matrix.rows) * panel_bytes(matrix)
     between_eight_rows = 8 * panel_bytes(matrix)
     mode = {128: 1, 64: 2, 32: 3}[panel_bytes(matrix)]
     return between_panels >> 4 << 16 | between_eight_rows >> 4 << 32 | mode << 62

@@ -28,8 +28,9 @@ from stepwell.dialects.gpu import ops as gpu
 from stepwell.dialects.gpu.allocation import shared_budget
 from stepwell.dialects.gpu.swizzle import panel_columns, slot_bytes
 from stepwell.dialects.scalar.ops import applied
-from stepwell.dialects.targets.gpu import GPUS
+from stepwell.dialects.targets.gpu import Feature
 from stepwell.dialects.tile.accesses import gathered_axes
+from stepwell.dialects.tile.declining import Declined, decline, declining
 from stepwell.dialects.tile.ops import Access, Axis, Copy, Kernel, Load, Shared, Store, width
 from stepwell.dialects.tile.passes import simplify
 
@@ -37,7 +38,7 @@ LONGEST_BOX = 256
 LONGEST_DIMENSION = 2**31 - LONGEST_BOX
 """Coordinates are signed 32-bit integers, and the last box may overhang."""
 FEWEST_STAGES = 3
-"""Staging a store is not worth leaving the operands fewer slots than this."""
+"""A store goes through shared memory only if that leaves the operands this many slots."""
 
 
 @dataclass(frozen=True)
@@ -66,7 +67,7 @@ def _unbounded(coordinate: Index, stride: Index) -> _Dimension:
 
 
 def _bounded(access: _Pattern, axis: Symbol, stride: Index) -> tuple[_Dimension | None, list[Bound]]:
-    """The dimension that ends where the access is cut off along `axis`, and the bounds that it settles."""
+    """The dimension that ends where the access is cut off along `axis`, and the bounds that it enforces."""
     required = [bound for bound in access.mask if axis in bound.symbols]
     optional = [bound for bound in access.bounds if axis in bound.symbols and bound not in required]
     for bound in (required + optional)[:1]:
@@ -154,14 +155,20 @@ def _address(
     kernel: Kernel, access: Access, rows: Symbol, columns: Symbol, matrix: Shared, tf32: bool = False
 ) -> tuple[Value, tuple[Index, ...]] | None:
     """A tensor map and the coordinates of the tile in it, if TMA can make this access."""
+    if gpu.target_of(kernel).has(Feature.TMA):
+        with declining(kernel, "TMA"):
+            return _declare_map(kernel, access, rows, columns, matrix, tf32)
+    return None
+
+
+def _declare_map(
+    kernel: Kernel, access: Access, rows: Symbol, columns: Symbol, matrix: Shared, tf32: bool
+) -> tuple[Value, tuple[Index, ...]]:
+    if access.symbols & gathered_axes(kernel).keys():
+        raise Declined("an address depends on data")
     digits, pattern = _digits(_Pattern(access.offset, access.mask, access.bounds), rows)
-    found = _dimensions(pattern, digits, columns)
-    if (
-        not found
-        or not GPUS[kernel.schedule.target].is_hopper
-        or access.symbols & gathered_axes(kernel).keys()
-    ):
-        return None
+    if not (found := _dimensions(pattern, digits, columns)):
+        raise Declined("a tile is not a strided box with contiguous rows")
     dimensions, offset = found
     sizes = tuple(dimension.size for dimension in dimensions if dimension.size is not None)
     strides = tuple(dimension.stride for dimension in dimensions)
@@ -170,12 +177,14 @@ def _address(
     )
     chunk = 16 // matrix.dtype.bytes
     aligned = [offset, start[0], *strides[1:], *(sizes[:1] if isinstance(access, Store) else ())]
-    if len(sizes) != len(dimensions) or len(sizes) > 5 or width(rows) > LONGEST_BOX:
-        return None
+    if len(sizes) != len(dimensions) or min(map(lowest, strides)) <= 0:
+        raise Declined("a coordinate may be negative or unbounded, or a stride may not be positive")
+    if len(sizes) > 5 or width(rows) > LONGEST_BOX:
+        raise Declined(f"a tile has more than five dimensions, or more than {LONGEST_BOX} rows")
     if any(map(_passes_32_bits, dimensions)):
-        return None
-    if not all(is_multiple(index, chunk) for index in aligned) or min(map(lowest, strides)) <= 0:
-        return None
+        raise Declined("a coordinate does not fit in 32 bits")
+    if not all(is_multiple(index, chunk) for index in aligned):
+        raise Declined("rows are not known to be aligned to 16 bytes")
     box = (panel_columns(matrix), *map(width, digits))
     return gpu.declare(kernel, gpu.TensorMap(access.buffer, sizes, strides, box, offset, tf32)).result, start
 
@@ -190,8 +199,8 @@ def fetch_with_tma(kernel: Kernel) -> None:
     simplify(kernel)
 
 
-def stage_stores(kernel: Kernel) -> None:
-    """The tensor cores leave each thread scraps of many rows, which shared memory makes whole."""
+def store_through_shared(kernel: Kernel) -> None:
+    """An accumulator gives each thread two elements of many rows. Shared memory regroups them into rows."""
     accumulators = {frozenset(product.axes[:2]) for product in kernel.body.find(gpu.TensorProduct)}
     operands = sum(slot_bytes(op.type) for op in kernel.body.walk() if isinstance(op, Copy | gpu.Fetch))
     room = shared_budget(kernel) - operands * min(kernel.schedule.stages, FEWEST_STAGES)
@@ -200,17 +209,20 @@ def stage_stores(kernel: Kernel) -> None:
             continue
         rows, columns = sorted(store.axes, key=lambda axis: stride_along(store.offset, axis) == 1)
         matrix = Shared(store.x.dtype, rows, columns)
-        if width(columns) % 16 or slot_bytes(matrix) > room or store.symbols & gathered_axes(kernel).keys():
+        if width(columns) % 16 or store.symbols & gathered_axes(kernel).keys():
+            continue
+        if slot_bytes(matrix) > room:
+            decline(kernel, "stores through shared memory", "the operands' slots leave no room")
             continue
         room -= slot_bytes(matrix)
         b = Builder.ahead_of(store)
-        staged = b.emit(Copy(store.x, rows, columns, matrix))
+        in_shared = b.emit(Copy(store.x, rows, columns, matrix))
         if address := _address(kernel, store, rows, columns, matrix):
-            b.insert(gpu.TmaStore(staged, *address))
+            b.insert(gpu.TmaStore(in_shared, *address))
         else:
             own = {axis: fresh_symbol(f"{axis}_out", axis.limit, kernel.names) for axis in (rows, columns)}
             for axis in own.values():
                 gpu.declare(kernel, Axis(axis))
-            x = b.emit(gpu.Read(staged, own[rows], own[columns], Tile(matrix.dtype, tuple(own.values()))))
+            x = b.emit(gpu.Read(in_shared, own[rows], own[columns], Tile(matrix.dtype, tuple(own.values()))))
             b.insert(store.clone({store.x: x}, own))
         store.erase()

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from stepwell.dialects.core.index import Index, Symbol, stride_along, symbols_of
 from stepwell.dialects.core.ir import Op, Value, symbols_in
+from stepwell.dialects.core.slicing import backward_slice
 from stepwell.dialects.host.ops import Program
 from stepwell.dialects.loop.ops import Access, Load, Nest, Read, Stage, stages_of
 from stepwell.dialects.scalar.functions import Combiner
@@ -25,14 +26,13 @@ def symbols_used(op: Op) -> set[Symbol]:
 
 def cone(stage: Stage, roots: Iterable[Op | None]) -> list[Op]:
     """The `roots` and the ops of the stage that they depend on, in order."""
-    wanted, symbols = set(roots), set[Symbol]()
-    found = []
-    for op in reversed(list(stage.body)):
-        if op in wanted or (isinstance(op, Bind) and op.symbol in symbols):
-            found.append(op)
-            wanted.update([operand.op for operand in op.operands])
-            symbols |= symbols_used(op)
-    return found[::-1]
+    binds = {bind.symbol: bind for bind in stage.body.find(Bind)}
+
+    def binds_used(op: Op) -> list[Bind]:
+        return [binds[symbol] for symbol in symbols_used(op) if symbol in binds]
+
+    needed = backward_slice(roots, implicit=binds_used if binds else None)
+    return [op for op in stage.body if op in needed]
 
 
 def unused_binds(stage: Stage) -> list[Bind]:

@@ -19,6 +19,7 @@ from stepwell.dialects.loop.transforms.split_k import split_products, split_redu
 from stepwell.dialects.loop.transforms.strides import choose_strides, repack_factors, stagger_rows
 from stepwell.dialects.scalar.activations import relax
 from stepwell.dialects.scalar.passes import clean_up
+from stepwell.dialects.targets.gpu import WGMMA, Gpu
 
 PASSES = PassManager[Module](
     "loop",
@@ -46,13 +47,13 @@ CPU_ONLY: list[Pass[Module]] = [
 ]
 
 
-def gpu_only(multiprocessors: int, is_hopper: bool) -> list[Pass[Module]]:
+def gpu_only(gpu: Gpu) -> list[Pass[Module]]:
     """A CPU needs none of these: it lacks the registers to fuse products, and its few cores are soon busy."""
 
     def between(earlier: str, name: str, run: Callable[[Program], None], later: str) -> Pass[Module]:
         return Pass(name, on_each(Program, run), (earlier,), (later,))
 
-    split = partial(split_products, multiprocessors=multiprocessors)
+    split = partial(split_products, multiprocessors=gpu.multiprocessors)
     # bf16x3 does six products for one, so it pays only where tensor cores are over six times as fast.
     bf16x3 = Pass[Module](
         "multiply-in-pieces", on_each(Program, multiply_as_bf16x3), before=("fuse-producers",)
@@ -63,5 +64,5 @@ def gpu_only(multiprocessors: int, is_hopper: bool) -> list[Pass[Module]]:
         between("merge-axes", "merge-short-axes", merge_short_axes, "hoist-frozen"),
         between("split-reductions", "split-products", split, "outline-kernels"),
         between("split-products", "fuse-prologues", fuse_prologues, "outline-kernels"),
-        *([bf16x3] if is_hopper else []),
+        *([bf16x3] if WGMMA in gpu.matrix_instructions else []),
     ]

@@ -1,39 +1,131 @@
-"""The GPUs that kernels are lowered for."""
+"""The GPUs that kernels are lowered for. This is the only list of them."""
 
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from enum import Flag, auto
 
 from stepwell.dialects.core.index import ceil_div
+from stepwell.dialects.core.types import DType
+
+Capability = tuple[int, int]
+"""A device's compute capability: its major and minor version."""
 
 WARPGROUP = 4
-"""The warps that issue one `wgmma` together."""
-WGMMA_ROWS = 64
-WGMMA_DEPTH_BYTES = 32
-"""Also those of `mma.sync`."""
-MMA_SIDE = 16
-"""The rows, and the columns, whose operands one `ldmatrix` loads."""
+"""The warps in a warpgroup. A multiprocessor has as many schedulers, each with its own registers."""
+
+
+class Feature(Flag):
+    NONE = 0
+    BFLOAT16 = auto()
+    """An instruction that rounds to bfloat16."""
+    NAN_MIN_MAX = auto()
+    """`min.NaN` and `max.NaN`, which propagate NaN."""
+    ASYNC_COPY = auto()
+    """`cp.async`."""
+    MBARRIERS = auto()
+    TRY_WAIT = auto()
+    """`mbarrier.try_wait`, which suspends a thread where `test_wait` spins."""
+    ELECT = auto()
+    """`elect.sync`."""
+    TMA = auto()
+    """Copies of whole tiles through the async proxy, and the fence that orders other accesses with them."""
+    DEPENDENT_LAUNCH = auto()
+    """Programmatic dependent launch."""
+    CLUSTERS = auto()
+
+
+@dataclass(frozen=True)
+class MatrixInstruction:
+    """An M by N by K product on the tensor cores, which accumulates in float32."""
+
+    name: str
+    dtypes: tuple[DType, ...]
+    """Of both operands. It reads float32 as TF32."""
+    warps: int
+    """How many issue it together."""
+    m: int
+    n: int
+    """A tile's N is a multiple of this."""
+    k_bytes: int
+    is_asynchronous: bool
+    """Whether it reads shared memory by itself, through the async proxy, while the warps go on."""
+
+    def k(self, dtype: DType) -> int:
+        return self.k_bytes // dtype.bytes
+
+
+_DTYPES = DType.F16, DType.BF16, DType.F32
+# The instruction's own N is 8, but one `ldmatrix` loads the operands of two.
+MMA_SYNC = MatrixInstruction("mma.sync", _DTYPES, warps=1, m=16, n=16, k_bytes=32, is_asynchronous=False)
+WGMMA = MatrixInstruction("wgmma", _DTYPES, warps=WARPGROUP, m=64, n=8, k_bytes=32, is_asynchronous=True)
 
 
 @dataclass(frozen=True)
 class Gpu:
     name: str
+    capability: Capability
+    """Of the first devices that it is meant for."""
     architecture: str
+    """PTX's `.target`: the oldest with every instruction in use. The cubin is for the device itself."""
+    ptx_version: tuple[int, int]
     multiprocessors: int
     shared_bytes: int
-    """The most shared memory that one block may have."""
-    is_hopper: bool
-    """Whether it has TMA, `wgmma` and early launch."""
-    is_turing: bool = False
-    """Whether it lacks `cp.async`, mbarriers, bfloat16 and the shapes of `mma.sync` that we use."""
+    """The most shared memory that one block may have. A device gives its own value for these two."""
+    features: Feature = Feature.NONE
+    matrix_instructions: tuple[MatrixInstruction, ...] = ()
+    """The fastest first."""
 
+    def has(self, feature: Feature) -> bool:
+        return feature in self.features
+
+    def matrix_instruction(self, dtypes: Iterable[DType], tf32: bool) -> MatrixInstruction | None:
+        """The instruction for a kernel whose products have operands of these dtypes, if the tensor cores
+        can take them. `tf32` says whether float32 may be rounded."""
+        dtype, *others = set(dtypes)
+        if others or (dtype is DType.F32 and not tf32):
+            return None
+        return next((each for each in self.matrix_instructions if dtype in each.dtypes), None)
+
+    def can_run(self, other: "Gpu") -> bool:
+        """Whether it has everything that the other's kernels use."""
+        return self.has(other.features) and set(other.matrix_instructions) <= set(self.matrix_instructions)
+
+    def on_device(self, capability: Capability, multiprocessors: int, shared_bytes: int) -> "Gpu":
+        """An older device that stands in for the target gets no more shared memory than the target has."""
+        if capability < self.capability:
+            shared_bytes = min(shared_bytes, self.shared_bytes)
+        return replace(self, multiprocessors=multiprocessors, shared_bytes=shared_bytes)
+
+
+_AMPERE = Feature.BFLOAT16 | Feature.NAN_MIN_MAX | Feature.ASYNC_COPY | Feature.MBARRIERS
+_HOPPER = (
+    _AMPERE | Feature.TRY_WAIT | Feature.ELECT | Feature.TMA | Feature.DEPENDENT_LAUNCH | Feature.CLUSTERS
+)
 
 GPUS = {
-    "sm_75": Gpu("sm_75", "sm_75", 40, 64 * 1024, is_hopper=False, is_turing=True),
-    "sm_80": Gpu("sm_80", "sm_80", 108, 99 * 1024, is_hopper=False),
-    "sm_90": Gpu("sm_90", "sm_90a", 132, 227 * 1024, is_hopper=True),
+    gpu.name: gpu
+    for gpu in (
+        # Its `mma.sync` has other shapes than those that we emit.
+        Gpu("sm_75", (7, 5), "sm_75", (8, 3), 40, 64 * 1024),
+        Gpu("sm_80", (8, 0), "sm_80", (8, 3), 108, 99 * 1024, _AMPERE, (MMA_SYNC,)),
+        Gpu("sm_90", (9, 0), "sm_90a", (8, 3), 132, 227 * 1024, _HOPPER, (WGMMA, MMA_SYNC)),
+        Gpu("sm_100", (10, 0), "sm_90", (8, 6), 148, 227 * 1024, _HOPPER, (MMA_SYNC,)),
+        Gpu("sm_120", (12, 0), "sm_90", (8, 6), 170, 99 * 1024, _HOPPER, (MMA_SYNC,)),
+    )
 }
-"""The two numbers are for compiling without a device, which otherwise gives its own."""
+"""Oldest first."""
+DEFAULT_GPU = "sm_90"
+"""What is lowered for when there is no device to ask."""
+
+
+def gpus_for(capability: Capability) -> list[Gpu]:
+    """The targets whose kernels a device runs, its own first. None if it is older than all of them."""
+    own = next((gpu for gpu in reversed(GPUS.values()) if gpu.capability <= capability), None)
+    if own is None:
+        return []
+    return [own, *(gpu for gpu in GPUS.values() if gpu is not own and own.can_run(gpu))]
 
 
 def registers_per_thread(warps: int) -> int:
-    """For a block alone on its multiprocessor. Roles get the same: the linker ignores `setmaxnreg`."""
+    """For a block alone on its multiprocessor. Every role gets the same: the linker ignores `setmaxnreg`."""
     return min(512 // ceil_div(warps, WARPGROUP) // 8 * 8, 255)

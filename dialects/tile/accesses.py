@@ -16,15 +16,15 @@ def gathered_axes(kernel: Kernel) -> dict[Symbol, tuple[Symbol, ...]]:
 
 
 def _in_runs(index: Index, axis: Symbol, run: int) -> tuple[Index, Symbol]:
-    """`index` in terms of a run along the axis and a place in that run, which is the second result."""
-    which, place = Symbol("which run", width(axis) // run), Symbol("place in run", run)
-    return recombine(substitute(index, {axis: run * which + place})), place
+    """`index` in terms of a run along the axis and a position in that run, which is the second result."""
+    which, position = Symbol("which run", width(axis) // run), Symbol("position in run", run)
+    return recombine(substitute(index, {axis: run * which + position})), position
 
 
 def run_start(index: Index, axis: Symbol, run: int) -> Index | None:
     """The first value of `index` in each run along the axis, if it counts up by one from there."""
-    in_runs, place = _in_runs(index, axis, run)
-    return None if place in symbols_of(in_runs - place) else in_runs - place
+    in_runs, position = _in_runs(index, axis, run)
+    return None if position in symbols_of(in_runs - position) else in_runs - position
 
 
 def is_contiguous(access: Access, axis: Symbol, run: int, gathered: dict[Symbol, tuple[Symbol, ...]]) -> bool:
@@ -41,8 +41,8 @@ def longest_run(access: Access, axis: Symbol, most: int, gathered: dict[Symbol, 
     """The longest runs, of at most 16 bytes, that are aligned and that no bound cuts through."""
 
     def is_constant(index: Index) -> bool:
-        in_runs, place = _in_runs(index, axis, run)
-        return place not in symbols_of(in_runs)
+        in_runs, position = _in_runs(index, axis, run)
+        return position not in symbols_of(in_runs)
 
     run = min(most & -most, 16 // access.buffer.dtype.bytes)
     while run > 1:

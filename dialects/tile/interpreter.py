@@ -30,8 +30,8 @@ class Interpreter:
 
     def run(self) -> None:
         with np.errstate(all="ignore"):
-            for place in itertools.product(*(range(self.index(axis.size)) for axis in self.kernel.grid)):
-                self.symbols.update(zip(self.kernel.grid, place, strict=True))
+            for block in itertools.product(*(range(self.index(axis.size)) for axis in self.kernel.grid)):
+                self.symbols.update(zip(self.kernel.grid, block, strict=True))
                 self.run_block()
 
     def run_block(self) -> None:

@@ -57,7 +57,7 @@ class Kernel(Function):
 
     grid: tuple[Declared, ...] = ()
     settled: tuple[int, ...] = ()
-    """The buffers, by position, that no kernel writes in the segments where this one runs."""
+    """The read-only buffers, by position: no kernel writes them in the segments where this one runs."""
     schedule: Schedule = field(kw_only=True)
 
     def verify(self) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from stepwell.backends.compile.driver import Executable
-from stepwell.backends.compile.warmup import hurrying
+from stepwell.backends.compile.warmup import warming_up
 from stepwell.dialects.core.types import DType
 from stepwell.dialects.graph.algebra import Convolution, Matmul
 from stepwell.dialects.graph.ops import Func, Update
@@ -80,7 +80,7 @@ def specialised(
         key = flags, missing = tf32_flags(follows_flags), tuple([n for n in tangents if inputs[n] is None])
         if key not in built:
             weights = (n for n, x in enumerate(inputs) if freeze and isinstance(x, torch.nn.Parameter))
-            with outside_tracing(), hurrying(0, False):
+            with outside_tracing(), warming_up(0, False):
                 built[key] = _with_gaps(build(Variant(flags, tuple(weights), missing)), imported, missing)
         return built[key]
 

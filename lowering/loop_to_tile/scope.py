@@ -1,4 +1,4 @@
-"""A place in the tile kernel that is being built."""
+"""The insertion point in a tile kernel that is being built, and what is known there."""
 
 from collections import ChainMap
 from collections.abc import Iterable, Mapping

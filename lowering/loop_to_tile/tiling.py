@@ -59,8 +59,8 @@ def _combine(stage: loop.Stage, scope: Scope, total: Value, term: Value) -> Valu
     return scope.b.apply(stage.combiner.value, total, term)
 
 
-def _rescaled(stage: loop.Stage, scope: Scope, total: Value, old_peak: Value, peak: Value) -> Value:
-    exponent = scope.b.apply("mul", scope.b.apply("sub", old_peak, peak), stage.rate)
+def _rescaled(stage: loop.Stage, scope: Scope, total: Value, old_maximum: Value, maximum: Value) -> Value:
+    exponent = scope.b.apply("mul", scope.b.apply("sub", old_maximum, maximum), stage.rate)
     return scope.b.apply("mul", total, scope.b.apply("exp2_flush", exponent))
 
 
@@ -93,11 +93,11 @@ class _Tiler:
                     guard = needed(Bound(scope.origins[axis], 1) for axis in spread if axis not in domain)
                     self.store([sink for sink in sinks if set(sink.parallel) == domain], scope, guard)
                 return ()
-            place: Index = grid.get(axes[0], 0)
+            block: Index = grid.get(axes[0], 0)
             if axes[0] in grid and any(is_triangular(stage, axes[0]) for stage in self.stages):
                 longest_first = fresh_symbol(f"{axes[0]}_block", grid[axes[0]].size, self.names)
-                place = scope.b.insert(tile.Let(longest_first, longest_first.size - 1 - place)).symbol
-            start = place * self.block(axes[0])
+                block = scope.b.insert(tile.Let(longest_first, longest_first.size - 1 - block)).symbol
+            start = block * self.block(axes[0])
             length = minimum(self.block(axes[0]), axes[0].size - start)
             return self.tiles(
                 scope, axes[0], start, length, (), lambda inner, _: open_blocks(inner, axes[1:]), sinks
@@ -252,8 +252,8 @@ class _Tiler:
         first = group[0]
         deferred = [axis for axis in first.reduce if axis.name in self.schedule.deferred]
 
-        # Sums need their running maximum at every step, so it is neither put off nor taken in parts.
-        peaks, sums = (group[:1], group[1:]) if _is_online(group) else ([], group)
+        # Online softmax needs the running maximum at every step, so it gets no partial results.
+        maxima, sums = (group[:1], group[1:]) if _is_online(group) else ([], group)
 
         def zeros(scope: Scope) -> Carried:
             return [self.start(stage, scope, deferred) for stage in sums]
@@ -274,13 +274,13 @@ class _Tiler:
                 span, *shorter = spans
 
                 def partial_sum(inner: Scope, n: Index, held: Carried) -> Carried:
-                    fresh, part = [*held[: len(peaks)], *zeros(inner)], minimum(span, length - n * span)
+                    fresh, part = [*held[: len(maxima)], *zeros(inner)], minimum(span, length - n * span)
                     totals = list(in_parts(inner, start + n * span, part, shorter, fresh))
-                    for place, stage in enumerate(sums, len(peaks)):
-                        earlier = held[place]
-                        if peaks:
+                    for position, stage in enumerate(sums, len(maxima)):
+                        earlier = held[position]
+                        if maxima:
                             earlier = _rescaled(stage, inner, earlier, held[0], totals[0])
-                        totals[place] = _combine(stage, inner, earlier, totals[place])
+                        totals[position] = _combine(stage, inner, earlier, totals[position])
                     return totals
 
                 self.reduce_ahead(scope, axis, group)
@@ -289,7 +289,7 @@ class _Tiler:
             has_initial = any(stage.initial is not None for stage in sums)
             return in_parts(scope, 0, length, [] if has_initial else self.spans(first, axis, length), carried)
 
-        starts = [*(self.start(stage, scope) for stage in peaks), *zeros(scope)]
+        starts = [*(self.start(stage, scope) for stage in maxima), *zeros(scope)]
         for stage, total in zip(group, open_axes(scope, first.reduce, starts), strict=True):
             scope.known[scope.key(stage, stage.kept)] = self.fold(
                 stage, total, scope.tile_axes(stage.parallel), scope
@@ -299,14 +299,14 @@ class _Tiler:
         """What each level of partial sums covers of a reduce axis, longest first.
 
         On a CPU they cascade, so that no accumulator takes many steps however long the axis is at run time.
-        A GPU or a chain of products has registers for one level only. A convolution gets one too,
-        as its packed operands would be padded to the longest span along every axis.
+        A GPU or a chain of products has registers for one level only. A product with several K axes
+        gets one too, as its packed operands would be padded to the longest span along every axis.
         """
         block = self.block(axis)
         if axis.name not in self.schedule.block or highest(length) <= block:
             return []
-        is_convolution = len(stage.reduce) > 1 and as_contraction(stage) is not None
-        if self.schedule.target != "cpu" or self.schedule.rolled or is_convolution:
+        has_several_k = len(stage.reduce) > 1 and as_contraction(stage) is not None
+        if self.schedule.target != "cpu" or self.schedule.rolled or has_several_k:
             return [block]
         upper = (block * JOINED_PARTS**level for level in range(CASCADE_LEVELS - 1, 0, -1))
         return [*(span for span in upper if 2 * span < highest(length)), block]
@@ -340,10 +340,10 @@ class _Tiler:
         (scores,) = (op.stage for op in first.body if isinstance(op, loop.Read))
         masked = self.bodies.masked(self.result(scores, scope), mask, -math.inf, scope)
         scope.known[scope.key(scores, scores.kept)] = masked
-        peak = scope.known[scope.key(first, first.kept)] = self.add_terms(first, scope, carried[0], ())
-        totals = [peak]
+        maximum = scope.known[scope.key(first, first.kept)] = self.add_terms(first, scope, carried[0], ())
+        totals = [maximum]
         for stage, total in zip(group[1:], carried[1:], strict=True):
-            shrunk = _rescaled(stage, scope, total, carried[0], peak)
+            shrunk = _rescaled(stage, scope, total, carried[0], maximum)
             totals.append(self.add_terms(stage, scope, shrunk, mask, zeroed_by=first))
         return totals
 
@@ -387,7 +387,7 @@ class _Tiler:
         offsets = [op.offset for op in ops if isinstance(op, loop.Load)]
         if self.schedule.tf32 and stage.tf32:
             x = scope.b.apply("round_tf32", x)
-            axes.sort(key=stage.reduce.__contains__)  # the tensor cores cannot transpose it
+            axes.sort(key=stage.reduce.__contains__)  # The tensor cores take TF32 only K-major.
         elif offsets and stride_along(offsets[-1], axes[0]) == 1 != stride_along(offsets[-1], axes[1]):
             axes.reverse()
         rows, columns = scope.tile_axes(axes)

@@ -10,17 +10,17 @@ from stepwell.lowering.schedules.gpu.scheduler import gpu_candidates
 from stepwell.lowering.schedules.shape import KernelShape, names
 
 
-def schedule_kernels(module: Module, target: str, gpu: Gpu | None = None) -> None:
-    """A kernel that has a schedule keeps it."""
+def schedule_kernels(module: Module, gpu: Gpu | None) -> None:
+    """For the GPU, or without one for the CPU. A kernel that has a schedule keeps it."""
     for kernel in module:
         if isinstance(kernel, Kernel):
             shape = KernelShape(kernel)
             if kernel.schedule:
                 _check(kernel, kernel.schedule, shape)
-            elif target == "cpu" or any(buffer.tensor.on_host for buffer in kernel.body.arguments):
+            elif gpu is None or any(buffer.tensor.on_host for buffer in kernel.body.arguments):
                 kernel.schedule = schedule_for_cpu(shape, host_cpu())
             else:
-                kernel.schedule = next(gpu_candidates(shape, target, gpu or GPUS[target]))
+                kernel.schedule = next(gpu_candidates(shape, gpu))
 
 
 def _check(kernel: Kernel, schedule: Schedule, shape: KernelShape) -> None:

@@ -17,11 +17,11 @@ from stepwell.lowering.settings import Settings
 log = logging.getLogger("stepwell")
 
 _mentioned: set[str] = set()
-"""The names that have met their kernel, or been warned of."""
+"""The kernel names that have matched a kernel, or that a warning has already named."""
 
 
 def _changed(schedule: Schedule, changes: Mapping[str, Any]) -> Schedule:
-    """By way of text, so that the parser checks the type of each field."""
+    """Each change is printed and parsed back, so that the parser checks its type."""
     names = [field.name for field in fields(Schedule)]
     if unknown := [name for name in changes if name not in names]:
         raise StepwellError(f"a schedule has no {unknown[0]!r}; choose from {', '.join(map(repr, names))}")
@@ -48,7 +48,7 @@ def check_pins(pins: object) -> None:
         type(name) is str and isinstance(pins[name], Mapping) for name in pins
     ):
         raise StepwellError(
-            f"the option 'schedules' takes a dict such as {{'matmul_1f2e3d4c': {{'warps': 8}}}}, not {pins!r}"
+            f"the option 'schedules' takes a dict such as {{'sum_1f2e3d4c': {{'warps': 8}}}}, not {pins!r}"
         )
     for changes in pins.values():
         _changed(Schedule("cpu"), changes)

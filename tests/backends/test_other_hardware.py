@@ -6,7 +6,14 @@ import pytest
 import torch
 import torch.nn.functional as F
 from support.hopper import halves
-from support.lowered import Record, assert_as_accurate_as_eager, compile_recording, device_of, run_and_check
+from support.lowered import (
+    Record,
+    assert_as_accurate_as_eager,
+    compile_recording,
+    device_of,
+    forms_of,
+    run_and_check,
+)
 
 import stepwell
 from stepwell.backends.compile.driver import lower_module
@@ -15,7 +22,7 @@ from stepwell.backends.cuda import toolchain
 from stepwell.backends.llvm import machine
 from stepwell.dialects.gpu.allocation import shared_bytes
 from stepwell.dialects.targets.cpu import Cpu
-from stepwell.dialects.targets.gpu import GPUS
+from stepwell.dialects.targets.gpu import GPUS, Feature, gpus_for
 from stepwell.dialects.tile.ops import Kernel
 from stepwell.lowering.schedules import choose
 from stepwell.lowering.settings import Settings
@@ -70,7 +77,8 @@ def test_general_kernels_assemble_for_turing(general_graph):
 @pytest.mark.parametrize("capability", SHARED_MEMORY, ids=str)
 def test_every_kind_of_kernel_assembles_and_fits(capability, general_graph, product_graphs):
     limit = SHARED_MEMORY[capability] * 1024
-    settings = Settings("sm_80", gpu=replace(GPUS["sm_80"], shared_bytes=limit))
+    own = gpus_for(capability)[0]
+    settings = Settings(own.name, gpu=replace(own, shared_bytes=limit))
     code = []
     for text in (general_graph, *product_graphs):
         kernels, record = lowered(text, settings)
@@ -85,32 +93,33 @@ def gated(x, w, v):
 
 
 @pytest.mark.parametrize("capability", SHARED_MEMORY, ids=str)
-def test_a_large_deep_product_has_no_producers_and_fits(capability):
-    gpu = replace(GPUS["sm_80"], shared_bytes=SHARED_MEMORY[capability] * 1024, multiprocessors=128)
+def test_a_large_product_has_no_producers_and_fits(capability):
+    gpu = replace(gpus_for(capability)[0], shared_bytes=SHARED_MEMORY[capability] * 1024, multiprocessors=128)
     text = graphs_of(F.linear, *(torch.empty(4096, 4096, dtype=torch.half) for _ in range(2)))
-    (kernel,), record = lowered(text, Settings("sm_80", gpu=gpu))
+    (kernel,), record = lowered(text, Settings(gpu.name, gpu=gpu))
     assert kernel.schedule.self_fed and shared_bytes(kernel) <= gpu.shared_bytes
-    assert "gpu.role" not in record.text["gpu"] and "gpu.copy_async" in record.text["gpu"]
+    assert "gpu.role" not in record.text["gpu"]
+    assert ("gpu.tma_load" if gpu.has(Feature.TMA) else "gpu.copy_async") in record.text["gpu"]
     assert toolchain.assemble(*record.code["ptx"], capability).startswith(b"\x7fELF")
 
 
-@pytest.mark.parametrize("target", ["emulator_sm_80", *["sm_80"] * torch.cuda.is_available()])
+@pytest.mark.parametrize("target", [*forms_of("sm_80"), *forms_of("sm_120")])
 @pytest.mark.parametrize(("function", "weights"), [(F.linear, 1), (gated, 2)], ids=["linear", "gated"])
-def test_warps_that_feed_themselves_are_right_at_any_depth(target, function, weights, monkeypatch):
-    """Two blocks take several tiles each, and the shallowest product has fewer steps than slots."""
+def test_warps_that_feed_themselves_are_right_at_any_k(target, function, weights, monkeypatch):
+    """Two blocks take several tiles each, and the shortest K has fewer steps than slots."""
     candidates = choose.gpu_candidates
 
     def self_fed(*arguments):
         usual = next(each for each in candidates(*arguments) if each.warps == 8)
         return iter([replace(usual, self_fed=True, resident_blocks=2)])
 
-    def operands(depth):
-        return [x.to(device_of(target)) for x in halves((600, depth), *[(264, depth)] * weights)]
+    def operands(k):
+        return [x.to(device_of(target)) for x in halves((600, k), *[(264, k)] * weights)]
 
     monkeypatch.setattr(choose, "gpu_candidates", self_fed)
     compiled, record = compile_recording(function, target, dynamic=True)
-    for depth in (328, 40, 8, 1000):
-        assert_as_accurate_as_eager(compiled, function, operands(depth))
+    for k in (328, 40, 8, 1000):
+        assert_as_accurate_as_eager(compiled, function, operands(k))
     assert "_ahead" in record.text["gpu"] and "gpu.role" not in record.text["gpu"]
 
 

@@ -38,14 +38,22 @@ def target_on(monkeypatch, capability, target="auto"):
 
 
 def test_the_target_follows_the_gpu(monkeypatch):
-    chosen = [target_on(monkeypatch, capability) for capability in ((7, 5), (8, 0), (8, 9), (9, 0), (12, 0))]
-    assert chosen == ["sm_75", "sm_80", "sm_80", "sm_90", "sm_80"]
-    assert target_on(monkeypatch, (9, 0), "sm_80") == "sm_80"
+    capabilities = (7, 5), (8, 0), (8, 9), (9, 0), (10, 0), (10, 3), (12, 0), (12, 1)
+    chosen = [target_on(monkeypatch, capability) for capability in capabilities]
+    assert chosen == ["sm_75", "sm_80", "sm_80", "sm_90", "sm_100", "sm_100", "sm_120", "sm_120"]
+    for target in ("sm_75", "sm_80", "sm_100", "sm_120"):
+        assert target_on(monkeypatch, (9, 0), target) == target
 
 
 @pytest.mark.parametrize(
     ("capability", "target", "message"),
-    [((7, 0), "auto", "needs 7.5"), ((8, 6), "sm_90", "cannot run on cuda:1"), ((9, 0), "cpu", "cannot run")],
+    [
+        ((7, 0), "auto", "needs 7.5"),
+        ((8, 6), "sm_90", "cannot run on cuda:1"),
+        ((9, 0), "cpu", "cannot run"),
+        ((10, 0), "sm_90", "cannot run"),
+        ((8, 9), "sm_120", "cannot run"),
+    ],
 )
 def test_a_target_that_does_not_fit_is_refused(monkeypatch, capability, target, message):
     with pytest.raises(StepwellError, match=message):

@@ -1,4 +1,4 @@
-"""Products that are deep enough for cache blocking, or chained, at ragged and changing sizes."""
+"""Products whose K is long enough for cache blocking, or chained, at ragged and changing sizes."""
 
 from dataclasses import replace
 
@@ -13,7 +13,7 @@ from stepwell.lowering.schedules import choose
 PRODUCTS = {
     "rows by columns": (torch.mm, lambda n: [(n, 600), (600, 75)]),
     "transposed weights": (F.linear, lambda n: [(n, 603), (75, 603)]),
-    "changing depth": (F.linear, lambda n: [(30, 20 * n), (75, 20 * n)]),
+    "changing K": (F.linear, lambda n: [(30, 20 * n), (75, 20 * n)]),
     "one row": (torch.mm, lambda n: [(1, 20 * n), (20 * n, 1500)]),
     "window": (lambda x, w: F.conv1d(x, w, padding=2), lambda n: [(2, 300, n), (40, 300, 3)]),
 }

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from support.backends import on_each_device
 from support.hopper import assembler_log, halves
-from support.lowered import GPU_TARGETS, assert_as_accurate_as_eager, run_and_check
+from support.lowered import GPU_TARGETS, assert_as_accurate_as_eager, forms_of, run_and_check
 
 import stepwell
 from stepwell.backends.tuning import records, search
@@ -47,12 +47,12 @@ PROGRAMS = {
 }
 
 
-def candidates(shape, target, gpu):
-    """For one multiprocessor, so that even a small product has several places for each block."""
-    return gpu_candidates(shape, target, replace(gpu, multiprocessors=1))
+def candidates(shape, gpu):
+    """For one multiprocessor, so that even a small product has several output tiles for each block."""
+    return gpu_candidates(shape, replace(gpu, multiprocessors=1))
 
 
-@pytest.mark.parametrize("target", [*GPU_TARGETS, "emulator_sm_80"])
+@pytest.mark.parametrize("target", [*GPU_TARGETS, "emulator_sm_80", *forms_of("sm_120")])
 @pytest.mark.parametrize("function", PROGRAMS, ids=lambda function: function.__name__)
 def test_each_candidate_is_right(function, target, monkeypatch):
     for rank in range(search.MOST_CANDIDATES):
@@ -65,7 +65,7 @@ def test_each_candidate_is_right(function, target, monkeypatch):
 
 
 @pytest.mark.parametrize("target", GPU_TARGETS[:2])
-def test_other_warps_finish_a_wide_tile_without_spilling(target, monkeypatch):
+def test_epilogue_warps_take_a_wide_tile_without_spilling(target, monkeypatch):
     def widest(shape, *machine):
         wanted = (s for s in candidates(shape, *machine) if s.finishing_warps and s.warps == 8)
         yield max(wanted, key=lambda schedule: sum(schedule.tile.values()))
@@ -106,18 +106,14 @@ def test_tuning_keeps_the_fastest_and_measures_once(monkeypatch, tmp_path):
 
     monkeypatch.setenv("STEPWELL_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(search, "Bench", Bench)
-    monkeypatch.setattr(
-        search, "compile_kernels", lambda module, *_: {kernel.label: None for kernel in module}
-    )
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "some GPU")
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (9, 0))
     monkeypatch.setattr(torch.cuda, "device", lambda device: nullcontext())
     text, settings = stepwell.inspect(torch.mm, halves((256, 64), (64, 256))).ir("loop"), Settings("sm_90")
     for _ in range(2):
         module = stepwell.parse(text)
         (kernel,) = module.find(Kernel)
         third = search.candidates(kernel, settings)[2].schedule
-        search.tune(module, settings)
+        search.tune(module, settings, lambda variants: {each.label: None for each in variants})
         assert kernel.schedule == third
         assert len(measured) == search.MOST_CANDIDATES
 
@@ -135,9 +131,9 @@ def test_tuned_kernels_are_right(device):
 
 @pytest.mark.parametrize("target", GPU_TARGETS)
 def test_strips_cover_the_whole_grid(target, monkeypatch):
-    monkeypatch.setattr("stepwell.lowering.schedules.gpu.scheduler._Products.strip", lambda *_: 2)
+    monkeypatch.setattr("stepwell.lowering.schedules.gpu.product_kernel.ProductKernel.strip", lambda *_: 2)
     record = run_and_check(torch.bmm, halves((2, 1600, 32), (2, 32, 1536)), target)
-    assert re.search(r"tile.let .* = .*place % 2\b", record.text["gpu"])
+    assert re.search(r"tile.let .* = .*output_tile % 2\b", record.text["gpu"])
 
 
 @pytest.mark.parametrize(("rows", "has_strips"), [(512, False), (4096, True)])
@@ -147,7 +143,7 @@ def test_only_operands_that_both_outgrow_the_cache_are_read_in_strips(rows, has_
 
 
 @pytest.mark.parametrize(
-    ("rows", "depth", "columns", "has_partial_sums"),
+    ("m", "k", "n", "has_partial_sums"),
     [
         (128, 3072, 768, False),
         (128, 384, 6144, False),
@@ -156,8 +152,8 @@ def test_only_operands_that_both_outgrow_the_cache_are_read_in_strips(rows, has_
         (64, 512, 34000, True),
         (8, 128, 34000, True),
     ],
-    ids=["short-parts", "few-parts", "shallow", "long-parts", "deep", "thin"],
+    ids=["short-parts", "few-parts", "short", "long-parts", "long", "thin"],
 )
-def test_only_short_sums_of_a_wide_product_take_one_run(rows, depth, columns, has_partial_sums):
-    product = stepwell.inspect(torch.mm, (torch.empty(rows, depth), torch.empty(depth, columns))).kernels[0]
+def test_only_short_sums_of_a_wide_product_take_one_run(m, k, n, has_partial_sums):
+    product = stepwell.inspect(torch.mm, (torch.empty(m, k), torch.empty(k, n))).kernels[0]
     assert bool(product.schedule["block"]) == has_partial_sums

@@ -22,11 +22,11 @@ graph.func @f sizes(m) (%a: f32[m, {k}]{{{k}, 1}}, %b: f32[{k}, 64]{{64, 1}}) {{
 
 @pytest.mark.parametrize("target", ["sm_80", "sm_90"])
 @pytest.mark.parametrize(
-    ("depth", "is_allowed", "uses_tf32"), [(512, "true", True), (512, "false", False), (32, "true", False)]
+    ("k", "is_allowed", "uses_tf32"), [(512, "true", True), (512, "false", False), (32, "true", False)]
 )
-def test_tf32_follows_the_flag_and_the_fixed_sizes(depth, is_allowed, uses_tf32, target):
+def test_tf32_follows_the_flag_and_the_fixed_sizes(k, is_allowed, uses_tf32, target):
     for hint in (2, 16, 512, 100_000):
-        module, _ = lower_text(PRODUCT.format(k=depth, m=hint, is_allowed=is_allowed), target)
+        module, _ = lower_text(PRODUCT.format(k=k, m=hint, is_allowed=is_allowed), target)
         assert ("tf32 = true" in str(module)) == uses_tf32
 
 
@@ -48,16 +48,16 @@ def test_a_sum_that_was_short_at_first(dim, target):
 
 
 @pytest.mark.parametrize("target", TARGETS)
-@pytest.mark.parametrize("depths", [(9, 20_000), (200_000, 400)], ids=["grows", "shrinks"])
-def test_a_product_at_another_depth(depths, target):
-    def make(depth):
-        return torch.randn(6, depth), torch.randn(7, depth)
+@pytest.mark.parametrize("ks", [(9, 20_000), (200_000, 400)], ids=["grows", "shrinks"])
+def test_a_product_at_another_k(ks, target):
+    def make(k):
+        return torch.randn(6, k), torch.randn(7, k)
 
-    check_at_each_size(lambda a, b: a @ b.T, make, depths, target)
+    check_at_each_size(lambda a, b: a @ b.T, make, ks, target)
 
 
 @pytest.mark.parametrize("target", GPU_TARGETS[:2])
-def test_a_product_in_bfloat16_pieces_at_a_small_size(target, monkeypatch):
+def test_a_product_in_bf16x3_at_a_small_size(target, monkeypatch):
     monkeypatch.setattr("stepwell.dialects.loop.transforms.bf16x3.MIN_MULTIPLICATIONS", 1)
     monkeypatch.setattr("stepwell.dialects.loop.transforms.bf16x3.MIN_REUSE", 1)
 

@@ -4,11 +4,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 from support.backends import compiled, on_each_device
-from support.lowered import GPU_TARGETS, Record, device_of
+from support.lowered import GPU_TARGETS, Record, device_of, forms_of
 
 import stepwell
 from stepwell.backends.compile.driver import compile_module
 from stepwell.backends.cuda import toolchain
+from stepwell.dialects.targets.gpu import gpus_for
 from stepwell.frontend.cache.variants import tf32_flags
 from stepwell.lowering.settings import Settings
 
@@ -24,7 +25,7 @@ def error_of(got, exact):
     return float((got - exact).norm() / exact.norm())
 
 
-@pytest.mark.parametrize("target", GPU_TARGETS[:2])
+@pytest.mark.parametrize("target", [*GPU_TARGETS[:2], *forms_of("sm_120")])
 @pytest.mark.parametrize("strides", [(1, 200), (292, 1)])
 def test_operands_are_rounded_and_transposed_on_their_way(target, strides):
     device, record = device_of(target), Record()
@@ -59,11 +60,11 @@ def test_each_op_follows_its_own_flag_from_call_to_call(device, flags_restored):
 
     x, weight = torch.randn(1, 256, 600, device=device), torch.randn(256, 256, 3, device=device)
     exact, function = both(x.double(), weight.double()), compiled(both)
-    is_hopper = device == "cuda" and torch.cuda.get_device_capability() == (9, 0)
+    has_tf32 = device == "cuda" and bool(gpus_for(torch.cuda.get_device_capability())[0].matrix_instructions)
     for flags in [(False, True), (False, False), (True, False)]:
         set_flags(*flags)
         errors = list(map(error_of, function(x, weight), exact))
-        assert [error > 1e-5 for error in errors] == [flag and is_hopper for flag in flags]
+        assert [error > 1e-5 for error in errors] == [flag and has_tf32 for flag in flags]
         assert max(errors) < 4e-4
 
 

@@ -6,6 +6,7 @@ import stepwell
 from stepwell.accuracy import Sample, in_float64, judge_each, perturbed
 from stepwell.backends.compile.driver import compile_module, lower_module
 from stepwell.backends.runtime.interpreted import flat_memory, run_kernel
+from stepwell.dialects.targets.gpu import gpus_for
 from stepwell.frontend.backend import make_backend
 from stepwell.frontend.options import Options
 from stepwell.internals.tensors import leaves
@@ -13,6 +14,12 @@ from stepwell.lowering.settings import Observer, Settings
 
 GPU_TARGETS = ["emulator", "sm_90", "sm_80"] if torch.cuda.is_available() else ["emulator"]
 TARGETS = ["cpu", *GPU_TARGETS]
+
+
+def forms_of(target):
+    """A target's emulator, and the target itself if a GPU here runs it."""
+    runnable = gpus_for(torch.cuda.get_device_capability()) if torch.cuda.is_available() else []
+    return [f"emulator_{target}", *(gpu.name for gpu in runnable if gpu.name == target)]
 
 
 def device_of(target):

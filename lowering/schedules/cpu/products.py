@@ -17,24 +17,25 @@ WIDEST_PANEL = 4
 CACHE_WAYS = 8
 """A tile's rows may all fall into one set of the L1 cache, so more of them than this evict each other."""
 BUSY_SUMS = 8
-"""With fewer, the multipliers wait for their own results."""
+"""With fewer independent accumulators, the latency of a multiply-add is not hidden."""
 
-# In the time of one panel. A task's first is not prefetched, and a slow core's last task holds the others up.
+# Overheads, as fractions of one panel's time: a task's first panel is not prefetched, and the other cores
+# wait for the slowest one's last task.
 STARTING_A_TASK, WAITING_FOR_A_TASK = 0.15, 0.25
 
 LONGEST_LINK, LONGEST_CAUSAL_LINK = 64, 32
 """The tile of the axis between two chained products. A causal mask skips only whole tiles."""
 
 
-def _step_time(vectors: int, numbers: int, cpu: Cpu) -> float:
-    """Of multiplying so many vectors by so many broadcast numbers, in multiplications."""
-    sums = vectors * numbers
+def _step_time(vectors: int, scalars: int, cpu: Cpu) -> float:
+    """The time to multiply so many vectors by so many broadcast scalars, counted in multiply-adds."""
+    sums = vectors * scalars
     is_tight = sums + vectors + 1 == cpu.vector_registers
-    return (max(sums, BUSY_SUMS) + vectors / 2 + numbers) * (1.1 if is_tight else 1)
+    return (max(sums, BUSY_SUMS) + vectors / 2 + scalars) * (1.1 if is_tight else 1)
 
 
 def _register_tiles(cpu: Cpu) -> Iterator[tuple[int, int]]:
-    """Counts of vectors, each with the most numbers that leave registers for the operands."""
+    """Counts of vectors, each with the most scalars that leave registers for the operands."""
     for vectors in range(1, WIDEST_PANEL + 1):
         yield vectors, min((cpu.vector_registers - vectors - 1) // vectors, CACHE_WAYS)
 
@@ -42,7 +43,7 @@ def _register_tiles(cpu: Cpu) -> Iterator[tuple[int, int]]:
 def one_product(
     shape: KernelShape, rows: Symbol, columns: Symbol, lanes: int, cpu: Cpu
 ) -> tuple[Tiles, Tiles]:
-    """Tiles and blocks. Rows go in bulk, so that one packed panel of columns serves many of them."""
+    """Tiles and blocks. A task takes many rows, so that one packed panel of columns serves many of them."""
     height, row_tasks = shape.size[rows], shape.tile_count([rows], {rows: MOST_ROWS})
     other_tasks = row_tasks * shape.volume(set(shape.rows) - {rows, columns})
 

@@ -26,9 +26,9 @@ TASK_POINTS = 1 << 15
 SHORTEST_RUN, LONGEST_RUN = 16, 128
 """The steps that one accumulator of a sum takes."""
 RECOMPUTED_RUN = 32
-"""A product that is summed again, as scores are, is recomputed for each gradient and must round the same."""
+"""The run for a product whose N is reduced later. Gradients recompute it, and it must round the same way."""
 SYMBOLIC_SIDE = 32
-"""The most that a symbolic side of a product counts for, as a later call may make it thin."""
+"""A symbolic M or N counts as at most this long, since a later call may make it short."""
 MOST_VECTORS = 64
 """Each vector of a tile has its own instructions, and LLVM's time grows faster than their number."""
 FEWEST_ACCUMULATORS = 8
@@ -40,9 +40,9 @@ def schedule_for_cpu(shape: KernelShape, cpu: Cpu) -> Schedule:
     lanes = cpu.vector_bytes // shape.element_bytes
     found = shape.products()
     reusing_rows, walks_down, looped = None, False, []
-    rolled: Tiles = {}
+    strips: Tiles = {}
     if found and is_chain(found[1]):
-        vectors, (tiles, rolled) = [found[0]], chained_products(shape, *found, lanes, cpu)
+        vectors, (tiles, strips) = [found[0]], chained_products(shape, *found, lanes, cpu)
     elif found and min(shape.size[found[0]], shape.size[found[1][0].n]) >= FEWEST_ROWS:
         reusing_rows, vectors = found[0], [found[1][0].n]
         tiles, blocks = one_product(shape, reusing_rows, vectors[0], lanes, cpu)
@@ -60,13 +60,13 @@ def schedule_for_cpu(shape: KernelShape, cpu: Cpu) -> Schedule:
         blocks = _tasks(shape, grid, tiles)
     run = _run_length(shape, found)
     for axis in shape.reduced:
-        steps = ceil_div(run * rolled[axis], tiles[axis]) if axis in rolled else run
+        steps = ceil_div(run * strips[axis], tiles[axis]) if axis in strips else run
         if shape.tile_count([axis], tiles) > steps or not shape.is_fixed(axis):
             blocks[axis] = steps * tiles.get(axis, 1)
     if walks_down:
         blocks[shape.reduced[0]] = ROWS_STREAMED
     for axis in looped:
-        # Its tile only had to outlast the reductions, which a loop after them does with far less code.
+        # No reduction varies along it, so a loop after the reductions does the work with far less code.
         blocks[axis], tiles[axis] = blocks.get(axis, tiles[axis]), lanes if axis in vectors else 1
     deferred = [axis for axis in vectors if axis in shape.reduced]
     return Schedule(
@@ -76,12 +76,12 @@ def schedule_for_cpu(shape: KernelShape, cpu: Cpu) -> Schedule:
         by_name(blocks) | _sums_of_short_axes(shape, tiles, blocks, run),
         names(deferred),
         by_name(dict.fromkeys(vectors, lanes)),
-        rolled=by_name(rolled),
+        rolled=by_name(strips),
     )
 
 
 def _run_length(shape: KernelShape, found: tuple[Symbol, list[Product]] | None) -> int:
-    """Short runs err less. Joining them takes time only in a product whose sides are both long."""
+    """Short partial sums err less. Adding them up costs time only in a product with a long M and N."""
     if not found:
         return SHORTEST_RUN
     sides = found[0], found[1][0].n
@@ -108,7 +108,7 @@ def _is_combined_along(shape: KernelShape, axis: Symbol) -> bool:
 
 
 def _bands(shape: KernelShape, grid: list[Symbol], tiles: Tiles, columns: Symbol, cores: int) -> Tiles:
-    """Many tiles of columns to a task, but as many tasks to each core."""
+    """Each task takes many tiles of columns, and each core gets the same number of tasks."""
     if columns not in grid:
         return {}
     count, others = shape.tile_count([columns], tiles), shape.tile_count(set(grid) - {columns}, tiles)

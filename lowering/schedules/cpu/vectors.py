@@ -10,9 +10,9 @@ from stepwell.lowering.schedules.shape import KernelShape
 TRANSPOSING, ONE_LANE, JOINING_LANES = 6, 1.5, 10
 
 WORTH_LEAVING_CONTIGUOUS = 1.5
-"""The estimate is rough, and knows nothing of caches."""
+"""The gain for which vectors leave the contiguous axis. It is wide because the estimate ignores caches."""
 WORTH_TRANSPOSING = 4096
-"""Points. A square of vectors takes far longer to compile than one vector."""
+"""The fewest points for which a kernel transposes in registers, which takes long to compile."""
 
 
 def vector_axes(shape: KernelShape, lanes: int) -> list[Symbol]:
@@ -53,7 +53,8 @@ def _instructions(shape: KernelShape, vectors: list[Symbol], lanes: int) -> floa
         if axis := next((axis for axis in vectors if axis in stage.declared), None):
             steps = steps // shape.size[axis] * ceil_div(shape.size[axis], lanes)
             each += sum(_to_move(shape, stage, access, axis, lanes) for access in stage.body.find(Access))
-            total += JOINING_LANES * shape.volume(stage.parallel) * (axis in stage.reduce)
+            if axis in stage.reduce:
+                total += JOINING_LANES * shape.volume(stage.parallel)
         total += steps * each
     return total
 

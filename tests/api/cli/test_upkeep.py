@@ -84,7 +84,7 @@ def test_the_doctor_says_what_an_old_driver_lacks(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     check = dict(doctor._checks())["Driver"]
     monkeypatch.setattr(driver, "version", lambda: (12, 2))
-    assert check() == "for CUDA 12.2; early launch on Hopper needs 12.3"
+    assert check() == "for CUDA 12.2; programmatic dependent launch needs 12.3"
     monkeypatch.setattr(driver, "version", lambda: (11, 8))
     with pytest.raises(StepwellError, match=r"supports CUDA 11\.8, and Stepwell needs 12\.0"):
         check()

@@ -123,7 +123,7 @@ def test_a_function_without_tensor_ops_has_an_empty_report():
     [
         ({"fn": 3}, "fn must be a function"),
         ({"args": torch.ones(3)}, r"args must be a tuple of arguments, such as \(x,\)"),
-        ({"target": "sm_70"}, "'sm_70' is not a target; choose from 'cpu', 'sm_80'"),
+        ({"target": "sm_70"}, "'sm_70' is not a target; choose from 'cpu', 'sm_75'"),
         ({"options": {"fast": True}}, "'fast' is not an option"),
         ({"options": {"target": "cpu"}}, "pass target='cpu' too"),
         ({"options": {"skip_passes": ["nothing"]}}, "cannot skip nothing"),

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from support.backends import on_each_device
 
 import stepwell
+from stepwell.dialects.targets.gpu import gpus_for
 
 M, K, N = 128, 64, 192
 
@@ -116,8 +117,7 @@ def test_each_kernel_is_timed_without_changing_the_results(device):
     dtype, size = (torch.float16, 2048) if device == "cuda" else (torch.float32, 64)
     x, weight, out = torch.randn(3, size, size, dtype=dtype, device=device) / 8
     count = torch.zeros(7, device=device)
-    hopper = device == "cuda" and torch.cuda.get_device_capability() == (9, 0)
-    target = "cpu" if device == "cpu" else "sm_90" if hopper else "sm_80"
+    target = "cpu" if device == "cpu" else gpus_for(torch.cuda.get_device_capability())[0].name
     report = stepwell.inspect(step, (x, weight, count, out), target=target, measure=True)
     print(report)
     assert count.tolist() == [1] * 7

@@ -48,7 +48,7 @@ class Driver:
 
     def __init__(self):
         self.version, self.context, self.handles = 13000, PRIMARY, itertools.count(1000)
-        self.early, self.functions, self.edges, self.replays = [], [], [], 0
+        self.dependent, self.functions, self.edges, self.replays = [], [], [], 0
 
     def library(self):
         def native(method):
@@ -84,7 +84,7 @@ class Driver:
 
     def cuLaunchKernelEx(self, configuration, function, parameters, extra):
         self.functions.append(function)
-        self.early.append(word(configuration, 48, ctypes.c_uint32).value == 1)
+        self.dependent.append(word(configuration, 48, ctypes.c_uint32).value == 1)
 
     def cuGraphCreate(self, out, flags):
         word(out).value = next(self.handles)
@@ -99,7 +99,7 @@ class Driver:
         self.edges.append("plain")
 
     def cuGraphAddDependencies_v2(self, graph, earlier, later, edge, count):
-        self.edges.append("early")
+        self.edges.append("programmatic")
 
     def cuGraphLaunch(self, graph, stream):
         self.replays += 1
@@ -144,19 +144,19 @@ def load(fake, monkeypatch):
 
 
 @pytest.mark.parametrize("sizes", [(5, 5, 5), (0, 5, 5), (5, 0, 5), (0, 0, 5)], ids=str)
-def test_only_a_kernel_that_follows_one_of_its_segment_starts_early(fake, load, sizes):
+def test_only_a_kernel_that_follows_one_of_its_segment_is_a_dependent_launch(fake, load, sizes):
     run, followers = load(CHAIN), sizes.count(5) - 1
     run(*sizes)
-    assert fake.early == [False] + [True] * followers
+    assert fake.dependent == [False] + [True] * followers
     run(*sizes)
-    assert (fake.edges, fake.replays) == (["early"] * followers, 1)
+    assert (fake.edges, fake.replays) == (["programmatic"] * followers, 1)
 
 
-def test_a_driver_without_early_edges_runs_kernels_one_after_another(fake, load):
+def test_a_driver_without_programmatic_edges_runs_kernels_one_after_another(fake, load):
     fake.version = 12020
     run = load(CHAIN)
     run(5, 5, 5), run(5, 5, 5)
-    assert (fake.early, fake.edges, fake.replays) == ([False] * 3, ["plain"] * 2, 1)
+    assert (fake.dependent, fake.edges, fake.replays) == ([False] * 3, ["plain"] * 2, 1)
 
 
 def test_a_driver_that_is_too_old_is_named(fake, load):

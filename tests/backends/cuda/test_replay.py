@@ -78,7 +78,7 @@ needs_a_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="it calls
 
 
 @needs_a_gpu
-def test_graphs_replay_without_early_launch(monkeypatch):
+def test_graphs_replay_without_dependent_launch(monkeypatch):
     monkeypatch.setattr(driver, "version", lambda: (12, 2))
     function = compiled(layers)
     with graph_launches() as launches:

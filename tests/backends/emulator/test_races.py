@@ -33,7 +33,7 @@ def test_whole_kernels_pass(skip):
 
 
 @pytest.mark.parametrize(
-    ("skip", "kind", "places", "complaint"),
+    ("skip", "kind", "which", "complaint"),
     [
         (PIPELINED, gpu.Wait, slice(1, None), "race"),  # the first is for a slot that starts out free
         (IN_STEP, gpu.Wait, slice(None), "race"),
@@ -46,9 +46,9 @@ def test_whole_kernels_pass(skip):
         (PIPELINED, gpu.TmaDrain, slice(None), "may still read shared memory"),
     ],
 )
-def test_each_missing_op_is_caught(skip, kind, places, complaint):
+def test_each_missing_op_is_caught(skip, kind, which, complaint):
     whole = kernel_for(skip)
-    positions = range(len(whole.body.find(kind)))[places]
+    positions = range(len(whole.body.find(kind)))[which]
     assert positions
     for position in positions:
         damaged = whole.clone({})
@@ -65,13 +65,16 @@ def test_freeing_a_slot_before_its_product_ends_is_a_race():
         run(kernel)
 
 
-def test_tma_may_not_overwrite_what_threads_read_without_a_fence():
-    in_float32 = CHAINED.replace("f16", "f32")
-    kernel = lower_text(in_float32)[0].first
-    run(kernel, torch.float32)
+@pytest.mark.parametrize(
+    ("target", "name", "dtype", "reader"),
+    [("sm_90", "f32", torch.float32, "read"), ("sm_120", "f16", torch.float16, "mma")],
+)
+def test_tma_may_not_overwrite_what_threads_read_without_a_fence(target, name, dtype, reader):
+    kernel = lower_text(CHAINED.replace("f16", name), target, schedules={"chained": {"stages": 2}})[0].first
+    run(kernel, dtype)
     kernel.body.find(gpu.Fence)[0].erase()
-    with pytest.raises(KernelMisbehaved, match=r"gpu\.tma_load needs a gpu\.fence after gpu\.read"):
-        run(kernel, torch.float32)
+    with pytest.raises(KernelMisbehaved, match=rf"gpu\.tma_load needs a gpu\.fence after gpu\.{reader}"):
+        run(kernel, dtype)
 
 
 def test_a_store_without_its_mask_is_out_of_bounds():

@@ -27,5 +27,5 @@ tile.kernel @f (%a: f32[6, 64]{64, 1}, %b: f32[64, 16]{16, 1}, %y: f32[6, 16]{16
 # CHECK-NEXT: 64*k_turn + 48]
 # CHECK-NEXT: tile.dot
 # CHECK-NEXT: yield
-# A depth that is no multiple of four would need a second loop.
+# A K that is no multiple of four would need a second loop.
 # CHECK: tile.for l < 63

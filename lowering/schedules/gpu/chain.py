@@ -1,0 +1,112 @@
+"""Tensor-core schedules for a chain of products, in which one's result is an operand of the next.
+
+Small blocks share a multiprocessor, so one multiplies while another works between its products.
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from stepwell.dialects.core.index import round_up
+from stepwell.dialects.loop.analysis import is_triangular
+from stepwell.dialects.loop.ops import Load
+from stepwell.dialects.loop.schedule import Schedule
+from stepwell.dialects.targets.gpu import WARPGROUP, WGMMA, Feature
+from stepwell.lowering.schedules.gpu.product_kernel import LONG_K, ProductKernel, has_aligned_rows
+from stepwell.lowering.schedules.shape import Tiles
+
+SELF_FED_K = 768
+"""From this K on, a chain gains from the wide steps that it has registers for without producer warps."""
+LIGHT_LINK = 32
+"""With more ops than this between its products, a chain has too few registers for wide steps."""
+
+
+class _Option(NamedTuple):
+    warpgroups: int
+    step: int
+    """The tile along the last product's K."""
+    stages: int
+    occupancy: int
+    self_fed: bool = False
+
+
+def chain_candidates(kernel: ProductKernel) -> Iterator[Schedule]:
+    shape, gpu, tiles = kernel.shape, kernel.gpu, _common_tiles(kernel)
+    options = (
+        _wgmma_options(kernel, tiles) if kernel.instruction is WGMMA else _mma_sync_options(kernel, tiles)
+    )
+    for warpgroups, step, stages, occupancy, self_fed in dict.fromkeys(options):
+        if warpgroups * occupancy > 2 and max(tiles.values()) > 64:
+            continue
+        own = tiles | {kernel.m: warpgroups * WGMMA.m, kernel.products[-1].k: step}
+        # With dependent launch, blocks pile up on the first multiprocessors that come free. Taking all
+        # of the shared memory gives each block its own.
+        if gpu.has(Feature.DEPENDENT_LAUNCH) and shape.tile_count(shape.free, own) <= gpu.multiprocessors:
+            stages, occupancy = 8, 1
+        yield kernel.schedule(
+            own, warps=warpgroups * WARPGROUP, stages=stages, occupancy=occupancy, self_fed=self_fed
+        )
+
+
+def _padded(size: int) -> int:
+    """TMA is slow on panels of 32 bytes, so padding a row to wider ones pays."""
+    return round_up(size, 32 if size > 16 else 16)
+
+
+def _common_tiles(kernel: ProductKernel) -> Tiles:
+    """K is one tile where shared memory allows, so that the left operand is loaded only once."""
+    shape, products, tiles = kernel.shape, kernel.products, Tiles()
+    longest_k = 256 if kernel.gpu.shared_bytes >= 200 * 1024 else 160 if len(products) == 2 else 128
+    for product in products:
+        size = _padded(shape.size[product.k])
+        tiles[product.k] = size if size <= longest_k and shape.is_fixed(product.k) else 64
+    tiles |= {product.n: 64 for product in products}
+    tiles[products[-1].n] = min(_padded(shape.size[products[-1].n]), 256)
+    return tiles
+
+
+def _has_waves(kernel: ProductKernel, tiles: Tiles, waves: float) -> bool:
+    """Whether blocks of two warpgroups are at least so many for each multiprocessor."""
+    count = kernel.shape.tile_count(kernel.shape.free, tiles | {kernel.m: 2 * WGMMA.m})
+    return count >= waves * kernel.gpu.multiprocessors
+
+
+def _mma_sync_options(kernel: ProductKernel, tiles: Tiles) -> list[_Option]:
+    widest = max(tiles.values())
+    options = [_Option(1, 64, 2, 2 if widest <= 64 else 1), _Option(2, 64, 2, 1)]
+    if widest <= 128 and _has_waves(kernel, tiles, 2):
+        options.reverse()
+    return [*options, _Option(1, 64, 3, 1), _Option(1, 32, 3, 2)]
+
+
+def _wgmma_options(kernel: ProductKernel, tiles: Tiles) -> list[_Option]:
+    options = [
+        _Option(1, 64, 2, 1),
+        _Option(1, 128, 2, 2),
+        _Option(2, 64, 3, 2),
+        _Option(2, 128, 3, 1),
+        _Option(4, 64, 3, 1),
+        _Option(1, 64, 2, 3),
+        _Option(1, 64, 4, 1),
+    ]
+    last = kernel.products[-1]
+    widest, k = max(tiles.values()), kernel.shape.size[last.k]
+    # Over a long K it pays for more rows to share each fetched tile, if they still fit in registers.
+    if len(kernel.products) == 2 and widest <= 64:
+        best, least_k = _Option(2, 64, 3, 2), LONG_K
+        if _has_light_links(kernel):
+            best = _Option(2, 128, 3, 2, self_fed=True)
+            options += [best, _Option(1, 128, 2, 2, self_fed=True)]
+            if not is_triangular(last.contraction.stage, kernel.m):
+                least_k = SELF_FED_K
+        if k >= least_k and _has_waves(kernel, tiles, 2):
+            options.insert(0, best)
+    elif len(kernel.products) == 2 and widest <= 128 and k >= 1024 and _has_waves(kernel, tiles, 0.9):
+        options.insert(0, _Option(2, 128, 3, 1))
+    return options
+
+
+def _has_light_links(kernel: ProductKernel) -> bool:
+    """Whether the work between the products needs few registers, and loads only aligned 16-bit rows."""
+    link = {kernel.m, kernel.products[-1].k}
+    ops = [op for stage in kernel.shape.stages if link <= set(stage.declared) for op in stage.body]
+    return len(ops) <= LIGHT_LINK and all(has_aligned_rows(op) for op in ops if isinstance(op, Load))

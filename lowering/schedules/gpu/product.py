@@ -1,0 +1,123 @@
+"""Tensor-core schedules for one product, or for several side by side that share their left operand."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+
+from stepwell.dialects.core.index import round_up
+from stepwell.dialects.loop.costs import LARGEST_HANDED_OVER, ProductSize
+from stepwell.dialects.loop.ops import Load, Store
+from stepwell.dialects.loop.schedule import Schedule
+from stepwell.dialects.targets.gpu import WARPGROUP, WGMMA
+from stepwell.lowering.schedules.gpu.product_kernel import LONG_K, ProductKernel, has_aligned_rows
+from stepwell.lowering.schedules.shape import by_name
+
+PRECISE_K = 128
+"""The K of one partial sum in bf16x3. The tensor cores truncate as they add, so long sums would drift."""
+REFILL_K = 96
+"""Without producer warps, each output tile starts with empty slots. That costs about as much as this K."""
+MMA_SYNC_TILES = (
+    *((128, 192), (256, 96), (256, 128), (128, 160), (128, 128), (128, 96), (128, 64)),
+    *((64, 128), (64, 64), (64, 48), (64, 32), (32, 64), (32, 32), (64, 16)),
+)
+"""M and N. Of two that cost the same, the earlier is preferred."""
+
+
+def wgmma_candidates(kernel: ProductKernel) -> Iterator[Schedule]:
+    shape, first, count = kernel.shape, kernel.products[0], len(kernel.products)
+    precise, multiprocessors = first.contraction.stage.precise, kernel.gpu.multiprocessors
+    longest_k = 32 if kernel.uses_tf32 else 64
+    k_unit = longest_k if precise else 16
+    k_tiles = {p.k: min(round_up(shape.size[p.k], k_unit), longest_k) for p in kernel.products}
+    stores = [store for stage in shape.stages for store in stage.body.find(Store)]
+    size = ProductSize(
+        shape.size[kernel.m],
+        shape.size[first.n],
+        shape.tile_count(first.contraction.stage.reduce, k_tiles) * k_tiles[first.k] * 64 // longest_k,
+        shape.volume(axis for axis in shape.free if axis not in (kernel.m, first.n)),
+        count,
+        precise,
+        epilogue=sum(len(list(stage.body)) for stage in shape.stages if not stage.reduce),
+        stored_bytes=sum(store.x.dtype.bytes for store in stores if not has_aligned_rows(store)),
+    )
+    can_hand_over = not precise and all(store.x.dtype.is_half for store in stores)
+    options: list[tuple[int, int, bool]] = []
+    for m, n in itertools.product((WGMMA.m, 2 * WGMMA.m), size.widths):
+        options.append((m, n, False))
+        if can_hand_over and size.waves(m, n, multiprocessors) > 1 and m * n * count <= LARGEST_HANDED_OVER:
+            options.append((m, n, True))
+    options.sort(key=lambda option: size.cycles(option[0], option[1], option[2], multiprocessors))
+    for rank, (m, n, has_epilogue_warps) in enumerate(options):
+        tiles = k_tiles | {kernel.m: m, first.n: n}
+        schedule = kernel.schedule(
+            tiles,
+            block=by_name(dict.fromkeys(k_tiles, PRECISE_K)) if precise else {},
+            tf32=kernel.uses_tf32,
+            warps=m // WGMMA.m * WGMMA.warps,
+            stages=8,
+            resident_blocks=multiprocessors,
+            finishing_warps=WARPGROUP if has_epilogue_warps else 0,
+        )
+        # Each step of the main loop has a fixed cost, which small tiles spread over twice the K.
+        doubled = replace(schedule, tile=by_name(tiles | dict.fromkeys(k_tiles, 2 * longest_k)))
+        may_double = not precise and all(shape.size[k] % (2 * longest_k) == 0 for k in k_tiles)
+        if rank > 0 or not may_double or m + n * count > 192:
+            yield schedule
+        elif m + n * count <= 112:
+            yield from (doubled, schedule)
+        else:
+            yield from (schedule, doubled)
+
+
+def mma_sync_candidates(kernel: ProductKernel) -> Iterator[Schedule]:
+    """Every operand passes through registers, so large warp tiles read the least from shared memory."""
+    shape, gpu, first, count = kernel.shape, kernel.gpu, kernel.products[0], len(kernel.products)
+    element_bytes = 4 if kernel.uses_tf32 else 2
+    k = shape.volume(first.contraction.stage.reduce)
+
+    def is_self_fed(m: int, n: int) -> bool:
+        return m * n * count == 256 * 128 and _only_copies(kernel)
+
+    def cycles(m: int, n: int) -> float:
+        blocks = shape.tile_count(shape.free, {kernel.m: m, first.n: n})
+        # Beside producer warps, a larger accumulator leaves too few registers to load fragments ahead.
+        penalty = 1.3 if m * n * count > 128 * 128 else 1
+        if is_self_fed(m, n):
+            penalty = 1 + REFILL_K / k
+        return math.ceil(blocks / gpu.multiprocessors) * (penalty * (m * n + 48 * (m + n) + 1024))
+
+    fitting = [(m, n) for m, n in MMA_SYNC_TILES if m * n * count <= 256 * 128]
+    for m, n in sorted(fitting, key=lambda tile: cycles(*tile)):
+        # Warps stall whenever they move to the next slot, so a slot has a long K if enough slots still fit.
+        room = gpu.shared_bytes // (m + n * count)
+        is_long = shape.size[first.k] * element_bytes >= 2 * LONG_K
+        row_bytes = 256 if is_long and room >= 3 * 256 else 128 if room >= 4 * 128 else 64
+        k_tiles = {
+            p.k: min(round_up(shape.size[p.k], 16), row_bytes // element_bytes) for p in kernel.products
+        }
+        for warps in _warp_counts(m, n * count, k):
+            yield kernel.schedule(
+                k_tiles | {kernel.m: m, first.n: n},
+                warps=warps,
+                tf32=kernel.uses_tf32,
+                stages=6,
+                resident_blocks=gpu.multiprocessors,
+                self_fed=is_self_fed(m, n),
+            )
+
+
+def _warp_counts(m: int, n: int, k: int) -> tuple[int, ...]:
+    """Fewer warps read less from shared memory, and more get through the epilogue sooner."""
+    if m < 128 or m * n < 128 * 96:
+        return (4,)
+    if m * n > 128 * 160:
+        return (8,)
+    return (8, 4) if k < LONG_K else (4, 8)
+
+
+def _only_copies(kernel: ProductKernel) -> bool:
+    """Whether one loop loads all operands, with no prologue, so that every copy can be asynchronous."""
+    k_axes = {axis for product in kernel.products for axis in product.contraction.stage.reduce}
+    loads = [f.value.defined_by(Load) for product in kernel.products for f in product.contraction.factors]
+    return len(k_axes) == 1 and all(load and has_aligned_rows(load) for load in loads)

@@ -1,0 +1,83 @@
+"""What the GPU schedulers of products share: facts about the kernel, and the order of its grid."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from stepwell.dialects.core.index import Symbol, is_multiple
+from stepwell.dialects.loop.analysis import is_triangular
+from stepwell.dialects.loop.ops import Access
+from stepwell.dialects.loop.schedule import Schedule
+from stepwell.dialects.targets.gpu import GPUS, Gpu, MatrixInstruction
+from stepwell.lowering.schedules.shape import KernelShape, Product, Tiles, by_name, is_chain, names
+
+CACHED_BYTES = 32 << 20
+"""What stays in the L2 cache, in whatever order blocks read it."""
+NARROWEST_STRIP = 4
+LONG_K = 2048
+"""From this K on, the main loop outweighs the prologue and the epilogue."""
+THIN_SIDE = 32
+"""A product whose M, N or K is this short gains nothing from TF32."""
+
+
+def has_aligned_rows(access: Access) -> bool:
+    """Whether the buffer holds 16-bit floats in rows that TMA and `cp.async` can copy."""
+    strides = access.buffer.tensor.strides or ()
+    return access.buffer.dtype.is_half and all(stride == 1 or is_multiple(stride, 8) for stride in strides)
+
+
+@dataclass(frozen=True)
+class ProductKernel:
+    shape: KernelShape
+    m: Symbol
+    products: list[Product]
+    gpu: Gpu
+
+    @property
+    def instruction(self) -> MatrixInstruction | None:
+        dtypes = (factor.value.dtype for product in self.products for factor in product.contraction.factors)
+        return self.gpu.matrix_instruction(dtypes, self.uses_tf32)
+
+    @property
+    def uses_tf32(self) -> bool:
+        """Small products stay exact, as they gain nothing and eager mostly leaves them so.
+
+        Only fixed sizes count, or the first call's size would decide the precision of every later one.
+        """
+        shape, first = self.shape, self.products[0]
+        if is_chain(self.products) or not all(product.contraction.stage.tf32 for product in self.products):
+            return False
+        axes = first.contraction.stage.declared
+        if all(map(shape.is_fixed, axes)):
+            return shape.volume(axes) >= 1 << 24 and shape.size[first.k] >= THIN_SIDE
+        return all(size is None or size > THIN_SIDE for size in self.fixed_sizes)
+
+    @property
+    def fixed_sizes(self) -> list[int | None]:
+        """The first product's M, N and K, each over all its axes, or None where one is symbolic."""
+        shape, contraction = self.shape, self.products[0].contraction
+        groups = contraction.own_axes(0), contraction.own_axes(1), contraction.stage.reduce
+        return [shape.volume(axes) if all(map(shape.is_fixed, axes)) else None for axes in groups]
+
+    def schedule(self, tiles: Tiles, **more: Any) -> Schedule:
+        """Neighbouring blocks walk along the shorter side, so the longer operand is read from memory once."""
+        shape, m = self.shape, self.m
+        sides = {m, self.products[-1].n} & set(shape.free)
+        grid = [axis for axis in shape.free if axis not in sides]
+        grid += sorted(sides, key=lambda axis: (-shape.size[axis], axis is not m))
+        # Under a causal mask later rows have more to do. They go first, so that short blocks fill the tail.
+        if is_triangular(self.products[-1].contraction.stage, m) and shape.bytes <= CACHED_BYTES:
+            grid.sort(key=lambda axis: axis is not m)
+        elif len(sides) == 2 and not is_chain(self.products):
+            more["strip"] = self.strip(grid[-1], tiles[grid[-1]])
+        if self.gpu.shared_bytes != GPUS[self.gpu.name].shared_bytes:
+            more["shared_bytes"] = self.gpu.shared_bytes
+        return Schedule(self.gpu.name, names(grid), by_name(tiles), rows=m.name, **more)
+
+    def strip(self, side: Symbol, tile: int) -> int | None:
+        """As many tiles of the shorter operand as stay in the L2 cache, if not all of them do."""
+        shape, contraction = self.shape, self.products[0].contraction
+        tile_bytes = tile * shape.volume(contraction.stage.reduce) * contraction.factors[0].value.dtype.bytes
+        count, fitting = shape.tile_count([side], {side: tile}), CACHED_BYTES // 2 // tile_bytes
+        if count <= fitting or not shape.is_fixed(side):
+            return None
+        return next((n for n in range(fitting, NARROWEST_STRIP - 1, -1) if count % n == 0), None)
