@@ -1,6 +1,7 @@
 """The reference semantics of the GPU dialect. Each role is a coroutine that works on whole tiles."""
 
 import copy
+import math
 from collections import Counter
 from collections.abc import Iterator
 from typing import Any
@@ -56,9 +57,10 @@ class Emulator(Interpreter):
 
     def event(self, unit: str, op: Op) -> Event:
         self.started[unit] += 1
-        event = Event((self, unit), self.started[unit], op.name, fenced=unit != THREADS)
+        event = Event((self, unit), self.started[unit], op.name)
         if unit == THREADS:
             self.finish(unit)
+            event.fence = math.inf
             self.unfenced.append(event)
         return event
 
@@ -138,9 +140,9 @@ class Emulator(Interpreter):
             case gpu.Barrier():
                 self.known.learn(self.finished)
             case gpu.Fence():
+                fence = self.event(THREADS, op)
                 for access in self.unfenced:
-                    # A fence that comes after the barrier is too late for the other threads.
-                    access.fenced = self.known.get(access.agent, 0) < access.number
+                    access.fence = fence.number
                 self.unfenced = []
             case gpu.Arrive(barriers, index, mask):
                 if holds(mask, self.symbols):

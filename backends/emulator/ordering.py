@@ -18,8 +18,9 @@ class Event:
     agent: Hashable
     number: int
     what: str
-    fenced: bool = True
-    """False for an access by threads that TMA and the tensor cores may still overtake."""
+    fence: float = 0
+    """For an access by threads, the number of their next fence, or infinity until there is one.
+    TMA and `wgmma` may overtake the access unless they are known to follow that fence."""
 
 
 class Clock(dict[Hashable, int]):
@@ -32,7 +33,7 @@ class Clock(dict[Hashable, int]):
     def require_after(self, earlier: Event, later: str, asynchronous: bool = False) -> None:
         if self.get(earlier.agent, 0) < earlier.number:
             raise KernelMisbehaved(f"race in shared memory: nothing makes {later} wait for {earlier.what}")
-        if asynchronous and not earlier.fenced:
+        if asynchronous and self.get(earlier.agent, 0) < earlier.fence:
             raise KernelMisbehaved(f"race in shared memory: {later} needs a gpu.fence after {earlier.what}")
 
 

@@ -77,6 +77,14 @@ def test_tma_may_not_overwrite_what_threads_read_without_a_fence(target, name, d
         run(kernel, dtype)
 
 
+def test_a_fence_after_the_slot_is_freed_is_too_late():
+    kernel = lower_text(CHAINED, "sm_120", schedules={"chained": {"stages": 2}})[0].first
+    fence = kernel.body.find(gpu.Fence)[0]
+    fence.parent.insert(fence.next, fence)
+    with pytest.raises(KernelMisbehaved, match=r"gpu\.tma_load needs a gpu\.fence"):
+        run(kernel)
+
+
 def test_a_store_without_its_mask_is_out_of_bounds():
     kernel = kernel_for(("stage-stores",))
     kernel.body.find(Store)[0].mask = ()
