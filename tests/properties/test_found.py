@@ -270,7 +270,7 @@ def test_what_torch_cannot_trace_is_not_drawn():
 
 
 def test_the_interpreters_round_a_function_as_well_as_eager_does():
-    """The gradient is 1 - tanh**2 near 1, which magnifies the last place of tanh."""
+    """The gradient is 1 - tanh**2 near 1, which magnifies the rounding error of tanh."""
     statements = ("v0 = -F.gelu(x0, approximate='tanh').flip(0).exp().tanh()",)
     check_levels(Program((Input((65,), torch.float32),), statements, ("v0",), by=(0,)), ("cpu",))
 

@@ -1,4 +1,4 @@
-"""The inference workloads at full size. Sanitizers do not see a race between kernels that start early."""
+"""The inference workloads at full size. Sanitizers miss a race under programmatic dependent launch."""
 
 import pytest
 import torch
