@@ -22,6 +22,8 @@ WARM_UP_STEPS = 4
 """Enough for both compilers to record their CUDA graphs and replay them."""
 
 FIRST_CALL = "the first call"
+MOST_PERTURBED = 1 << 25
+"""Elements. The inputs and the first weights change every later rounding, and a billion take too long."""
 
 
 @dataclass(frozen=True)
@@ -55,11 +57,11 @@ def _inductor(mode: str, workload: Workload) -> Callable[..., Any]:
     return inductor(mode or ("reduce-overhead" if workload.repeats_shapes else "default"))
 
 
-def _as_vector(results: list[torch.Tensor]) -> torch.Tensor:
-    """On the CPU, where it adds nothing to the peak."""
+def _as_vector(results: list[torch.Tensor], device: str = "cpu") -> torch.Tensor:
+    """On the CPU it adds nothing to the peak."""
     if not results:
         raise ValueError("the model returns no floating-point tensor to check")
-    return torch.cat([result.cpu().flatten() for result in results])
+    return torch.cat([result.to(device).flatten() for result in results])
 
 
 def _warm_results(step: Step, steps_so_far: int = 0) -> torch.Tensor:
@@ -75,7 +77,12 @@ class _Draws:
     def __init__(self, workload: Workload, wrap: Wrap, results: torch.Tensor, device: str) -> None:
         self.workload, self.wide = workload, workload.in_float64()
         self.wrap, self.results, self.device = wrap, results, device
-        self.originals = [x.data for x in workload.floats()]
+        self.originals: dict[str | int, torch.Tensor] = {}
+        room = MOST_PERTURBED
+        for name, x in workload.floats().items():
+            if x.numel() <= room:
+                self.originals[name], room = x.data, room - x.numel()
+        self.originals = self.originals or {name: x.data for name, x in workload.floats().items()}
 
     @cached_property
     def steps(self) -> list[Step]:
@@ -89,10 +96,10 @@ class _Draws:
         if not number:
             references = (_warm_results(each.make_step(_eager)) for each in (self.workload, self.wide))
             return Sample(*(each.to(self.device) for each in (self.results, *references)))
-        moved = perturbed(self.originals, number)
-        for x, wide, values in zip(self.workload.floats(), self.wide.floats(), moved, strict=True):
-            x.data, wide.data = values, values.double()
-        return Sample(*(_as_vector(step()).to(self.device) for step in self.steps))
+        floats, wide = self.workload.floats(), self.wide.floats()
+        for name, values in perturbed(self.originals, number).items():
+            floats[name].data, wide[name].data = values, values.double()
+        return Sample(*(_as_vector(step(), self.device) for step in self.steps))
 
 
 class Trial:
@@ -155,9 +162,9 @@ class Trial:
         torch.cuda.empty_cache()
 
     def check(self) -> None:
-        checked, results = self.workload.repeatable(), self.results
-        if checked is not self.workload and self.job.family != STEPWELL:
+        if self.job.family != STEPWELL and not self.workload.checks_peers:
             return
+        checked, results = self.workload.repeatable(), self.results
         if checked is not self.workload:
             results = _warm_results(checked.make_step(self.wrap))
         accuracy = judge(_Draws(checked, self.wrap, results, self.job.device))

@@ -34,7 +34,7 @@ _trials: dict[Job, Trial] = {}
 
 
 def _advance(job: Job, has_own_process: bool, *stages: Callable[[Trial], None]) -> Outcome:
-    warnings.filterwarnings("ignore", "`past_key_values` is deprecated")
+    warnings.filterwarnings("ignore", "`(past_key_values|gradient_checkpointing_enable)` is deprecated")
     trial = _trials.setdefault(job, Trial(job, has_own_process))
     trial.figures.failure = None
     try:

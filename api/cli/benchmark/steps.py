@@ -4,7 +4,7 @@ import copy
 import itertools
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass, replace
-from typing import Any, Self
+from typing import Any, ClassVar, Self, TypeVar
 
 import torch
 
@@ -14,6 +14,33 @@ from stepwell.internals.tensors import leaves
 Step = Callable[[], list[torch.Tensor]]
 Wrap = Callable[[Any], Callable[..., Any]]
 """Compiles a model, or gives it back."""
+T = TypeVar("T")
+
+MOST_DECODED = 750
+"""More than the steps of the longest run."""
+
+
+def choose(device: str, *, gpu: T, cpu: T) -> T:
+    return cpu if device == "cpu" else gpu
+
+
+def cache_length_for(prompt_length: int) -> int:
+    return 1 << (prompt_length + MOST_DECODED).bit_length()
+
+
+def _is_quantized(weight: object) -> bool:
+    return type(weight).__module__.startswith("torchao")
+
+
+def _float64_copy(model: Any) -> Any:
+    """Neither torchao's weights nor the grouped products of transformers' experts exist in float64."""
+    model = copy.deepcopy(model)
+    for module in model.modules():
+        if _is_quantized(getattr(module, "weight", None)):
+            module.weight = torch.nn.Parameter(module.weight.dequantize())
+    if hasattr(model, "set_experts_implementation") and getattr(model.config, "num_experts", None):
+        model.set_experts_implementation("eager")
+    return model.double()
 
 
 @dataclass(frozen=True)
@@ -29,6 +56,7 @@ class Workload:
     repeats_shapes: bool = True
     tokens_per_step: int | None = None
     fallback: str = "error"
+    checks_peers: ClassVar[bool] = True
 
     def make_step(self, wrap: Wrap) -> Step:
         return self._inference(wrap(self.model), self.inputs)
@@ -38,12 +66,17 @@ class Workload:
         return self
 
     def in_float64(self) -> Self:
-        return replace(self, model=copy.deepcopy(self.model).double(), inputs=in_float64(self.inputs))
+        return replace(self, model=_float64_copy(self.model), inputs=in_float64(self.inputs))
 
-    def floats(self) -> list[torch.Tensor]:
-        """The weights and the inputs that are floats. A model of tokens has only weights to perturb."""
-        tensors = (*self.model.parameters(), *leaves(self._given()))
-        return [x for x in tensors if torch.is_tensor(x) and x.is_floating_point()]
+    def floats(self) -> dict[str | int, torch.Tensor]:
+        """The inputs and the weights that are floats. A model of tokens has only weights to perturb."""
+        tensors: dict[str | int, Any] = dict(enumerate(leaves(self._given())))
+        tensors.update(self.model.named_parameters())
+        return {
+            name: x
+            for name, x in tensors.items()
+            if torch.is_tensor(x) and x.is_floating_point() and not _is_quantized(x)
+        }
 
     def _given(self) -> Any:
         return self.inputs
@@ -102,7 +135,7 @@ class Decoding(Workload):
 
         cache = StaticCache(config=self.model.config, max_cache_len=self.cache_length)
         with torch.no_grad():
-            self.model(self.prompt, past_key_values=cache)
+            self.model(self.prompt, past_key_values=cache, logits_to_keep=1)
         return self._inference(wrap(self.model), {**self.inputs, "past_key_values": cache})
 
 
@@ -147,6 +180,9 @@ class Training(Workload):
     """The results are the gradients."""
 
     autocast: bool
+    autocast_dtype: torch.dtype = torch.float16
+    has_random_ops: bool = True
+    checks_peers: ClassVar[bool] = False
 
     def make_step(self, wrap: Wrap) -> Step:
         forward, parameters = wrap(self.model), list(self.model.parameters())
@@ -154,7 +190,7 @@ class Training(Workload):
 
         def step() -> list[torch.Tensor]:
             self.model.zero_grad()
-            with torch.autocast(device, torch.float16, enabled=self.autocast):
+            with torch.autocast(device, self.autocast_dtype, enabled=self.autocast):
                 loss = forward(**self.inputs).loss
             loss.backward()
             return [parameter.grad for parameter in parameters if parameter.grad is not None]
@@ -162,7 +198,10 @@ class Training(Workload):
         return step
 
     def repeatable(self) -> Self:
-        return replace(self, model=copy.deepcopy(self.model).eval())
+        return replace(self, model=copy.deepcopy(self.model).eval()) if self.has_random_ops else self
 
     def in_float64(self) -> Self:
-        return replace(super().in_float64(), autocast=False)
+        wide = replace(super().in_float64(), autocast=False)
+        if wide.model.training and getattr(wide.model, "supports_gradient_checkpointing", False):
+            wide.model.gradient_checkpointing_enable()  # All layers' attention scores would not fit.
+        return wide

@@ -6,30 +6,31 @@ A builder is called with its device as torch's default, and a `batch` or a `leng
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import transformers as hf
 from torch.nn import functional as F
 
-from stepwell.cli.benchmark.steps import ChangingLengths, Decoding, Generation, Training, Workload
+from stepwell.cli.benchmark.modern_workloads import MODERN_WORKLOADS
+from stepwell.cli.benchmark.steps import (
+    ChangingLengths,
+    Decoding,
+    Generation,
+    Training,
+    Workload,
+    cache_length_for,
+    choose,
+)
 from stepwell.dialects.core.errors import StepwellError
-
-T = TypeVar("T")
 
 SAMPLES_PER_SECOND = 16_000
 FEATURES_PER_SECOND = 50
 KEYWORDS = 12
-MOST_DECODED = 750
-"""More than the steps of the longest run."""
-
-
-def _choose(device: str, *, gpu: T, cpu: T) -> T:
-    return cpu if device == "cpu" else gpu
 
 
 def _dtype(device: str, wide: bool = False) -> torch.dtype:
-    return torch.float32 if wide else _choose(device, gpu=torch.float16, cpu=torch.float32)
+    return torch.float32 if wide else choose(device, gpu=torch.float16, cpu=torch.float32)
 
 
 def _for_inference(model: Any, device: str, wide: bool = False) -> Any:
@@ -41,7 +42,7 @@ def _noise(device: str, *shape: int, wide: bool = False) -> torch.Tensor:
 
 
 def wav2vec2(device: str, batch: int = 1, length: int = 0) -> Workload:
-    seconds = length or _choose(device, gpu=10, cpu=2)
+    seconds = length or choose(device, gpu=10, cpu=2)
     return Workload(
         f"wav2vec2-base with a CTC head on {batch} x {seconds} seconds of audio",
         _for_inference(hf.Wav2Vec2ForCTC(hf.Wav2Vec2Config()), device),
@@ -51,7 +52,7 @@ def wav2vec2(device: str, batch: int = 1, length: int = 0) -> Workload:
 
 def wav2vec2_lengths(device: str, batch: int = 1, length: int = 0) -> Workload:
     """No two clips have as many frames. The spare ones are for the steps that are not timed."""
-    seconds, timed = length or _choose(device, gpu=15, cpu=3), _choose(device, gpu=200, cpu=20)
+    seconds, timed = length or choose(device, gpu=15, cpu=3), choose(device, gpu=200, cpu=20)
     frames = (
         FEATURES_PER_SECOND + torch.randperm((seconds - 1) * FEATURES_PER_SECOND, device="cpu")[: timed + 16]
     )
@@ -69,7 +70,7 @@ def wav2vec2_lengths(device: str, batch: int = 1, length: int = 0) -> Workload:
 
 
 def xls_r(device: str, batch: int = 1, length: int = 0) -> Workload:
-    seconds = length or _choose(device, gpu=15, cpu=2)
+    seconds = length or choose(device, gpu=15, cpu=2)
     config = hf.Wav2Vec2Config(
         hidden_size=1024,
         num_hidden_layers=24,
@@ -87,23 +88,23 @@ def xls_r(device: str, batch: int = 1, length: int = 0) -> Workload:
 
 
 def wav2vec2_bert(device: str, batch: int = 1, length: int = 0, wide: bool = False) -> Workload:
-    seconds = length or _choose(device, gpu=10, cpu=2)
+    seconds = length or choose(device, gpu=10, cpu=2)
     return Workload(
-        f"w2v-BERT 2.0{' in float32' * wide} on {batch} x {seconds} seconds of features",
+        f"w2v-BERT 2.0{' in float32' if wide else ''} on {batch} x {seconds} seconds of features",
         _for_inference(hf.Wav2Vec2BertModel(hf.Wav2Vec2BertConfig()), device, wide),
         {"input_features": _noise(device, batch, seconds * FEATURES_PER_SECOND, 160, wide=wide)},
     )
 
 
 def t5(device: str, batch: int = 1, length: int = 128, wide: bool = False) -> Workload:
-    size, config = _choose(
+    size, config = choose(
         device,
         gpu=("base", hf.T5Config(d_model=768, d_ff=3072, num_layers=12, num_heads=12)),
         cpu=("small", hf.T5Config()),
     )
     ids = torch.randint(config.vocab_size, (batch, length), device=device)
     return Workload(
-        f"t5-{size}{' in float32' * wide}, encoder and decoder, on {batch} x {length} tokens each",
+        f"t5-{size}{' in float32' if wide else ''}, encoder and decoder, on {batch} x {length} tokens each",
         _for_inference(hf.T5Model(config), device, wide),
         {"input_ids": ids, "decoder_input_ids": ids, "use_cache": False},
     )
@@ -120,7 +121,7 @@ def _tokens(device: str, *shape: int) -> torch.Tensor:
 
 
 def gpt2_prefill(device: str, batch: int = 0, length: int = 0) -> Workload:
-    batch, length = batch or _choose(device, gpu=8, cpu=1), length or _choose(device, gpu=512, cpu=128)
+    batch, length = batch or choose(device, gpu=8, cpu=1), length or choose(device, gpu=512, cpu=128)
     return Workload(
         f"GPT-2 124M on {batch} x {length} tokens",
         _gpt2(device, length),
@@ -129,7 +130,7 @@ def gpt2_prefill(device: str, batch: int = 0, length: int = 0) -> Workload:
 
 
 def gpt2_decode(device: str, batch: int = 1, length: int = 256) -> Workload:
-    room = 1 << (length + MOST_DECODED).bit_length()
+    room = cache_length_for(length)
     return Decoding(
         f"GPT-2 124M on {batch} x 1 token, with a static KV cache of {room} that starts with {length}",
         _gpt2(device, room),
@@ -141,7 +142,7 @@ def gpt2_decode(device: str, batch: int = 1, length: int = 256) -> Workload:
 
 
 def gpt2_generate(device: str, batch: int = 1, length: int = 0) -> Workload:
-    new_tokens, rounds = length or _choose(device, gpu=64, cpu=8), 7
+    new_tokens, rounds = length or choose(device, gpu=64, cpu=8), 7
     positions = 16 + (rounds + 8) * new_tokens
     return Generation(
         f"GPT-2 124M's generate() for {batch} x {new_tokens} tokens, its cache never the same length twice",
@@ -160,7 +161,7 @@ def unet(device: str, batch: int = 2, length: int = 0) -> Workload:
     # Only this workload needs diffusers, which is slow to import.
     from diffusers import UNet2DConditionModel
 
-    side = length or _choose(device, gpu=64, cpu=16)
+    side = length or choose(device, gpu=64, cpu=16)
     model = _for_inference(UNet2DConditionModel(sample_size=side, cross_attention_dim=768), device)
     return Workload(
         f"Stable Diffusion 1.4's UNet, channels last, on {batch} x {side} x {side} latents and 64 tokens",
@@ -175,7 +176,7 @@ def unet(device: str, batch: int = 2, length: int = 0) -> Workload:
 
 def wav2vec2_train(device: str, batch: int = 0, length: int = 1) -> Workload:
     """LayerDrop is off so that every step does the same work."""
-    config, clips = hf.Wav2Vec2Config(layerdrop=0.0), batch or _choose(device, gpu=32, cpu=2)
+    config, clips = hf.Wav2Vec2Config(layerdrop=0.0), batch or choose(device, gpu=32, cpu=2)
     config.num_labels = KEYWORDS
     model: Any = hf.Wav2Vec2ForSequenceClassification(config)
     model.freeze_feature_encoder()
@@ -186,7 +187,7 @@ def wav2vec2_train(device: str, batch: int = 0, length: int = 1) -> Workload:
             "input_values": torch.randn(clips, length * SAMPLES_PER_SECOND, device=device),
             "labels": torch.randint(KEYWORDS, (clips,), device=device),
         },
-        autocast=_choose(device, gpu=True, cpu=False),
+        autocast=choose(device, gpu=True, cpu=False),
     )
 
 
@@ -205,20 +206,20 @@ def _alone(description: str, function: Callable[..., torch.Tensor], *operands: t
 
 
 def matmul(device: str, batch: int = 1, length: int = 0) -> Workload:
-    side = length or _choose(device, gpu=4096, cpu=512)
+    side = length or choose(device, gpu=4096, cpu=512)
     x, weight = _noise(device, batch, side, side), _noise(device, side, side)
     return _alone(f"a linear layer of {side} x {side} on {batch * side} rows", F.linear, x, weight)
 
 
 def attention(device: str, batch: int = 0, length: int = 0) -> Workload:
-    batch, length = batch or _choose(device, gpu=8, cpu=1), length or _choose(device, gpu=2048, cpu=256)
+    batch, length = batch or choose(device, gpu=8, cpu=1), length or choose(device, gpu=2048, cpu=256)
     operands = (_noise(device, batch, 12, length, 64) for _ in range(3))
     description = f"attention with 12 heads of 64 on {batch} x {length} tokens"
     return _alone(description, F.scaled_dot_product_attention, *operands)
 
 
 def layer_norm(device: str, batch: int = 0, length: int = 1024) -> Workload:
-    rows = batch or _choose(device, gpu=65536, cpu=2048)
+    rows = batch or choose(device, gpu=65536, cpu=2048)
     operands = _noise(device, rows, length), _noise(device, length), _noise(device, length)
     return _alone(
         f"a layer norm of {rows} rows of {length}",
@@ -243,4 +244,5 @@ WORKLOADS: dict[str, Callable[..., Workload]] = {
     "matmul": matmul,
     "attention": attention,
     "layer_norm": layer_norm,
+    **MODERN_WORKLOADS,
 }

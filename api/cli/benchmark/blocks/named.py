@@ -1,6 +1,8 @@
 """The building blocks of today's models at real sizes. Each is a kind with fixed parameters."""
 
 NAMED = {
+    # It takes the longest to compile, so it starts first.
+    "adamw_gpt2": "optimizer:layers=12,width=768,vocabulary=50257,rule=adamw",
     "product_square": "product:m=8192,n=8192,k=8192",
     "product_wide": "product:m=4608,n=12288,k=3072",
     "product_deep": "product:m=4608,n=3072,k=15360",
@@ -44,5 +46,4 @@ NAMED = {
     "top_8_of_128": "top_k:rows=131072,keys=128,k=8,dtype=f32",
     "messages_summed": "message_passing:nodes=200000,degree=10,width=128,dtype=f32",
     "rotary_complex": "rotary:length=8192,batch=2,heads=32,pairs=64,form=complex",
-    "adamw_gpt2": "optimizer:layers=12,width=768,vocabulary=50257,rule=adamw",
 }

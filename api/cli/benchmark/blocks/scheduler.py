@@ -54,6 +54,8 @@ class Scheduler:
         self.held: dict[Worker, list[str]] = {each: [] for each in workers or [LocalWorker(*settings)]}
         """The blocks that each worker has compiled and not finished."""
         self.waiting = deque(specs)
+        self.crowded_out: set[str] = set()
+        """The blocks that have had their second chance at the device's memory."""
         self.checking = threading.Semaphore(MOST_CHECKED)
         self.is_stopping = False
 
@@ -111,15 +113,15 @@ class Scheduler:
                     self._advance(worker, name, BlockTrial.compile_kernels, self.ours[:1])
 
     def _check(self, worker: Worker) -> None:
-        names = self.held[worker]
-        while names and not self.is_stopping:
+        for name in list(self.held[worker]):
             with self.checking:
-                self._advance(worker, names[0], BlockTrial.check, self.ours)
-            del names[:1]
+                self._advance(worker, name, BlockTrial.check, self.ours)
+            if name in self.held[worker]:
+                self.held[worker].remove(name)
         worker.stop()  # The others' checks may need its memory.
 
     def _advance(self, worker: Worker, name: str, stage: Stage, compilers: Sequence[Compiler]) -> None:
-        """What has failed is never tried again. All else that a lost worker held waits for another."""
+        """What fails is given up, unless others may have held its memory. A lost worker's blocks start again."""
         measurement, lists_kernels = self.measurements[name], stage in _KERNEL_STAGES
         for compiler in compilers:
             figures, shared = measurement.compilers[compiler.label], measurement.block
@@ -129,12 +131,17 @@ class Scheduler:
             if figures.failure or (lists_kernels and shared.kernels_failure):
                 continue
             task = worker.run(Task(name, self.specs[name], stage, compiler, figures, shared))
+            if "out of memory" in (task.failure or "") and name not in self.crowded_out:
+                self.crowded_out.add(name)
+                task.failure = None
+                self.held[worker].remove(name)
+                self.waiting.append(name)
             measurement.compilers[compiler.label], measurement.block = task.figures, task.shared
             if lists_kernels:
                 task.shared.kernels_failure = task.failure
             else:
                 task.figures.failure = task.failure
             if task.is_fatal:
-                self.announce(f"{name} with {compiler.label}: {task.failure}")
+                self.announce(f"{name} with {compiler.label}: {task.failure or 'out of memory'}")
                 self.waiting.extend(self.held[worker])
                 self.held[worker].clear()
