@@ -8,9 +8,12 @@ import transformers as hf
 from support.backends import on_each_device
 
 from stepwell.cli.benchmark import workloads
+from stepwell.cli.benchmark.blocks.trial import BlockTrial
+from stepwell.cli.benchmark.blocks.worker import ProcessWorker, Task
 from stepwell.cli.benchmark.choosing import Choice
 from stepwell.cli.benchmark.measure import Job
 from stepwell.cli.benchmark.processes import run_wave
+from stepwell.cli.benchmark.results import BlockFigures, Compiler, Figures
 
 MODELS = """
 import contextlib, os, time, torch
@@ -64,3 +67,24 @@ def test_generation_is_compiled_and_checked(device, monkeypatch):
     job = Job(Choice.parse("gpt2_generate:batch=2,length=4"), "stepwell", "", device, rounds=2)
     _, figures = run_wave([job], in_processes=False, warm=False, announce=print)[job]
     assert figures.passed and figures.kernels > 4 and figures.tokens_per_second > 0, figures
+
+
+STUCK = """
+import time
+from stepwell.cli.benchmark.blocks.spec import Spec
+
+class Stuck(Spec):
+    def build(self, device, seed=0):
+        time.sleep(600)
+"""
+
+
+def test_a_block_that_hangs_ends_its_worker_at_the_time_limit(tmp_path, monkeypatch):
+    (tmp_path / "stuck_block.py").write_text(STUCK)
+    monkeypatch.syspath_prepend(tmp_path)
+    from stuck_block import Stuck
+
+    worker, spec = ProcessWorker("cpu", rounds=1, timeout=1), Stuck.parse("softmax", "cpu")
+    task = worker.run(Task("", spec, BlockTrial.compile, Compiler("eager", ""), Figures(), BlockFigures()))
+    assert task.failure == "the stage 'compile' took more than 1 s"
+    assert task.is_fatal and worker.process is None

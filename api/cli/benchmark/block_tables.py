@@ -45,12 +45,16 @@ def _our_ms(block: Measurement) -> float | None:
     return _ours(block).step_ms if _ours(block).passed else None
 
 
+def _floor_ms(block: Measurement) -> float | None:
+    return block.block.floor_ms if block.block else None
+
+
 def _speed(block: Measurement) -> float | None:
     return _ratio(_peer_ms(block), _our_ms(block))
 
 
 def _share_of_floor(block: Measurement) -> float | None:
-    return _ratio(block.block and block.block.floor_ms, _our_ms(block))
+    return _ratio(_floor_ms(block), _our_ms(block))
 
 
 def _share_of_tuned(block: Measurement) -> float | None:
@@ -70,7 +74,7 @@ def _check(block: Measurement) -> str:
 def _row(name: str, block: Measurement, labels: Sequence[str]) -> dict[str, str]:
     return {
         **{label: _microseconds(block.compilers.get(label, Figures()).step_ms) for label in labels},
-        "floor": _microseconds(block.block and block.block.floor_ms),
+        "floor": _microseconds(_floor_ms(block)),
         "speed": number(_speed(block), "{:.2f}"),
         "of floor": number(_share_of_floor(block), "{:.2f}"),
         "of tuned": number(_share_of_tuned(block), "{:.2f}"),

@@ -9,6 +9,8 @@ from typing import Any, Self
 
 import torch
 
+from stepwell.cli.benchmark.blocks.kinds import KINDS
+from stepwell.cli.benchmark.blocks.named import NAMED
 from stepwell.cli.benchmark.steps import UsersModel, Workload
 from stepwell.dialects.core.errors import StepwellError
 
@@ -43,6 +45,8 @@ class Choice:
         else:
             file, (name, _, settings) = None, text.partition(":")
             if name not in _built_in():
+                if name in NAMED or name in KINDS:
+                    raise StepwellError(f"{name!r} is a block, so add --blocks")
                 raise StepwellError(f"{name!r} is not a workload; choose from {', '.join(_built_in())}")
         words, sizes = [word.strip() for word in settings.split(",") if word.strip()], {}
         for word in words:

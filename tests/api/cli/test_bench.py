@@ -9,6 +9,7 @@ import re
 import subprocess
 import sys
 import time
+from dataclasses import replace
 from functools import partial
 from unittest.mock import Mock
 
@@ -16,6 +17,7 @@ import pytest
 import torch
 import transformers as hf
 
+from stepwell import StepwellError
 from stepwell.cli.benchmark import measure
 from stepwell.cli.benchmark.choosing import Choice
 from stepwell.cli.benchmark.measure import Job, Trial
@@ -94,7 +96,7 @@ def test_decoding_is_also_in_tokens_a_second(bench):
 
 
 def test_a_mismatch_is_shown_and_fails_the_run(bench):
-    result = bench(drifting=inference(lambda y: y + 1e-4 * torch.compiler.is_compiling()))
+    result = bench(drifting=inference(lambda y: y + (1e-4 if torch.compiler.is_compiling() else 0)))
     assert result.exit_code == 1 and "MISMATCH" in result.stdout
 
 
@@ -103,7 +105,7 @@ def test_a_near_miss_is_judged_again_on_perturbed_weights(bench, monkeypatch, la
     def build(device):
         def drifting(model, y):
             share = torch.where(model.linear.bias[0] == 0.5, 1, later)
-            return [y * (1 + 7e-7 * share * torch.compiler.is_compiling())]
+            return [y * (1 + share * (7e-7 if torch.compiler.is_compiling() else 0))]
 
         model = Model(drifting).to(device)
         model.linear.bias.data[0] = 0.5
@@ -127,10 +129,30 @@ def test_the_workloads_are_listed_in_the_help_and_after_a_wrong_name(command):
 
 
 @pytest.mark.parametrize("name", WORKLOADS)
-def test_each_workload_builds_with_inputs_that_its_model_takes(name):
+def test_each_workload_builds_with_inputs_that_its_model_takes(name, monkeypatch):
+    monkeypatch.setitem(sys.modules, "torchao.quantization", Mock())  # It is no dependency.
     workload = Choice.parse(f"{name}:batch=3,length=8").build("meta")
     assert workload.inputs.keys() <= inspect.signature(workload.model.forward).parameters.keys()
     assert len(leaves(workload.inputs)[0]) == 3
+
+
+def test_a_quantized_workload_says_what_it_needs(monkeypatch):
+    monkeypatch.setitem(sys.modules, "torchao.quantization", None)
+    with pytest.raises(StepwellError, match="pip install torchao"):
+        Choice.parse("llama_int8_decode").build("meta")
+
+
+@pytest.mark.parametrize("name", ["moe_prefill:length=4", "llama_train:batch=1,length=4"])
+def test_a_modern_workload_agrees_with_its_float64_copy(name):
+    workload = Choice.parse(name).build("cpu")
+    steps = (each.make_step(lambda model: model) for each in (workload, workload.in_float64()))
+    for got, exact in zip(*(step() for step in steps), strict=True):
+        assert exact.dtype == torch.float64 and (got - exact).norm() < 1e-4 * exact.norm()
+
+
+def test_the_fallbacks_of_a_workload_that_allows_them_are_listed(bench):
+    result = bench(small=lambda device: replace(inference(torch.linalg.eigvalsh)(device), fallback="allow"))
+    assert result.exit_code == 0 and re.search(r"stepwell left to ATen: \S*eigh", result.stdout)
 
 
 OWN_MODEL = """
@@ -162,7 +184,7 @@ def test_a_compiler_that_runs_out_of_time_costs_no_other_figures(command, monkey
 
 def limit_the_second_call(calls, seconds, doing, ends_process):
     """That is Inductor's. The others must not depend on the machine's speed."""
-    return time_limit(seconds * (next(calls) == 1), doing, ends_process)
+    return time_limit(seconds if next(calls) == 1 else 0, doing, ends_process)
 
 
 def test_a_users_model_is_timed_saved_and_drawn(command, tmp_path):
@@ -226,7 +248,7 @@ def test_only_our_own_regressions_are_flagged(command, tmp_path, ours, message):
         written("new.json", "utf-8-sig", {"step_ms": 9}, ours),
     )
     result = command("bench", "--compare", old, new)
-    assert result.exit_code == (message != " ok") and message in result.output
+    assert result.exit_code == (0 if message == " ok" else 1) and message in result.output
 
 
 def test_deeply_nested_json_is_refused(command, tmp_path):

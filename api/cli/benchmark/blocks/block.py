@@ -67,7 +67,7 @@ class Factory:
 
 
 def in_layout(layout: str, images: Tensor) -> Tensor:
-    """ "nhwc" is channels last, for any number of spatial dimensions."""
+    """The layout "nhwc" is channels last, for any number of spatial dimensions."""
     if layout == "nchw":
         return images
     if images.dim() == 3:

@@ -121,7 +121,7 @@ class Scheduler:
         worker.stop()  # The others' checks may need its memory.
 
     def _advance(self, worker: Worker, name: str, stage: Stage, compilers: Sequence[Compiler]) -> None:
-        """What fails is given up, unless others may have held its memory. A lost worker's blocks start again."""
+        """What fails is given up, unless memory ran short. A lost worker's other blocks start again."""
         measurement, lists_kernels = self.measurements[name], stage in _KERNEL_STAGES
         for compiler in compilers:
             figures, shared = measurement.compilers[compiler.label], measurement.block

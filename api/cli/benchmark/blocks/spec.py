@@ -5,9 +5,9 @@ from typing import Self
 
 import torch
 
-from stepwell.cli.benchmark.blocks import kinds  # noqa: F401  (it declares them)
 from stepwell.cli.benchmark.blocks.block import DTYPES, Block, Factory
-from stepwell.cli.benchmark.blocks.kind import KINDS, Kind, Size, Values
+from stepwell.cli.benchmark.blocks.kind import Kind, Size, Values
+from stepwell.cli.benchmark.blocks.kinds import KINDS
 from stepwell.cli.benchmark.blocks.named import NAMED
 from stepwell.dialects.core.errors import StepwellError
 

@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from random import Random
 
-from stepwell.cli.benchmark.blocks.kind import KINDS, Kind
+from stepwell.cli.benchmark.blocks.kind import Kind
+from stepwell.cli.benchmark.blocks.kinds import KINDS
 from stepwell.cli.benchmark.blocks.spec import Spec
 from stepwell.dialects.core.errors import StepwellError
 

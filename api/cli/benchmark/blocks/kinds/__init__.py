@@ -1,5 +1,6 @@
 """Importing this declares every kind of block."""
 
+from stepwell.cli.benchmark.blocks.kind import KINDS
 from stepwell.cli.benchmark.blocks.kinds import (  # noqa: F401
     attention,
     convolutions,
@@ -10,3 +11,5 @@ from stepwell.cli.benchmark.blocks.kinds import (  # noqa: F401
     quantized,
     reductions,
 )
+
+__all__ = ["KINDS"]

@@ -51,10 +51,11 @@ def int4_layers(make: Factory, rows: int, groups: int, layers: int) -> Block:
 
 @_quantized(MULTIPLICATIONS, m=_SIDE, n=_SIDE, k=_SIDE)
 def int8_matmul(make: Factory, m: int, n: int, k: int) -> Block:
+    """The operands have seven bits, as with all eight, eager's own result is wrong on some CPUs."""
     dtype = make.dtype
     return Block(
         lambda a, b: torch.ops.aten._int_mm.default(a, b.T).to(dtype) / 1000,
-        tuple(make.integers(-127, 128, rows, k, dtype=torch.int8) for rows in (m, n)),
+        tuple(make.integers(-63, 64, rows, k, dtype=torch.int8) for rows in (m, n)),
         flops=2 * m * n * k,
         factor_bytes=1,
         reference=lambda a, b: F.linear(a.double(), b.double()) / 1000,
