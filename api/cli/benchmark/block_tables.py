@@ -115,7 +115,7 @@ def print_blocks(blocks: Mapping[str, Measurement], out: Console) -> None:
     labels = list(dict.fromkeys(label for block in blocks.values() for label in block.compilers))
     _print_columns([_row(name, block, labels) for name, block in ranked], 2, out)
     for name, block in ranked:
-        print_notes(block, f"{name}: ", out)
+        print_notes(block, f"{name}: ", out, brief=True)
         for label, figures in block.compilers.items():
             if figures.accurate is False:
                 out.print(f"{name}: {label}: {verdict(figures)}", soft_wrap=True)

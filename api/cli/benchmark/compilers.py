@@ -11,6 +11,9 @@ from stepwell.cli.counting import CountingCompiler
 from stepwell.dialects.core.module import Module
 from stepwell.dialects.host.ops import Call
 
+WORKER_VARIABLES = ("TORCHINDUCTOR_COMPILE_THREADS", "LOKY_MAX_CPU_COUNT")
+"""They limit the processes that each compiler starts."""
+
 _INDUCTOR_OPTIONS: dict[str, dict[str, Any]] = {
     "coordinate-descent": {"triton.cudagraphs": True, "coordinate_descent_tuning": True},
     "early-launch": {"triton.cudagraphs": True, "triton.enable_pdl": True},

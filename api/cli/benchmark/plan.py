@@ -5,6 +5,9 @@ from dataclasses import dataclass
 
 from stepwell.cli.benchmark.results import EAGER, INDUCTOR, STEPWELL, Compiler
 
+MOST_CHECKED = 3
+"""At once, as each check needs a run in float64."""
+
 
 @dataclass(frozen=True)
 class Sweep:

@@ -15,14 +15,13 @@ from unittest.mock import patch
 
 import joblib
 
+from stepwell.cli.benchmark.compilers import WORKER_VARIABLES
 from stepwell.cli.benchmark.measure import FIRST_CALL, Job, Trial
+from stepwell.cli.benchmark.plan import MOST_CHECKED
 from stepwell.cli.benchmark.results import EAGER, Figures, describe_failure
 from stepwell.cli.benchmark.time_limit import overdue
 
 CACHE_VARIABLES = ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "STEPWELL_CACHE_DIR")
-WORKER_VARIABLES = ("TORCHINDUCTOR_COMPILE_THREADS", "LOKY_MAX_CPU_COUNT")
-MOST_CHECKED = 3
-"""At once, as each needs its model in float64."""
 FEWEST_WORKERS = 4
 """The slowest compiler has the cores to itself in the end, and should still use several."""
 _DIED = "its process died"

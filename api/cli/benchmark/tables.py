@@ -1,5 +1,6 @@
 """Results as a table, and two runs side by side."""
 
+import textwrap
 from collections.abc import Iterator, Mapping, Sequence
 
 from rich import box
@@ -11,6 +12,8 @@ from stepwell.dialects.core.errors import StepwellError
 
 _NAMES = ("workload", "compiler")
 _MEGABYTE = 1 << 20
+_BRIEF_FAILURE = 400
+"""Characters. Many blocks may fail alike, and the JSON file has each whole text."""
 
 
 def _print_table(rows: Sequence[Mapping[str, str]], out: Console) -> None:
@@ -62,10 +65,11 @@ def _rows(name: str, measurement: Measurement) -> Iterator[dict[str, str]]:
         }
 
 
-def print_notes(measurement: Measurement, prefix: str, out: Console) -> None:
+def print_notes(measurement: Measurement, prefix: str, out: Console, brief: bool = False) -> None:
     for label, figures in measurement.compilers.items():
         if figures.failure:
-            out.print(f"{prefix}{label} failed: {figures.failure}", soft_wrap=True)
+            failure = textwrap.shorten(figures.failure, _BRIEF_FAILURE) if brief else figures.failure
+            out.print(f"{prefix}{label} failed: {failure}", soft_wrap=True)
         if figures.fallbacks:
             out.print(f"{prefix}{label} left to ATen: {figures.fallbacks}", soft_wrap=True)
         if (grown := (figures.grown_bytes or 0) // _MEGABYTE) > 0:

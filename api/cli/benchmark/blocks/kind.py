@@ -62,7 +62,7 @@ class Kind:
     """With dynamic shapes, the first is symbolic. Of plain choices too, the first is the default."""
     limit: Limit
     dtypes: tuple[str, ...]
-    """Those that a sweep draws on a GPU."""
+    """Those that a sweep draws on a GPU. A CPU has its own, unless there is no choice."""
     memory_bound: bool
     trains: bool
     dynamic: bool
@@ -74,7 +74,7 @@ class Kind:
         return {name: each for name, each in self.parameters.items() if isinstance(each, Size)}
 
     def dtypes_on(self, device: str) -> tuple[str, ...]:
-        return ("f32", "f32", "bf16") if device == "cpu" and "bf16" in self.dtypes else self.dtypes
+        return ("f32", "f32", "bf16") if device == "cpu" and len(self.dtypes) > 1 else self.dtypes
 
     def defaults(self) -> Values:
         return {

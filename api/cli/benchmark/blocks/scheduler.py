@@ -15,8 +15,8 @@ import torch
 from stepwell.cli.benchmark.blocks.spec import Spec
 from stepwell.cli.benchmark.blocks.trial import BlockTrial
 from stepwell.cli.benchmark.blocks.worker import LocalWorker, ProcessWorker, Stage, Task
-from stepwell.cli.benchmark.plan import Plan
-from stepwell.cli.benchmark.processes import MOST_CHECKED, WORKER_VARIABLES
+from stepwell.cli.benchmark.compilers import WORKER_VARIABLES
+from stepwell.cli.benchmark.plan import MOST_CHECKED, Plan
 from stepwell.cli.benchmark.results import STEPWELL, BlockFigures, Compiler, Figures, Measurement
 
 Worker = LocalWorker | ProcessWorker
