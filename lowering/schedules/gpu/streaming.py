@@ -10,6 +10,7 @@ from stepwell.dialects.loop.schedule import Schedule
 from stepwell.dialects.scalar.functions import Combiner
 from stepwell.dialects.targets.gpu import Gpu
 from stepwell.dialects.tile.layout import WARP
+from stepwell.lowering.schedules.gpu.windows import window_candidates
 from stepwell.lowering.schedules.shape import (
     KernelShape,
     Tiles,
@@ -24,14 +25,12 @@ LOOPED_TILE = 8192
 """The most points in a tile that a block loops over."""
 LARGEST_TILE = 24576
 """The most points that a block holds in registers, so as to read a whole row only once."""
-LARGEST_WINDOW = 64
-"""The most terms of a sliding window that one thread sums by itself."""
 SYMBOLIC_RUN = 128
 """The steps of one partial sum along an axis of symbolic size."""
 
 
 def streaming_candidates(shape: KernelShape, gpu: Gpu) -> Iterator[Schedule]:
-    yield from _windows(shape, gpu)
+    yield from window_candidates(shape, gpu)
     yield (first := _coalesced(shape, gpu))
     # For tuning, also try fewer or more rows in a block, and fewer or more threads for them.
     tiles = {axis: first.extent(axis.name) for axis in shape.axes}
@@ -43,24 +42,6 @@ def streaming_candidates(shape: KernelShape, gpu: Gpu) -> Iterator[Schedule]:
             is_useful = axis is None or 1 <= other[axis] < 2 * shape.size[axis]
             if is_useful and 1 <= warps <= 16 and WARP * warps <= volume <= 128 * WARP * warps:
                 yield replace(first, tile=by_name(other), warps=warps)
-
-
-def _windows(shape: KernelShape, gpu: Gpu) -> Iterator[Schedule]:
-    """Each thread sums several neighbouring windows by itself, so that they share their loads."""
-    found, streamed = reusing_contractions(shape.stages), shape.streamed()
-    if len(found) != 1 or len(shape.combining) != 1 or not streamed:
-        return
-    across, window = streamed[0], shape.volume(shape.reduced)
-    if across not in shape.free or shape.size[across] < WARP or window > LARGEST_WINDOW:
-        return
-    if all(map(shape.is_fixed, shape.reduced)):
-        lanes = min(power_of_two_at_least(shape.size[across]), 4 * WARP)
-        sliding = [axis for side in (0, 1) for axis in found[0].own_axes(side) if axis is not across][-1:]
-        for length in (16, 8, 32):
-            tiles = {axis: min(length, shape.size[axis]) for axis in sliding}
-            tiles |= {axis: shape.size[axis] for axis in shape.reduced} | {across: lanes}
-            grid = names(sorted(shape.free, key=lambda axis: axis is across))
-            yield Schedule(gpu.name, grid, by_name(tiles), lanes={across.name: lanes}, warps=lanes // WARP)
 
 
 def _coalesced(shape: KernelShape, gpu: Gpu) -> Schedule:
