@@ -15,8 +15,8 @@ from stepwell.dialects.core.verifier import verify
 from stepwell.dialects.cpu.passes import PASSES as CPU_PASSES
 from stepwell.dialects.gpu.passes import PASSES as GPU_PASSES
 from stepwell.dialects.graph.ops import Func
-from stepwell.dialects.graph.passes import GPU_ONLY
 from stepwell.dialects.graph.passes import PASSES as GRAPH_PASSES
+from stepwell.dialects.graph.passes import passes_for
 from stepwell.dialects.host.memory_planning import plan_memory
 from stepwell.dialects.host.ops import Program
 from stepwell.dialects.loop.ops import Kernel
@@ -47,7 +47,7 @@ def passes_of(level: str, target: str = DEFAULT_GPU, gpu: Gpu | None = None) -> 
     """A level's passes with the user's among them, which run as early as their constraints allow."""
     fixed = {"graph": GRAPH_PASSES, "gpu": GPU_PASSES, "cpu": CPU_PASSES}
     own = loop_passes(target, gpu) if level == "loop" else fixed[level]
-    more = GPU_ONLY if level == "graph" and target != "cpu" else []
+    more = passes_for(on_gpu=target != "cpu") if level == "graph" else []
     return PassManager(level, [*extensions.PASSES[level], *own.passes.values(), *more])
 
 

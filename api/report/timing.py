@@ -135,7 +135,9 @@ class Stopwatch:
 
     def _time(self, part: Segment, run: Callable[[Sequence[Any]], None], held: dict[Any, Any]) -> None:
         launch: Launch = part.launches[0]
-        if launch.kernel in self.seconds:
+        if (
+            launch.kernel in self.seconds or not launch.buffers
+        ):  # A check of sizes has none, and so no device.
             return
         # A kernel that came as tiles may update any of its buffers.
         positions = self._updates.positions.get(launch.kernel, range(len(launch.buffers)))

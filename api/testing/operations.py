@@ -183,6 +183,12 @@ def cumsum(draft: Draft) -> None:
     draft.assign(f"{x}.cumsum({_dimension(draft, x)})")
 
 
+def sort(draft: Draft) -> None:
+    x = draft.operand(NUMBERS, WITH_DIMENSIONS, exact=True)
+    order = f"dim={_dimension(draft, x)}, descending={draft.choose((False, True))}, stable=True"
+    draft.assign(f"{x}.sort({order}).{draft.choose(('values', 'indices'))}")
+
+
 def softmax(draft: Draft) -> None:
     x = draft.operand(FLOATS, WITH_DIMENSIONS)
     draft.assign(f"{x}.{draft.choose(('softmax', 'log_softmax'))}({_dimension(draft, x)})", rounds=True)
@@ -288,7 +294,7 @@ Operation = Callable[[Draft], None]
 FAMILIES: dict[str, tuple[Operation, ...]] = {
     "pointwise": (arithmetic, smooth, piecewise, cast, where, quotient, pole, jump, comparison, bitwise),
     "movement": (view, subscript, cat, pad),
-    "reduction": (reduction, statistic, argmax, cumsum),
+    "reduction": (reduction, statistic, argmax, cumsum, sort),
     "normalisation": (softmax, layer_norm),
     "matmul": (matmul, linear),
     "convolution": (convolution,),

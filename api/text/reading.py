@@ -7,6 +7,7 @@ import stepwell.dialects.gpu.ops
 import stepwell.dialects.graph.algebra
 import stepwell.dialects.graph.movement
 import stepwell.dialects.graph.ops
+import stepwell.dialects.graph.sorting.ops
 import stepwell.dialects.host.ops
 import stepwell.dialects.loop.ops
 import stepwell.dialects.scalar.ops

@@ -15,6 +15,7 @@ from stepwell.dialects.core.ir import Op
 from stepwell.dialects.core.types import unflatten
 from stepwell.dialects.loop.transforms.strides import CACHE_LINE_BYTES
 from stepwell.dialects.scalar.functions import Fault
+from stepwell.dialects.scalar.networks import network_steps
 from stepwell.dialects.tile import ops as tile
 
 FAULTS = list(Fault)
@@ -109,8 +110,22 @@ class _Worker(VectorAccesses):
         if isinstance(op, tile.Prefetch):
             address = self.indices.address(self.handles[op.buffer], op.offset, memory_type(op.buffer.dtype))
             self.code.external("llvm.prefetch.p0", VOID, address, *map(I32, _READ_DATA_INTO_L2))
+        elif isinstance(op, tile.Sort):
+            self.sort(op)
         elif not isinstance(op, tile.Scratch):
             super().op(op)
+
+    def sort(self, op: tile.Sort) -> None:
+        """The axis lies along registers, so each lane sorts a row of its own."""
+        op.require(self.lanes([op.along]) == 1, "cannot sort along a vector")
+        held, length = dict(self.tiles[op.x]), tile.width(op.along)
+        dim = op.x.axes.index(op.along)
+        for run, distance in network_steps(length, op.bitonic):
+            for low in (key for key in self.tiles[op.x] if not key[dim] & distance):
+                high = (*low[:dim], low[dim] + distance, *low[dim + 1 :])
+                pair = [self.arithmetic.apply(f, op.x.dtype, held[low], held[high]) for f in ("min", "max")]
+                held[low], held[high] = reversed(pair) if low[dim] & run else pair
+        self.define(op.results, held.values())
 
     def fail(self, fault: Fault) -> None:
         self.leave(FAULTS.index(fault) + 1)

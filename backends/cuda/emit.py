@@ -10,6 +10,7 @@ from llvmlite import ir
 
 from stepwell.backends.cuda import ptx
 from stepwell.backends.cuda.mma import ProductEmitter
+from stepwell.backends.cuda.sorting import Sorter
 from stepwell.backends.llvm.code import I1, I8, I32, I64, VOID, Code, Register
 from stepwell.backends.llvm.tiles import Point
 from stepwell.dialects.core.index import Index
@@ -158,6 +159,8 @@ class _KernelEmitter(ProductEmitter):
                 self.define(
                     op.results, ptx.instruction(code, "wgmma.wait_group.sync.aligned 0;", updates=held)
                 )
+            case tile.Sort():
+                self.define(op.results, Sorter(self, op).run())
             case gpu.TensorMap():
                 pass
             case _:

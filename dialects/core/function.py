@@ -10,6 +10,11 @@ TYPICAL_SIZE = 512
 """What a size without a hint is expected to be."""
 
 
+def hinted(index: Index, hints: Mapping[str, int]) -> int:
+    expected: Mapping[Symbol, int] = {s: hints.get(s.name, TYPICAL_SIZE) for s in symbols_of(index)}
+    return int(evaluate(index, expected))
+
+
 @op("", effect=Effect.WRITE)
 class Function(Op):
     """Takes an int for each of its `sizes` and a buffer for each argument of its body.
@@ -30,10 +35,7 @@ class Function(Op):
 
     def hint(self, index: Index) -> int:
         """The value that `index` is expected to have."""
-        expected: Mapping[Symbol, int] = {
-            s: self.size_hints.get(s.name, TYPICAL_SIZE) for s in symbols_of(index)
-        }
-        return int(evaluate(index, expected))
+        return hinted(index, self.size_hints)
 
 
 SIGNATURE = ("@$label", "sizes($sizes)", "($body)")

@@ -2,11 +2,15 @@
 
 import math
 
+from stepwell.dialects.core.index import round_up
 from stepwell.dialects.core.ir import Op
 from stepwell.dialects.gpu import ops as gpu
 from stepwell.dialects.gpu.swizzle import slot_bytes
 from stepwell.dialects.tile.layout import WARP, register_positions, thread_bits
-from stepwell.dialects.tile.ops import Kernel, Reduce
+from stepwell.dialects.tile.ops import Kernel, Reduce, Sort, width
+
+SORT_PADDING_PERIOD = 16
+"""A sort leaves a gap after this many elements, so that its strided accesses fall into different banks."""
 
 
 def _bytes_needed(op: Op, kernel: Kernel) -> int:
@@ -20,6 +24,9 @@ def _bytes_needed(op: Op, kernel: Kernel) -> int:
             if thread_bits(layouts[axis] or () for axis in over) >= WARP:
                 held = math.prod(len(register_positions(layouts[axis] or ())) for axis in op.result.axes)
                 return held * WARP * gpu.warps_running(op) * x.dtype.bytes
+        case Sort(x):
+            volume = math.prod(map(width, x.axes))
+            return round_up(volume + volume // SORT_PADDING_PERIOD, 2) * x.dtype.bytes
     return 0
 
 
@@ -39,9 +46,10 @@ def shared_bytes(kernel: Kernel) -> int:
 def allocate_shared(kernel: Kernel) -> None:
     """Matrices go first, since their sizes keep the alignment that they need."""
     used = 0
-    for op in (*kernel.body.find(gpu.Allocate), *kernel.body.find(gpu.MBarriers), *kernel.body.find(Reduce)):
+    kinds: tuple[type[Op], ...] = gpu.Allocate, gpu.MBarriers, Sort, Reduce
+    for op in (op for kind in kinds for op in kernel.body.find(kind)):
         if size := _bytes_needed(op, kernel):
-            op.update(**{"exchange" if isinstance(op, Reduce) else "offset": used})
+            op.update(**{"exchange" if isinstance(op, Sort | Reduce) else "offset": used})
             used += size
     limit = _shared_limit(kernel)
     kernel.require(

@@ -1,6 +1,7 @@
 """The passes of the graph level, and their order."""
 
 from collections.abc import Callable
+from functools import partial
 
 from stepwell.dialects.core.ir import Block
 from stepwell.dialects.core.module import Module
@@ -14,6 +15,7 @@ from stepwell.dialects.graph.one_hot import compare_positions
 from stepwell.dialects.graph.ops import Func
 from stepwell.dialects.graph.positions import fold_positions
 from stepwell.dialects.graph.scans import split_scans
+from stepwell.dialects.graph.sorting.expand import expand_sorts
 
 
 def _on_functions(*steps: Callable[[Block], None]) -> Callable[[Module], None]:
@@ -50,6 +52,10 @@ PASSES: PassManager[Module] = PassManager(
     ],
 )
 
-GPU_ONLY: list[Pass[Module]] = [
-    Pass("split-scans", on_each(Func, split_scans), ("fold-positions",), ("cse",))
-]
+
+def passes_for(on_gpu: bool) -> list[Pass[Module]]:
+    """The passes that depend on the kind of machine."""
+    expand = on_each(Func, partial(expand_sorts, on_gpu=on_gpu))
+    sorts = Pass[Module]("expand-sorts", expand, ("fold-positions",), ("cse",), required=True)
+    scans = Pass[Module]("split-scans", on_each(Func, split_scans), ("expand-sorts",), ("cse",))
+    return [sorts, scans] if on_gpu else [sorts]

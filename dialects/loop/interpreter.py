@@ -11,6 +11,7 @@ from stepwell.dialects.core.index import Symbol, evaluate
 from stepwell.dialects.core.ir import Block, Value, Yield
 from stepwell.dialects.core.masks import holds
 from stepwell.dialects.loop.ops import Load, Read, Stage, Store, stages_of
+from stepwell.dialects.scalar.networks import sorted_along
 from stepwell.dialects.scalar.ops import Bind, Check, Elementwise
 
 
@@ -57,6 +58,8 @@ def _combined(stage: Stage, terms: Array, space: points.Space, symbols: Mapping[
     assert stage.combiner is not None
     dtype, ufunc = stage.result.dtype, stage.combiner.ufunc
     terms = with_more_digits(terms, dtype)
+    if stage.scan and stage.sorts:
+        return sorted_along(terms, space.dims[stage.scan], stage.bitonic)
     if stage.scan:
         return convert(stage.combiner.scan(terms, space.dims[stage.scan]), dtype)
     initial = stage.combiner.identity(dtype) if stage.initial is None else stage.initial

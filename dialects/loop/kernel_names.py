@@ -44,7 +44,9 @@ def description(kernel: Kernel) -> str:
     heavy = [stage for stage in stages if stage.combiner]
     words = list(dict.fromkeys(filter(None, map(_graph_op, heavy))))
     if heavy and not words:
-        words = ["contract"] * len(reusing_contractions(stages)) or ["scan" if heavy[0].scan else "reduce"]
+        words = ["contract"] * len(reusing_contractions(stages)) or [
+            "sort" if heavy[0].sorts else "scan" if heavy[0].scan else "reduce"
+        ]
     functions = [op.function for op in kernel.body.find(Apply) if not _graph_op(op)]
     words += dict.fromkeys(function for function in functions if function not in _TOO_COMMON)
     if not heavy:

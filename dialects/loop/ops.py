@@ -17,6 +17,7 @@ from stepwell.dialects.core.types import Tile
 from stepwell.dialects.host.ops import Alias, Alloc, Program, is_fresh, is_in_memory
 from stepwell.dialects.loop.schedule import Schedule
 from stepwell.dialects.scalar.functions import Combiner
+from stepwell.dialects.scalar.networks import fits_network
 from stepwell.dialects.scalar.ops import Check
 
 
@@ -57,6 +58,8 @@ class Stage(Op):
 
     `maximum` changes no result. It promises that the body is proportional to `2**(-rate * maximum)`, so a
     sum may start before the maximum is final and be rescaled when it grows.
+
+    A scan with `min` that `sorts` gives at each position the least value that no earlier position has given.
     """
 
     body: Block
@@ -72,6 +75,9 @@ class Stage(Op):
     """Whether the factors of a float32 contraction may be rounded to TF32."""
     precise: bool = False
     """Whether a contraction of 16-bit factors needs float32's accuracy, and so short partial sums."""
+    sorts: bool = False
+    bitonic: bool = False
+    """A promise that the values to sort rise and then fall."""
 
     def infer(self) -> list[Tile]:
         self.require(
@@ -87,6 +93,11 @@ class Stage(Op):
         self.require(
             not self.combiner or (values and not values[0].dtype.is_half), "must yield a widened value"
         )
+        if self.sorts:
+            fits = (
+                self.scan and self.combiner is Combiner.MIN and fits_network(values[0].dtype, self.scan.size)
+            )
+            self.require(fits, "sorts a power of two of i32 or i64, as a scan with min")
         return [Tile(value.dtype, self.kept) for value in values]
 
     def verify(self) -> None:

@@ -14,6 +14,7 @@ from stepwell.dialects.core.arrays import NUMPY, Array, convert
 from stepwell.dialects.core.index import Symbol, evaluate
 from stepwell.dialects.core.ir import Block, Op, Value, Yield, yielded
 from stepwell.dialects.core.masks import holds
+from stepwell.dialects.scalar.networks import sorted_along
 from stepwell.dialects.scalar.ops import Bind, Check, Elementwise
 from stepwell.dialects.tile import ops as tile
 
@@ -87,6 +88,8 @@ class Interpreter:
                 return combiner.ufunc.reduce(operands[0], dims, NUMPY[op.result.dtype], keepdims=True)
             case tile.Scan(combiner, _, along):
                 return combiner.ufunc.accumulate(operands[0], self.space.dims[along], NUMPY[op.result.dtype])
+            case tile.Sort(_, along, bitonic):
+                return sorted_along(operands[0], self.space.dims[along], bitonic)
             case tile.Copy(_, rows, columns, type):
                 return self.as_tile(self.as_matrix(operands[0], rows, columns), type.rows, type.columns)
             case tile.Dot():

@@ -13,6 +13,7 @@ from stepwell.dialects.core.parser import TYPE_SYNTAX, Parser
 from stepwell.dialects.core.types import Tensor, Tile, Type
 from stepwell.dialects.loop.schedule import Schedule
 from stepwell.dialects.scalar.functions import Combiner
+from stepwell.dialects.scalar.networks import fits_network
 from stepwell.dialects.tile.layout import Layout, extent, thread_bits
 
 
@@ -225,6 +226,24 @@ class Scan(Op):
 
     def infer(self) -> Type:
         self.require(self.along in self.x.axes, "its operand lacks the axis to scan")
+        return self.x.type
+
+
+@op("tile.sort", "$x along $along")
+class Sort(Op):
+    """In ascending order. `bitonic` promises that the values rise and then fall.
+
+    On a GPU they pass between threads through shared memory at byte `exchange`.
+    """
+
+    x: Value
+    along: Symbol
+    bitonic: bool = False
+    exchange: int | None = None
+
+    def infer(self) -> Type:
+        self.require(self.along in self.x.axes, "its operand lacks the axis to sort")
+        self.require(fits_network(self.x.dtype, self.along.size), "sorts a power of two of i32 or i64")
         return self.x.type
 
 

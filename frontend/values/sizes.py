@@ -10,6 +10,7 @@ import sympy
 import torch
 
 from stepwell.dialects.core.errors import StepwellError
+from stepwell.dialects.core.function import hinted
 from stepwell.dialects.core.index import (
     LARGEST_SIZE,
     Expr,
@@ -156,6 +157,10 @@ class Sizes:
 
     def _wide_symbols(self) -> list[Index]:
         return [self._known[each] for each in (*self._derived, *self._unbounded) if each in self._known]
+
+    def hint(self, index: Index) -> int:
+        """The value that `index` is expected to have."""
+        return hinted(index, self.hints)
 
     def differed(self, first: Index, second: Index) -> bool:
         """Whether the two had different values when traced. One that depends on data had none."""

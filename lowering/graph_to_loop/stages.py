@@ -25,6 +25,7 @@ from stepwell.dialects.graph.algebra import (
     Scored,
     Softmax,
 )
+from stepwell.dialects.graph.sorting.ops import Sort
 from stepwell.dialects.loop.fusion.legality import LONG_ROW
 from stepwell.dialects.scalar.functions import Combiner
 from stepwell.dialects.scalar.ops import Cast, Masked
@@ -66,6 +67,15 @@ def _scan(op: Scan, nest: NestBuilder) -> Results:
         row, lambda b: b.cast(b.element(op.x, index), wide), scan=along, combiner=op.combiner
     ).result
     return [(index, nest.map(index, lambda b: b.cast(b.read(running), op.x.dtype)))]
+
+
+@build_stages.register
+def _sort(op: Sort, nest: NestBuilder) -> Results:
+    index = nest.axes(op.x.shape)
+    if not isinstance(index[-1], Symbol):
+        return [(index, nest.map(index, lambda b: b.element(op.x, index)))]
+    sorting = {"scan": index[-1], "combiner": Combiner.MIN, "sorts": True, "bitonic": op.bitonic}
+    return [(index, nest.stage(index[:-1], lambda b: b.element(op.x, index), **sorting).result)]
 
 
 @build_stages.register

@@ -213,6 +213,10 @@ class _Tiler:
         assert stage.scan is not None
         along = scope.tile_axes([stage.scan])
         x = running = self.bodies.spread(self.bodies.value(stage, stage.value, scope), along, scope)
+        if stage.sorts:
+            self.kernel.require(self.tile(stage.scan) == stage.scan.size, "a tile must hold the axis to sort")
+            scope.known[scope.key(stage, stage.kept)] = scope.b.emit(tile.Sort(x, along[0], stage.bitonic))
+            return total
         if along:
             running = scope.b.emit(tile.Scan(stage.combiner, x, along[0]))
             x = scope.b.emit(tile.Reduce(stage.combiner, x, along))

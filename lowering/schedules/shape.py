@@ -50,6 +50,7 @@ class KernelShape:
         self.bytes = sum(kernel.hint(b.tensor.numel) * b.dtype.bytes for b in kernel.body.arguments)
         self.combining = [stage for stage in self.stages if stage.combiner]
         self.scanned = {stage.scan for stage in self.combining if stage.scan}
+        self.sorted = {stage.scan for stage in self.combining if stage.scan and stage.sorts}
         self.reduced = [axis for axis in self.axes if any(axis in stage.reduce for stage in self.combining)]
         self.free = [axis for axis in self.axes if axis not in self.reduced and axis not in self.scanned]
         """The axes that are neither reduced nor scanned, and so can be divided among blocks."""

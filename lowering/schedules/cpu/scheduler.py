@@ -124,7 +124,7 @@ def _walks_down_columns(shape: KernelShape, vectors: list[Symbol]) -> bool:
 
 def _streaming(shape: KernelShape, lanes: int, looped: list[Symbol]) -> tuple[list[Symbol], Tiles]:
     vectors = vector_axes(shape, lanes)
-    tiles: Tiles = {}
+    tiles: Tiles = {axis: shape.size[axis] for axis in shape.sorted}
     for axis in vectors:
         # Several accumulators hide the latency of an addition. And a task that walks down all the rows
         # should use whole cache lines of each.

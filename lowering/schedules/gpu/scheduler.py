@@ -11,11 +11,14 @@ from stepwell.lowering.schedules.gpu.chain import chain_candidates
 from stepwell.lowering.schedules.gpu.product import mma_sync_candidates, wgmma_candidates
 from stepwell.lowering.schedules.gpu.product_kernel import ProductKernel
 from stepwell.lowering.schedules.gpu.simt import simt_candidates
+from stepwell.lowering.schedules.gpu.sorting import sorting_candidates
 from stepwell.lowering.schedules.gpu.streaming import streaming_candidates
 from stepwell.lowering.schedules.shape import KernelShape, Product, is_chain
 
 
 def gpu_candidates(shape: KernelShape, gpu: Gpu) -> Iterator[Schedule]:
+    if shape.sorted:
+        return sorting_candidates(shape, gpu)
     found = shape.products()
     if not found or not _tiles_are_matrices(shape, found[1]):
         return streaming_candidates(shape, gpu)

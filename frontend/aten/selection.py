@@ -1,0 +1,37 @@
+"""Radix selection: finding the key of a given rank in each row, without sorting the row."""
+
+from stepwell.dialects.core.index import Index, highest
+from stepwell.dialects.core.ir import Value
+from stepwell.dialects.core.types import DType
+from stepwell.dialects.graph.algebra import Scan
+from stepwell.dialects.graph.sorting.rows import histogram, in_chunks
+from stepwell.dialects.scalar.functions import Combiner
+from stepwell.frontend.aten.builder import OpBuilder
+
+DIGIT_BITS = 8
+BINS = 1 << DIGIT_BITS
+_CHUNK = 1024
+"""Each chunk has its own histogram, so that few threads add to one count."""
+
+
+def position_of_rank(b: OpBuilder, keys: Value, rank: Index) -> Value:
+    """Where the key lies that a stable sort would put at `rank`. The last dimension stays, with size 1."""
+    *rows, length = keys.shape
+    last, width, sign = len(rows), 8 * keys.dtype.bytes, Combiner.MAX.identity(keys.dtype)
+    counts = DType.I32 if highest(length) + _CHUNK < 1 << 31 else DType.I64
+    chunks = in_chunks(b, keys, _CHUNK)
+    # The digits found so far, and the wanted key's rank among those that start with them.
+    found, rest = b.full(sign, keys.dtype, (*rows, 1)), b.operand(rank, counts)
+    for shift in reversed(range(0, width, DIGIT_BITS)):
+        digits = b.cast(b.cast(b.apply("shr", b.apply("xor", chunks, sign), shift), DType.U8), DType.I64)
+        weights = b.full(1, counts)
+        if shift + DIGIT_BITS < width:
+            differing = b.apply("shr", b.apply("xor", chunks, b.unsqueeze(found, last)), shift + DIGIT_BITS)
+            weights = b.cast(b.equal(differing, 0), counts)
+        totals = b.reshape(b.sum(histogram(b, digits, weights, BINS), [last]), (*rows, BINS))
+        is_below = b.apply("le", b.emit(Scan(Combiner.ADD, totals, last)), rest)
+        digit = b.cast(b.sum(b.cast(is_below, counts), [last]), keys.dtype)
+        found = b.apply("xor", found, b.apply("shl", digit, shift))
+        rest = b.sub(rest, b.sum(b.where(is_below, totals, 0), [last]))
+    equals = b.emit(Scan(Combiner.ADD, b.cast(b.equal(keys, found), counts), last))
+    return b.cast(b.sum(b.cast(b.apply("le", equals, rest), counts), [last]), DType.I64)
