@@ -117,7 +117,10 @@ class ThreadEmitter(TileEmitter):
         for run in self.runs(op.axes, op.along, op.run):
             address, packed = self.address(op, run[0]), self.packed(op.x, run)
             active = code.all_of([holder, self.indices.holds(self.at(op.bounds, run[0]))])
-            if op.combiner:
+            if op.combiner and op.run > 1:
+                text = f"red.relaxed.gpu.global.add.v{op.run}.f32 [$0], {ptx.listed(1, op.run)};"
+                ptx.instruction(code, text, address, *code.lanes_of(packed), when=active)
+            elif op.combiner:
                 with code.when(active):
                     self.combine_atomically(op.combiner, op.x.dtype, address, packed)
             else:

@@ -7,8 +7,10 @@ import networkx as nx
 
 from stepwell.dialects.core.index import Symbol, stride_along
 from stepwell.dialects.core.masks import Bound, needed
-from stepwell.dialects.core.types import Tile
+from stepwell.dialects.core.types import DType, Tile
 from stepwell.dialects.gpu import ops as gpu
+from stepwell.dialects.scalar.functions import Combiner
+from stepwell.dialects.targets.gpu import Feature
 from stepwell.dialects.tile.accesses import gathered_axes, is_aligned_run, is_contiguous, longest_run
 from stepwell.dialects.tile.layout import (
     WARP,
@@ -20,7 +22,7 @@ from stepwell.dialects.tile.layout import (
     thread_bits,
     threads,
 )
-from stepwell.dialects.tile.ops import Access, Axis, Dot, Kernel, Load, Scan, width
+from stepwell.dialects.tile.ops import Access, Axis, Dot, Kernel, Load, Scan, Store, width
 
 LONGEST_RUN = 8
 SECTOR_THREADS = 8
@@ -75,13 +77,26 @@ def _contiguity(kernel: Kernel) -> tuple[Counter[Symbol], dict[Symbol, int]]:
     """For each axis: the bytes that a tile moves with unit stride along it, and the longest run."""
     traffic: Counter[Symbol] = Counter()
     runs: dict[Symbol, int] = {}
+    atomic_runs: dict[Symbol, int] = {}
     gathered = gathered_axes(kernel)
     for access in kernel.body.find(Access):
         for axis in access.axes:
             if is_contiguous(access, axis, 2, gathered):
                 traffic[axis] += math.prod(map(width, access.axes)) * access.buffer.dtype.bytes
-                runs[axis] = max(runs.get(axis, 1), longest_run(access, axis, LONGEST_RUN, gathered))
-    return traffic, runs
+                run = longest_run(access, axis, _widest_run(kernel, access, LONGEST_RUN), gathered)
+                runs[axis] = max(runs.get(axis, 1), run)
+                if isinstance(access, Store) and access.combiner:
+                    atomic_runs[axis] = min(atomic_runs.get(axis, run), run)
+    # The L1 cache joins the pieces of a sector that loads ask for, but atomics go past it.
+    return traffic, runs | atomic_runs
+
+
+def _widest_run(kernel: Kernel, access: Access, held: int) -> int:
+    """How many of the `held` neighbours one instruction could take."""
+    if not isinstance(access, Store) or not access.combiner:
+        return held
+    adds_floats = access.combiner is Combiner.ADD and access.x.dtype is DType.F32
+    return held if adds_floats and gpu.target_of(kernel).has(Feature.VECTOR_ATOMICS) else 1
 
 
 def _thread_digits(free: int, extent: int) -> list[Digit]:
@@ -102,8 +117,8 @@ def vectorise(kernel: Kernel) -> None:
     held = {axis: run_length(layout or ()) for axis, layout in kernel.layouts.items()}
     gathered = gathered_axes(kernel)
     for op in kernel.body.walk():
-        if isinstance(op, Access) and not getattr(op, "combiner", None):
-            runs = {axis: longest_run(op, axis, held[axis], gathered) for axis in op.axes}
+        if isinstance(op, Access):
+            runs = {a: longest_run(op, a, _widest_run(kernel, op, held[a]), gathered) for a in op.axes}
         elif isinstance(op, gpu.SharedAccess):
             most = {
                 axis: math.gcd(held[axis], 16 // op.matrix.dtype.bytes) for axis in held.keys() & op.symbols

@@ -12,6 +12,7 @@ Capability = tuple[int, int]
 
 WARPGROUP = 4
 """The warps in a warpgroup. A multiprocessor has as many schedulers, each with its own registers."""
+CACHE_LINE_BYTES = 128
 
 
 class Feature(Flag):
@@ -32,6 +33,8 @@ class Feature(Flag):
     DEPENDENT_LAUNCH = auto()
     """Programmatic dependent launch."""
     CLUSTERS = auto()
+    VECTOR_ATOMICS = auto()
+    """`red.add.v4.f32`. It flushes subnormal numbers, as the scalar atomic and so eager do."""
 
 
 @dataclass(frozen=True)
@@ -74,6 +77,8 @@ class Gpu:
     features: Feature = Feature.NONE
     matrix_instructions: tuple[MatrixInstruction, ...] = ()
     """The fastest first."""
+    cache_bytes: int = 4 << 20
+    """Of the L2 cache."""
 
     def has(self, feature: Feature) -> bool:
         return feature in self.features
@@ -99,7 +104,13 @@ class Gpu:
 
 _AMPERE = Feature.BFLOAT16 | Feature.NAN_MIN_MAX | Feature.ASYNC_COPY | Feature.MBARRIERS
 _HOPPER = (
-    _AMPERE | Feature.TRY_WAIT | Feature.ELECT | Feature.TMA | Feature.DEPENDENT_LAUNCH | Feature.CLUSTERS
+    _AMPERE
+    | Feature.TRY_WAIT
+    | Feature.ELECT
+    | Feature.TMA
+    | Feature.DEPENDENT_LAUNCH
+    | Feature.CLUSTERS
+    | Feature.VECTOR_ATOMICS
 )
 
 GPUS = {
@@ -107,10 +118,10 @@ GPUS = {
     for gpu in (
         # Its `mma.sync` has other shapes than those that we emit.
         Gpu("sm_75", (7, 5), "sm_75", (8, 3), 40, 64 * 1024),
-        Gpu("sm_80", (8, 0), "sm_80", (8, 3), 108, 99 * 1024, _AMPERE, (MMA_SYNC,)),
-        Gpu("sm_90", (9, 0), "sm_90a", (8, 3), 132, 227 * 1024, _HOPPER, (WGMMA, MMA_SYNC)),
-        Gpu("sm_100", (10, 0), "sm_90", (8, 6), 148, 227 * 1024, _HOPPER, (MMA_SYNC,)),
-        Gpu("sm_120", (12, 0), "sm_90", (8, 6), 170, 99 * 1024, _HOPPER, (MMA_SYNC,)),
+        Gpu("sm_80", (8, 0), "sm_80", (8, 3), 108, 99 * 1024, _AMPERE, (MMA_SYNC,), 40 << 20),
+        Gpu("sm_90", (9, 0), "sm_90a", (8, 3), 132, 227 * 1024, _HOPPER, (WGMMA, MMA_SYNC), 50 << 20),
+        Gpu("sm_100", (10, 0), "sm_90", (8, 6), 148, 227 * 1024, _HOPPER, (MMA_SYNC,), 126 << 20),
+        Gpu("sm_120", (12, 0), "sm_90", (8, 6), 170, 99 * 1024, _HOPPER, (MMA_SYNC,), 96 << 20),
     )
 }
 """Oldest first."""

@@ -4,12 +4,14 @@ Each kind of kernel has a generator of candidates, the most promising first. Tun
 """
 
 from collections.abc import Iterator
+from itertools import chain
 
 from stepwell.dialects.loop.schedule import Schedule
 from stepwell.dialects.targets.gpu import WGMMA, Gpu
 from stepwell.lowering.schedules.gpu.chain import chain_candidates
 from stepwell.lowering.schedules.gpu.product import mma_sync_candidates, wgmma_candidates
 from stepwell.lowering.schedules.gpu.product_kernel import ProductKernel
+from stepwell.lowering.schedules.gpu.scatters import scatter_candidates
 from stepwell.lowering.schedules.gpu.simt import simt_candidates
 from stepwell.lowering.schedules.gpu.sorting import sorting_candidates
 from stepwell.lowering.schedules.gpu.streaming import streaming_candidates
@@ -21,7 +23,7 @@ def gpu_candidates(shape: KernelShape, gpu: Gpu) -> Iterator[Schedule]:
         return sorting_candidates(shape, gpu)
     found = shape.products()
     if not found or not _tiles_are_matrices(shape, found[1]):
-        return streaming_candidates(shape, gpu)
+        return chain(scatter_candidates(shape, gpu), streaming_candidates(shape, gpu))
     kernel = ProductKernel(shape, *found, gpu)
     if kernel.instruction is None:
         return simt_candidates(kernel)

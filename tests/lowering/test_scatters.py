@@ -1,0 +1,60 @@
+"""Scatters that combine: their atomics coalesce, and a large table is visited a slice at a time."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from support.lowered import GPU_TARGETS, forms_of, run_and_check
+
+import stepwell
+from stepwell.dialects.tile.layout import run_length
+from stepwell.dialects.tile.ops import Kernel, Store
+from stepwell.lowering.schedules import choose
+from stepwell.lowering.schedules.gpu.scheduler import gpu_candidates
+
+
+def added(table, index, rows):
+    return table.index_add(0, index, rows)
+
+
+def operands(width, dtype=torch.float32, count=300):
+    torch.manual_seed(0)
+    return (
+        torch.randn(200, width).to(dtype),
+        torch.randint(200, (count,)),
+        torch.randn(count, width).to(dtype),
+    )
+
+
+def scatter_in(record):
+    stores = (
+        (k, store) for k in stepwell.parse(record.text["gpu"]).find(Kernel) for store in k.body.find(Store)
+    )
+    return next((kernel, store) for kernel, store in stores if store.combiner)
+
+
+@pytest.mark.parametrize(
+    ("target", "width", "dtype", "run"),
+    [
+        *((target, 256, torch.bfloat16, 4) for target in GPU_TARGETS[:2]),
+        *((target, 130, torch.float32, 2) for target in GPU_TARGETS[:2]),
+        *((target, 131, torch.float32, 1) for target in GPU_TARGETS[:2]),
+        *((target, 256, torch.int32, 1) for target in GPU_TARGETS[:2]),
+        *((target, 256, torch.float32, 1) for target in forms_of("sm_80")),
+    ],
+)
+def test_a_thread_holds_no_more_neighbours_than_one_atomic_takes(target, width, dtype, run):
+    record = run_and_check(added, operands(width, dtype), target)
+    kernel, store = scatter_in(record)
+    assert store.run == run == run_length(kernel.layouts[store.axes[-1]])
+    assert any(f"add.v{run}.f32" in ptx for ptx in record.code["ptx"]) == (run > 1)
+
+
+@pytest.mark.parametrize("target", GPU_TARGETS[:2])
+@pytest.mark.parametrize(("count", "is_sliced"), [(300, True), (20, False)])
+def test_a_table_that_is_revisited_is_sliced_to_fit_the_cache(target, count, is_sliced, monkeypatch):
+    monkeypatch.setattr(
+        choose, "gpu_candidates", lambda shape, gpu: gpu_candidates(shape, replace(gpu, cache_bytes=160_000))
+    )
+    schedule = scatter_in(run_and_check(added, operands(500, count=count), target))[0].schedule
+    assert (schedule.grid[0] == "i1" and schedule.tile["i1"] == 64) == is_sliced
