@@ -13,6 +13,7 @@ from stepwell.dialects.gpu.mma import load_during_products, select_dots
 from stepwell.dialects.gpu.overlap import copy_asynchronously, overlap_products
 from stepwell.dialects.gpu.persistent import make_persistent
 from stepwell.dialects.gpu.pipeline import build_pipeline, copy_in_step
+from stepwell.dialects.gpu.sinking import sink_epilogue
 from stepwell.dialects.gpu.tma import fetch_with_tma, store_through_shared
 from stepwell.dialects.tile.ops import Kernel
 from stepwell.dialects.tile.passes import hoist_invariants, on_kernels, simplify, split_spread_dots
@@ -32,7 +33,8 @@ PASSES = PassManager[Module](
         _pass("select-dots", select_dots, "fetch-with-tma", required=True),
         _pass("load-during-products", load_during_products, "select-dots"),
         _pass("stage-epilogue", separate_epilogue, "select-dots"),
-        _pass("stage-stores", store_through_shared, "stage-epilogue"),
+        _pass("sink-epilogue", sink_epilogue, "stage-epilogue"),
+        _pass("stage-stores", store_through_shared, "sink-epilogue"),
         _pass("make-persistent", make_persistent, "stage-stores"),
         _pass("pipeline", build_pipeline, "make-persistent", "load-during-products"),
         _pass("overlap-products", overlap_products, "pipeline"),

@@ -10,6 +10,9 @@ LARGEST_HANDED_OVER = 128 * 192
 
 # What one multiprocessor does in a clock cycle, while the others work too.
 MULTIPLY_ADDS, SHARED_BYTES, FETCHED_BYTES, STORED_BYTES, EPILOGUE_OPS = 2048, 128, 44, 24, 200
+SPILLED_BYTES = 16
+EPILOGUE_BYTES = 64 << 10
+"""The operands and results of an epilogue that fit in the registers beside its accumulator."""
 ROUNDING_OPS = 10
 """The shortest epilogue, which adds a bias and rounds."""
 STEP_CYCLES, TILE_CYCLES = 190, 600
@@ -31,6 +34,10 @@ class ProductSize:
     """Scalar ops for each element."""
     stored_bytes: int = 0
     """Bytes that the epilogue stores for each element, apart from what TMA stores in the background."""
+    loaded_bytes: int = 0
+    """Bytes that it loads for each element, apart from vectors such as a bias."""
+    result_bytes: int = 2
+    """Bytes of all its results for each element."""
 
     @property
     def widths(self) -> list[int]:
@@ -54,7 +61,9 @@ class ProductSize:
         if epilogue_warps:
             rounding = height * all_columns * ROUNDING_OPS / EPILOGUE_OPS
             return loop + (waves - 1) * max(loop, epilogue) + epilogue + waves * rounding
-        return waves * (loop + epilogue)
+        # Without warps of its own, an epilogue loads and computes a whole tile before it stores any of it.
+        spilled = max(height * width * (self.loaded_bytes + self.result_bytes) - EPILOGUE_BYTES, 0)
+        return waves * (loop + epilogue + spilled / SPILLED_BYTES)
 
     def least_cycles(self, multiprocessors: int) -> float:
         return min(

@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from stepwell.dialects.core.index import round_up
+from stepwell.dialects.core.ir import Yield
+from stepwell.dialects.loop.analysis import axes_behind
 from stepwell.dialects.loop.costs import LARGEST_HANDED_OVER, ProductSize
 from stepwell.dialects.loop.ops import Load, Store
 from stepwell.dialects.loop.schedule import Schedule
@@ -15,6 +17,8 @@ from stepwell.lowering.schedules.shape import by_name
 
 PRECISE_K = 128
 """The K of one partial sum in bf16x3. The tensor cores truncate as they add, so long sums would drift."""
+DEEP_K = 4096
+"""From here on, the wider tile that fits without epilogue warps gains more than float32 stores cost it."""
 REFILL_K = 96
 """Without producer warps, each output tile starts with empty slots. That costs about as much as this K."""
 MMA_SYNC_TILES = (
@@ -31,6 +35,12 @@ def wgmma_candidates(kernel: ProductKernel) -> Iterator[Schedule]:
     k_unit = longest_k if precise else 16
     k_tiles = {p.k: min(round_up(shape.size[p.k], k_unit), longest_k) for p in kernel.products}
     stores = [store for stage in shape.stages for store in stage.body.find(Store)]
+    loads = [
+        load
+        for stage in shape.stages
+        for load in stage.body.find(Load)
+        if not stage.reduce and {kernel.m, first.n} <= axes_behind(stage, load)
+    ]
     size = ProductSize(
         shape.size[kernel.m],
         shape.size[first.n],
@@ -40,8 +50,11 @@ def wgmma_candidates(kernel: ProductKernel) -> Iterator[Schedule]:
         precise,
         epilogue=sum(len(list(stage.body)) for stage in shape.stages if not stage.reduce),
         stored_bytes=sum(store.x.dtype.bytes for store in stores if not has_aligned_rows(store)),
+        loaded_bytes=sum(buffer.dtype.bytes for buffer in {load.buffer for load in loads}),
+        result_bytes=sum(store.x.dtype.bytes for store in stores),
     )
-    can_hand_over = not precise and all(store.x.dtype.is_half for store in stores)
+    stores_halves = all(store.x.dtype.is_half for store in stores)
+    can_hand_over = not precise and _rounds_before_storing(kernel) and (stores_halves or size.k < DEEP_K)
     options: list[tuple[int, int, bool]] = []
     for m, n in itertools.product((WGMMA.m, 2 * WGMMA.m), size.widths):
         options.append((m, n, False))
@@ -68,6 +81,20 @@ def wgmma_candidates(kernel: ProductKernel) -> Iterator[Schedule]:
             yield from (doubled, schedule)
         else:
             yield from (schedule, doubled)
+
+
+def _rounds_before_storing(kernel: ProductKernel) -> bool:
+    """Whether every path from a product to a store passes through 16 bits, in which a tile is handed over."""
+    wide = {product.contraction.stage.result for product in kernel.products}
+    for stage in kernel.shape.stages:
+        for op in stage.body:
+            if not wide.intersection(op.operands):
+                continue
+            if isinstance(op, Store):
+                return False
+            results = stage.results if isinstance(op, Yield) else op.results
+            wide.update(result for result in results if not result.dtype.is_half)
+    return True
 
 
 def mma_sync_candidates(kernel: ProductKernel) -> Iterator[Schedule]:
