@@ -1,12 +1,13 @@
 """Pooling. Windows are views of a padded tensor, so a pool is a reduction."""
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
 
 from stepwell.dialects.core.index import LARGEST_SIZE, Index, ceil_div, is_less, is_multiple, product
 from stepwell.dialects.core.ir import Value
-from stepwell.dialects.core.types import Shape
+from stepwell.dialects.core.types import DType, Shape
 from stepwell.dialects.graph.movement import Slice
 from stepwell.dialects.scalar.functions import Combiner
 from stepwell.frontend.aten.builder import OpBuilder, static
@@ -14,8 +15,8 @@ from stepwell.frontend.aten.indexing import by_element, by_slice
 from stepwell.frontend.aten.table import lowers
 
 Sizes = Sequence[Index]
-_NOWHERE = LARGEST_SIZE
-"""The position of padding."""
+MOST_WINDOWS_SEARCHED = 9
+"""Where more windows hold each element, one atomic for each window costs less than looking into them all."""
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,20 @@ class _Sliding:
         if self.padding != 0 or not (isinstance(overhang, int) and overhang <= 0):
             x = b.pad(x, dim, self.padding, reach, fill=fill)
         return b.emit(Slice(x, dim, 0, (count, self.taps), (self.stride, self.dilation)))
+
+    @property
+    def overlap(self) -> Index:
+        """The most windows whose span holds one element."""
+        return ceil_div((self.taps - 1) * self.dilation + 1, self.stride)
+
+    def holding(self, b: OpBuilder, x: Value, dim: int, size: Index, earlier: int) -> Value:
+        """From one value for each window, one for each element: that of the last window that starts at or
+        before it, or of an `earlier` one. It is zero where there is no such window."""
+        count, before, after = ceil_div(size + self.padding, self.stride), x.shape[:dim], x.shape[dim + 1 :]
+        x = b.broadcast(
+            b.unsqueeze(b.pad(x, dim, earlier, count), dim + 1), (*before, count, self.stride, *after)
+        )
+        return b.slice(b.reshape(x, (*before, count * self.stride, *after)), dim, self.padding, size)
 
     def coverage(self, b: OpBuilder, count: Index, size: Index, with_padding: bool) -> Value:
         """How many elements each window averages. One that overhangs the padding is cut short."""
@@ -101,14 +116,21 @@ def _divisor(
     return b.cast(reduce(b.mul, (b.along(n, d, rank) for d, n in enumerate(counts))), b.dtype.widened)
 
 
+def _positions(b: OpBuilder, plane: Shape) -> tuple[Value, int]:
+    """The position of each element, in 32 bits if those are enough, and a position past them all."""
+    size = product(plane)
+    dtype, nowhere = (DType.I32, 2**31 - 1) if is_less(size, 2**31 - 1) else (DType.I64, LARGEST_SIZE)
+    return b.cast(b.reshape(b.iota(size), plane), dtype), nowhere
+
+
 def _maxima(b: OpBuilder, x: Value, geometry: Geometry) -> tuple[Value, Value]:
     """Each window's maximum and its position in the plane: the first of equals, or the last NaN."""
     windows, dims = _windows(b, x, geometry, b.shape, Combiner.MAX.identity(x.dtype))
-    windows, plane = b.widen(windows), x.shape[-len(geometry) :]
-    positions, _ = _windows(b, b.reshape(b.iota(product(plane)), plane), geometry, b.shape, _NOWHERE)
+    windows, (positions, nowhere) = b.widen(windows), _positions(b, x.shape[-len(geometry) :])
+    positions, _ = _windows(b, positions, geometry, b.shape, nowhere)
     peak = b.reduce(Combiner.MAX, windows, dims)
     ranks = b.where(
-        b.is_nan(windows), b.sub(-1, positions), b.where(b.equal(windows, peak), positions, _NOWHERE)
+        b.is_nan(windows), b.sub(-1, positions), b.where(b.equal(windows, peak), positions, nowhere)
     )
     best = b.reduce(Combiner.MIN, ranks, dims)
     return b.reshape(peak, b.shape), b.reshape(b.where(b.less(best, 0), b.sub(-1, best), best), b.shape)
@@ -119,6 +141,20 @@ def _scatter_to_maxima(b: OpBuilder, grad: Value, positions: Value, rank: int) -
     grad, positions = (b.reshape(x, (*batch, product(x.shape[-rank:]))) for x in (grad, positions))
     zeros = b.full(0, b.dtype, (*batch, plane))
     return b.reshape(by_element(b, zeros, -1, positions).write(zeros, grad, Combiner.ADD), b.shape)
+
+
+def _gather_to_maxima(b: OpBuilder, grad: Value, positions: Value, geometry: Sequence[_Sliding]) -> Value:
+    """Each element adds up the gradients of those windows around it whose maximum it is."""
+    own, _ = _positions(b, b.shape[-len(geometry) :])
+    shares = []
+    for steps in itertools.product(*map(range, static(*(sliding.overlap for sliding in geometry)))):
+        share, position = grad, positions
+        for dim, (sliding, earlier) in enumerate(
+            zip(geometry, steps, strict=True), grad.rank - len(geometry)
+        ):
+            share, position = (sliding.holding(b, x, dim, b.shape[dim], earlier) for x in (share, position))
+        shares.append(b.where(b.equal(b.cast(position, own.dtype), own), b.widen(share), 0))
+    return reduce(b.add, shares)
 
 
 def _declare_pools(rank: int) -> None:
@@ -132,8 +168,25 @@ def _declare_pools(rank: int) -> None:
     def adaptive_max_pool(b: OpBuilder, x: Value) -> tuple[Value, Value]:
         return _maxima(b, x, [_Adaptive()] * rank)
 
-    @lowers(f"max_pool{rank}d_with_indices_backward", f"adaptive_max_pool{rank}d_backward")
-    def max_pool_backward(b: OpBuilder, grad: Value, *, indices: Value) -> Value:
+    @lowers(f"max_pool{rank}d_with_indices_backward")
+    def max_pool_backward(
+        b: OpBuilder,
+        grad: Value,
+        *,
+        kernel_size: Sizes,
+        stride: Sizes,
+        padding: Sizes,
+        dilation: Sizes,
+        indices: Value,
+    ) -> Value:
+        geometry = _sliding(b.shape[-rank:], kernel_size, stride, padding, dilation)
+        overlap = product(sliding.overlap for sliding in geometry)
+        if isinstance(overlap, int) and overlap <= MOST_WINDOWS_SEARCHED:
+            return _gather_to_maxima(b, grad, indices, geometry)
+        return _scatter_to_maxima(b, grad, indices, rank)
+
+    @lowers(f"adaptive_max_pool{rank}d_backward")
+    def adaptive_max_pool_backward(b: OpBuilder, grad: Value, *, indices: Value) -> Value:
         return _scatter_to_maxima(b, grad, indices, rank)
 
     @lowers(f"avg_pool{rank}d")

@@ -11,6 +11,7 @@ import torch
 from torch import fx
 from torch.utils.checkpoint import CheckpointPolicy
 
+from stepwell.frontend.autograd.pooling import narrow_saved_positions
 from stepwell.frontend.autograd.snapshots import save_snapshots
 from stepwell.frontend.operators import SEED_ARGUMENTS
 from stepwell.frontend.values.memory import example_of
@@ -30,6 +31,7 @@ def partition(
     joint.recompile()
     forward, backward = stock_partition(joint, joint_inputs, **more)
     save_snapshots(forward, backward, more["num_fwd_outputs"])
+    narrow_saved_positions(forward, backward, more["num_fwd_outputs"])
     return forward, backward
 
 
