@@ -1,4 +1,4 @@
-"""GPU schedules for sums over sliding windows, as in a depthwise convolution."""
+"""GPU schedules for sums over sliding windows, such as depthwise filters."""
 
 from collections.abc import Iterator
 
