@@ -11,7 +11,9 @@ import torch
 
 from stepwell.frontend.aten import lowering_of
 from stepwell.frontend.operators import draw_seed
+from stepwell.frontend.rewrites.embedding_bag import EMBEDDING_BAG_GRADIENTS
 from stepwell.frontend.rewrites.encoder_layer import ENCODER_LAYER, encoder_layer
+from stepwell.frontend.rewrites.grid_sample import GRID_SAMPLE_BACKWARD, grid_sample_backward
 from stepwell.internals.operators import Decompositions, named_arguments, stock_decompositions
 from stepwell.internals.tensors import leaves
 
@@ -86,4 +88,8 @@ def decompositions() -> Decompositions:
         for suffix, rule in (("", _attention_forward), ("_backward", _attention_backward)):
             operator = getattr(torch.ops.aten, f"_scaled_dot_product_{kernel}{suffix}").default
             table[operator] = partial(rule, kernel, operator)
-    return table | {ENCODER_LAYER: encoder_layer}
+    return (
+        table
+        | EMBEDDING_BAG_GRADIENTS
+        | {ENCODER_LAYER: encoder_layer, GRID_SAMPLE_BACKWARD: grid_sample_backward}
+    )

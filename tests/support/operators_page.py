@@ -23,7 +23,9 @@ source line. These always fall back:
   cache, gets the input itself if nothing else in the graph reads its old contents, and otherwise a copy.
 - a random operator that is given a `generator`, and a tensor made with `pin_memory`
 - a subscript that mixes a mask with other indices
-- the backward pass of `embedding_bag`, `cdist` and `grid_sample`
+- `grid_sample` in three dimensions, and the backward pass of `cdist`
+- an `embedding_bag` that trains with `mode="max"`, `sparse` or `scale_grad_by_freq`
+- `histc` of 16-bit floats
 
 ## Where results may differ from eager
 
