@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from itertools import permutations
 
 import networkx as nx
 
@@ -50,12 +51,14 @@ def assign_layouts(kernel: Kernel) -> None:
         )
         declarations[scan.along].layout = layout_of(threads(width(scan.along), 1))
 
-    for axis, declaration in declarations.items():
+    busiest_first, taken = sorted(declarations, key=lambda axis: (-traffic[axis], axis.name)), 1
+    for axis in busiest_first:
         if count := kernel.schedule.lanes.get(axis.name):
-            fits = width(axis) % count == thread_count[axis] % count == 0
+            fits = width(axis) % count == thread_count[axis] % (taken * count) == 0
             kernel.require(fits, f"{count} lanes must divide both the tile of {axis} and the block")
-            declaration.layout = layout_of(registers(width(axis) // count), threads(count, 1))
-    for axis in sorted(declarations, key=lambda axis: (-traffic[axis], axis.name)):
+            declarations[axis].layout = layout_of(threads(count, taken), registers(width(axis) // count))
+            taken *= count
+    for axis in busiest_first:
         if declarations[axis].layout is not None:
             continue
         assigned: list[Layout] = [
@@ -136,7 +139,9 @@ def vectorise(kernel: Kernel) -> None:
 def share_windows(kernel: Kernel) -> None:
     """Where two axes step through the same addresses, guard a load by its address, so points can share it."""
     for load in kernel.body.find(Load):
-        strides = [stride_along(load.offset, axis) for axis in load.axes]
-        steps = [stride for stride in strides if stride]
-        if load.edges and kernel.schedule.lanes and len(set(steps)) < len(steps):
+        steps = [(stride, width(a)) for a in load.axes if (stride := stride_along(load.offset, a))]
+        overlaps = any(
+            far == n * near for (near, count), (far, _) in permutations(steps, 2) for n in range(count)
+        )
+        if load.edges and kernel.schedule.lanes and overlaps:
             load.edges = needed([Bound(load.offset, load.buffer.tensor.span)])

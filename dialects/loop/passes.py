@@ -10,13 +10,19 @@ from stepwell.dialects.loop.dead_code import remove_dead_stores
 from stepwell.dialects.loop.fusion.driver import fuse_producers, fuse_products, fuse_prologues, fuse_siblings
 from stepwell.dialects.loop.fusion.gated import fuse_gates
 from stepwell.dialects.loop.ops import Stage
-from stepwell.dialects.loop.transforms.axes import merge_axes, merge_short_axes, order_sums
+from stepwell.dialects.loop.transforms.axes import (
+    merge_axes,
+    merge_product_axes,
+    merge_short_axes,
+    order_sums,
+)
 from stepwell.dialects.loop.transforms.bf16x3 import multiply_as_bf16x3
 from stepwell.dialects.loop.transforms.freezing import hoist_frozen
 from stepwell.dialects.loop.transforms.online_softmax import rescale_sums
 from stepwell.dialects.loop.transforms.outline import outline_kernels
 from stepwell.dialects.loop.transforms.split_k import split_products, split_reductions
 from stepwell.dialects.loop.transforms.strides import choose_strides, repack_factors, stagger_rows
+from stepwell.dialects.loop.transforms.windows import repack_filters, split_windows
 from stepwell.dialects.scalar.activations import relax
 from stepwell.dialects.scalar.passes import clean_up
 from stepwell.dialects.targets.gpu import WGMMA, Gpu
@@ -43,7 +49,8 @@ PASSES = PassManager[Module](
 
 CPU_ONLY: list[Pass[Module]] = [
     Pass("stagger-rows", on_each(Program, stagger_rows), ("choose-strides",), ("merge-axes",)),
-    Pass("order-sums", on_each(Program, order_sums), ("merge-axes",), ("outline-kernels",)),
+    Pass("merge-product-axes", on_each(Program, merge_product_axes), ("merge-axes",), ("hoist-frozen",)),
+    Pass("order-sums", on_each(Program, order_sums), ("merge-product-axes",), ("outline-kernels",)),
 ]
 
 
@@ -53,6 +60,7 @@ def gpu_only(gpu: Gpu) -> list[Pass[Module]]:
     def between(earlier: str, name: str, run: Callable[[Program], None], later: str) -> Pass[Module]:
         return Pass(name, on_each(Program, run), (earlier,), (later,))
 
+    split_taps = partial(split_windows, multiprocessors=gpu.multiprocessors)
     split = partial(split_products, multiprocessors=gpu.multiprocessors)
     # bf16x3 does six products for one, so it pays only where tensor cores are over six times as fast.
     bf16x3 = Pass[Module](
@@ -61,6 +69,8 @@ def gpu_only(gpu: Gpu) -> list[Pass[Module]]:
     return [
         between("fuse-producers", "fuse-products", fuse_products, "remove-dead-stores"),
         between("remove-dead-stores", "fuse-gates", fuse_gates, "repack-factors"),
+        between("choose-strides", "repack-filters", repack_filters, "merge-axes"),
+        between("rescale-sums", "split-windows", split_taps, "split-reductions"),
         between("merge-axes", "merge-short-axes", merge_short_axes, "hoist-frozen"),
         between("split-reductions", "split-products", split, "outline-kernels"),
         between("split-products", "fuse-prologues", fuse_prologues, "outline-kernels"),

@@ -62,6 +62,8 @@ class _Window:
     padding: tuple[Index, ...]
     dilation: tuple[int, ...]
     groups: Index
+    rounds: bool = False
+    """Whether results are rounded at once. Phases are then stored narrow, but no bias can join them."""
 
     @classmethod
     def of(
@@ -78,7 +80,11 @@ class _Window:
 
     def output(self, b: OpBuilder, x: Value, weight: Value, shape: Shape) -> Value:
         type = x.tensor.with_shape(shape).with_dtype(x.dtype.widened)
-        return b.emit(Convolution(x, weight, self.stride, self.padding, self.dilation, type, self.groups))
+        result = b.emit(Convolution(x, weight, self.stride, self.padding, self.dilation, type, self.groups))
+        return b.cast(result, self._dtype(x))
+
+    def _dtype(self, operand: Value) -> DType:
+        return operand.dtype if self.rounds else operand.dtype.widened
 
     def input(self, b: OpBuilder, output: Value, weight: Value, shape: Shape) -> Value:
         """The transposed convolution: spread `output` out by the stride, and slide the mirrored taps."""
@@ -92,7 +98,7 @@ class _Window:
         weight = b.swap(b.reshape(weight, (self.groups, filters // self.groups, channels, *taps)), 1, 2)
         weight = b.reshape(weight, (self.groups * channels, filters // self.groups, *taps))
         padding = tuple(d * (n - 1) - p for d, n, p in zip(self.dilation, taps, self.padding, strict=True))
-        return _Window((1,) * len(taps), padding, self.dilation, self.groups).output(b, output, weight, shape)
+        return replace(self, stride=(1,) * len(taps), padding=padding).output(b, output, weight, shape)
 
     def _input_in_phases(self, b: OpBuilder, output: Value, weight: Value, shape: Shape, dim: int) -> Value:
         """Position `stride * q + r` meets only the taps `stride * t + r`, so no zeros need be multiplied.
@@ -112,7 +118,7 @@ class _Window:
                 part = window.input(b, output, picked, (shape[0], phases * shape[1], *split[4:]))
                 parts.append(b.reshape(part, split))
             elif phases:
-                parts.append(b.full(0, output.dtype.widened, split))
+                parts.append(b.full(0, self._dtype(output), split))
         woven = b.reshape(b.move_dim(b.concat(parts, 2), 2, dim + 2), _with(shape, dim, length * stride))
         return b.slice(woven, dim, padding, shape[dim])
 
@@ -160,7 +166,7 @@ def convolution_backward(
     if 0 in grad.shape:  # Eager gives an input without channels an output without any, whatever the weight.
         zero = b.full(0, grad.dtype)
         return zero, zero, zero
-    window = _Window.of(x, stride, padding, dilation, groups)
+    window = replace(_Window.of(x, stride, padding, dilation, groups), rounds=True)
     return (
         (window.output if transposed else window.input)(b, grad, weight, x.shape),
         window.weight(b, *((grad, x) if transposed else (x, grad)), weight.shape),

@@ -7,6 +7,7 @@ from stepwell.dialects.core.function import Return
 from stepwell.dialects.core.index import Index, Symbol, calls_in
 from stepwell.dialects.core.ir import Block, Builder, Op, Value
 from stepwell.dialects.core.types import Shape, Tensor
+from stepwell.dialects.graph.algebra import Convolution
 from stepwell.dialects.graph.movement import Concat, Reshape, Scatter, View
 from stepwell.dialects.graph.ops import Func, Materialize, Pack, Unpack, Update
 from stepwell.dialects.host.ops import Alias, Alloc, Call, Program, is_fresh
@@ -27,6 +28,12 @@ PARTS_IN_A_NEST = 16
 
 def lower_function(func: Func, on_gpu: bool) -> Program:
     return _Lowering(func, on_gpu).run()
+
+
+def _tiled_dims(op: Op) -> slice:
+    """A block of a depthwise convolution stays in one channel, or has a thread for each."""
+    is_depthwise = isinstance(op, Convolution) and op.groups == op.result.shape[1]
+    return slice(2 if is_depthwise else -2, None)
 
 
 class _Lowering:
@@ -76,7 +83,7 @@ class _Lowering:
                 self.concatenate(op)
             case _:
                 for operand in reused_operands(op):
-                    self.make_strided(operand)
+                    self.make_strided(operand, _tiled_dims(op))
                 nest = self.nest()
                 results = zip(op.results, build_stages(op, nest), strict=True)
                 for result, (index, computed) in list(results):
@@ -165,10 +172,10 @@ class _Lowering:
                 self.finish(nest)
         self.buffers[op.result] = buffer
 
-    def make_strided(self, operand: Value) -> None:
+    def make_strided(self, operand: Value, dims: slice) -> None:
         """Copy what a reshape views, if a contraction would otherwise need divisions to address it."""
         index: Shape = tuple(Symbol(f"d{dim}", size) for dim, size in enumerate(operand.shape))
-        tiled = set(index[-2:])
+        tiled = set(index[dims])
         value, reshaped = operand, None
         while value not in self.buffers and (view := value.defined_by(View)):
             index, value = view.source_index(index), view.x

@@ -17,6 +17,7 @@ from stepwell.dialects.core.ir import Value, symbols_in
 from stepwell.dialects.host.ops import Program
 from stepwell.dialects.loop.analysis import MIN_CONTIGUOUS, factor_loads, reusing_contractions, symbols_used
 from stepwell.dialects.loop.ops import Access, Nest, Read, Stage, stages_of
+from stepwell.dialects.loop.windows import as_window
 
 FILLS_TILES = 256
 """An axis this long wastes little of a contraction's tiles."""
@@ -27,13 +28,20 @@ FEWEST_ROWS = 4
 
 
 def merge_axes(program: Program) -> None:
-    """Merge axes where that needs no division, or in a product. A division turns CPU loads into gathers."""
+    """Merge axes where that needs no division."""
+    for nest in program.body.find(Nest):
+        _merge(nest, program, may_divide=False)
+
+
+def merge_product_axes(program: Program) -> None:
+    """A division turns a CPU's loads into gathers. Only a product may divide, as it packs its operands."""
     for nest in program.body.find(Nest):
         sides = (
             min(program.hint(product(axis.size for axis in found.own_axes(side))) for side in (0, 1))
             for found in reusing_contractions(stages_of(nest.body))
         )
-        merge_axes_of(nest, program, may_divide=max(sides, default=0) >= FEWEST_ROWS)
+        if max(sides, default=0) >= FEWEST_ROWS:
+            _merge(nest, program, may_divide=True)
 
 
 def merge_short_axes(program: Program) -> None:
@@ -42,7 +50,12 @@ def merge_short_axes(program: Program) -> None:
         merge_axes_of(nest, program)
 
 
-def merge_axes_of(nest: Nest, program: Program, may_divide: bool = True) -> None:
+def merge_axes_of(nest: Nest, program: Program) -> None:
+    """A division would hide which loads neighbouring windows share."""
+    _merge(nest, program, may_divide=as_window(stages_of(nest.body), program.hint) is None)
+
+
+def _merge(nest: Nest, program: Program, may_divide: bool) -> None:
     while _merge_a_pair(nest, program, False) or (may_divide and _merge_a_pair(nest, program, True)):
         pass
 

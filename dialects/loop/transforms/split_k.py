@@ -7,13 +7,9 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial, reduce
-from typing import NamedTuple
 
-from stepwell.dialects.core.index import Index, Symbol, ceil_div, fresh_symbol, product, stride_along
-from stepwell.dialects.core.ir import Block, Builder, Value, Yield
-from stepwell.dialects.core.masks import Bound, needed
-from stepwell.dialects.core.types import Tensor
-from stepwell.dialects.host.ops import Alloc, Program
+from stepwell.dialects.core.index import Symbol, ceil_div, product, stride_along
+from stepwell.dialects.host.ops import Program
 from stepwell.dialects.loop.analysis import (
     Contraction,
     as_contraction,
@@ -24,9 +20,10 @@ from stepwell.dialects.loop.analysis import (
 from stepwell.dialects.loop.costs import STORED_BYTES, ProductSize
 from stepwell.dialects.loop.dead_code import remove_dead_stages
 from stepwell.dialects.loop.fusion.driver import fuse_with_readers
-from stepwell.dialects.loop.ops import Load, Nest, Read, Stage, Store, stages_of
-from stepwell.dialects.loop.transforms.axes import merge_axes_of
-from stepwell.dialects.scalar.ops import Bind, ScalarBuilder
+from stepwell.dialects.loop.ops import Load, Nest, Stage, stages_of
+from stepwell.dialects.loop.transforms.parts import PART_ALIGNMENT, Parts, split_in_parts
+from stepwell.dialects.loop.windows import as_window
+from stepwell.dialects.scalar.ops import ScalarBuilder
 
 ENOUGH_BLOCKS = 512
 WORTH_SPLITTING, POINTS_IN_A_PART = 32768, 2048
@@ -34,13 +31,7 @@ ROWS_IN_A_BLOCK = 32
 """If rows are neighbours in memory, a block must take about this many to load whole sectors."""
 PRODUCT_TILE = 128
 SHORTEST_K, LAUNCH_CYCLES = 256, 3200
-PART_ALIGNMENT, MOST_PARTS = 64, 16
-
-
-class _Parts(NamedTuple):
-    number: int
-    alignment: int
-    """The length of each is a multiple of this."""
+MOST_PARTS = 16
 
 
 def split_reductions(program: Program) -> None:
@@ -73,7 +64,7 @@ def _split_if_narrow(nest: Nest, group: list[Stage], program: Program) -> None:
     points = max(size(member.declared) for member in group) // blocks
     parts = min(ENOUGH_BLOCKS // blocks, points // POINTS_IN_A_PART, size([axis]) // PART_ALIGNMENT)
     if parts >= 4 and points >= WORTH_SPLITTING:
-        _split(nest, group, axis, kept, _Parts(parts, PART_ALIGNMENT), program)
+        split_in_parts(nest, group, axis, kept, Parts(parts, PART_ALIGNMENT), program)
 
 
 def split_products(program: Program, multiprocessors: int) -> None:
@@ -87,10 +78,12 @@ def split_products(program: Program, multiprocessors: int) -> None:
         first = as_contraction(group[0]) if group else None
         if not first or not first.is_product or group[0].mask or sharing_a_loop(group[0], group) != group:
             continue
+        if as_window(stages_of(nest.body), program.hint):
+            continue
         stage = first.stage
         axis, finest = _finest_split(first, program)
         if (parts := _best_parts(first, len(group), finest.number, program, multiprocessors)) > 1:
-            _split(nest, group, axis, [], finest._replace(number=parts), program)
+            split_in_parts(nest, group, axis, [], finest._replace(number=parts), program)
             remove_dead_stages(nest.body)
             for each in group if axis not in stage.reduce else ():
                 _unroll_sum(each)
@@ -99,13 +92,13 @@ def split_products(program: Program, multiprocessors: int) -> None:
         fuse_with_readers(program, sums)
 
 
-def _finest_split(contraction: Contraction, program: Program) -> tuple[Symbol, _Parts]:
+def _finest_split(contraction: Contraction, program: Program) -> tuple[Symbol, Parts]:
     """A sum may run over several axes, all of them short. An axis other than K needs no alignment."""
     sizes = {axis: program.hint(axis.size) for axis in contraction.stage.reduce}
     most = min(math.prod(sizes.values()) // PART_ALIGNMENT, MOST_PARTS)
     longest, tiled = max(sizes, key=sizes.__getitem__), contraction.k_axis(program.hint)
-    splits = [(longest, _Parts(min(sizes[longest] // PART_ALIGNMENT, most), PART_ALIGNMENT))]
-    splits += [(axis, _Parts(min(size, most), 1)) for axis, size in sizes.items() if axis is not tiled]
+    splits = [(longest, Parts(min(sizes[longest] // PART_ALIGNMENT, most), PART_ALIGNMENT))]
+    splits += [(axis, Parts(min(size, most), 1)) for axis, size in sizes.items() if axis is not tiled]
     return max(splits, key=lambda split: split[1].number)
 
 
@@ -140,78 +133,3 @@ def _unroll_sum(stage: Stage) -> None:
     end.update(values=(reduce(partial(b.apply, "add"), terms),))
     load.erase()
     stage.update(reduce=(), combiner=None)
-
-
-def _split(
-    nest: Nest, group: list[Stage], axis: Symbol, kept: list[Symbol], parts: _Parts, program: Program
-) -> None:
-    """The first nest leaves a partial result for each part of `axis` and each position of the `kept` axes."""
-    sources = [s for s in stages_behind(op for stage in group for op in stage.body) if s not in group]
-    if any({axis, *kept} & set(source.reduce) for source in sources):
-        return
-    taken = {symbol.name for op in nest.body.walk() for symbol in op.declared}
-    length = ceil_div(axis.size, parts.alignment * parts.number) * parts.alignment
-    count = ceil_div(axis.size, length) if isinstance(length, int) else parts.number
-    part, step, each_part = (fresh_symbol("p", size, taken) for size in (count, length, count))
-    each_kept = [fresh_symbol("p", other.size, taken) for other in kept]
-    before = Builder.ahead_of(nest)
-    first = Nest(Block())
-    copies = _reduce_parts(
-        first, [s for s in stages_of(nest.body) if s in sources or s in group], axis, kept, part, step
-    )
-    stores = nest.body.find(Store)
-    on_host = any(store.buffer.tensor.on_host for store in stores) or any(
-        load.buffer.tensor.on_host for load in first.body.find(Load)
-    )
-    loads: dict[Stage, tuple[Value, tuple[Index, ...]]] = {}
-    for stage in group:
-        rows = sorted(
-            stage.parallel, key=lambda row: any(stride_along(store.offset, row) == 1 for store in stores)
-        )
-        index = (part, *rows, *kept)
-        type = Tensor(stage.result.dtype, tuple(a.size for a in index), on_host=on_host)
-        partials, sink = before.emit(Alloc(type.contiguous())), Builder(Block())
-        sink.insert(Store(partials, index, sink.emit(Read(copies[stage.result]))))
-        first.body.insert(Stage(sink.block, index))
-        loads[stage] = partials, (each_part, *rows, *each_kept)
-    merge_axes_of(before.insert(first), program)
-    for stage in group:
-        _combine_parts(stage, group[0], loads)
-        stage.update(reduce=(each_part, *each_kept), maximum=None, rate=1.0, tf32=False, precise=False)
-
-
-def _reduce_parts(
-    nest: Nest, stages: list[Stage], axis: Symbol, kept: list[Symbol], part: Symbol, step: Symbol
-) -> dict[Value, Value]:
-    position = part * step.size + step
-    inside = needed([Bound(position, axis.size)])
-    copies: dict[Value, Value] = {}
-    for stage in stages:
-        parallel, reduce = stage.parallel, stage.reduce
-        if axis in stage.declared:
-            stage.parallel = (
-                part,
-                *(step if a is axis else a for a in parallel),
-                *(a for a in kept if a in reduce),
-            )
-            stage.reduce = tuple(step if a is axis else a for a in reduce if a not in kept)
-        copy = nest.body.insert(stage.clone(copies, {axis: position}))
-        stage.parallel, stage.reduce = parallel, reduce
-        if axis in reduce:
-            copy.mask += inside
-        for op in copy.body if axis in stage.declared else ():
-            if isinstance(op, Bind) or (isinstance(op, Load) and step in op.symbols):
-                op.mask += inside
-    return copies
-
-
-def _combine_parts(stage: Stage, first: Stage, loads: dict[Stage, tuple[Value, tuple[Index, ...]]]) -> None:
-    for op in reversed(list(stage.body)):
-        op.erase()
-    b = ScalarBuilder(stage.body)
-    term = b.emit(Load(*loads[stage]))
-    if stage.maximum is first.result:
-        # Each part was summed against its own maximum.
-        gap = b.apply("sub", b.emit(Load(*loads[first])), b.emit(Read(first.result)))
-        term = b.apply("mul", term, b.apply("exp2_flush", b.apply("mul", gap, stage.rate)))
-    b.insert(Yield((term,)))

@@ -137,11 +137,11 @@ def repack_factors(program: Program) -> None:
             )
             if not current and any(others):
                 if buffer not in copies or buffer in written:
-                    copies[buffer] = _copy(buffer, Builder.ahead_of(nest))
+                    copies[buffer] = copy_of(buffer, Builder.ahead_of(nest))
                 load.update(buffer=copies[buffer])
 
 
-def _copy(buffer: Value, b: Builder) -> Value:
+def copy_of(buffer: Value, b: Builder) -> Value:
     copy = b.emit(Alloc(buffer.tensor.contiguous()))
     index = index_over(buffer.shape, "c")
     body = Builder(Block())

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from itertools import chain
 
 from stepwell.dialects.loop.schedule import Schedule
+from stepwell.dialects.loop.windows import as_window
 from stepwell.dialects.targets.gpu import WGMMA, Gpu
 from stepwell.lowering.schedules.gpu.chain import chain_candidates
 from stepwell.lowering.schedules.gpu.product import mma_sync_candidates, wgmma_candidates
@@ -15,12 +16,15 @@ from stepwell.lowering.schedules.gpu.scatters import scatter_candidates
 from stepwell.lowering.schedules.gpu.simt import simt_candidates
 from stepwell.lowering.schedules.gpu.sorting import sorting_candidates
 from stepwell.lowering.schedules.gpu.streaming import streaming_candidates
+from stepwell.lowering.schedules.gpu.windows import window_candidates
 from stepwell.lowering.schedules.shape import KernelShape, Product, is_chain
 
 
 def gpu_candidates(shape: KernelShape, gpu: Gpu) -> Iterator[Schedule]:
     if shape.sorted:
         return sorting_candidates(shape, gpu)
+    if window := as_window(shape.stages, shape.hint):
+        return window_candidates(shape, window, gpu)
     found = shape.products()
     if not found or not _tiles_are_matrices(shape, found[1]):
         return chain(scatter_candidates(shape, gpu), streaming_candidates(shape, gpu))

@@ -10,7 +10,6 @@ from stepwell.dialects.loop.schedule import Schedule
 from stepwell.dialects.scalar.functions import Combiner
 from stepwell.dialects.targets.gpu import Gpu
 from stepwell.dialects.tile.layout import WARP
-from stepwell.lowering.schedules.gpu.windows import window_candidates
 from stepwell.lowering.schedules.shape import (
     KernelShape,
     Tiles,
@@ -30,7 +29,6 @@ SYMBOLIC_RUN = 128
 
 
 def streaming_candidates(shape: KernelShape, gpu: Gpu) -> Iterator[Schedule]:
-    yield from window_candidates(shape, gpu)
     yield (first := _coalesced(shape, gpu))
     # For tuning, also try fewer or more rows in a block, and fewer or more threads for them.
     tiles = {axis: first.extent(axis.name) for axis in shape.axes}
