@@ -9,8 +9,9 @@ from stepwell.dialects.loop.ops import Load, Nest, stages_of
 from stepwell.dialects.loop.transforms.parts import Parts, split_in_parts
 from stepwell.dialects.loop.transforms.strides import REUSE_WORTH_A_COPY, WORTH_REPACKING, copy_of
 from stepwell.dialects.loop.windows import Window, as_window
-from stepwell.dialects.tile.layout import WARP
 
+LANES = 32
+"""The threads that lie along the contiguous axis: one warp."""
 THREADS_WANTED = 2048
 """For each multiprocessor."""
 READ_PER_PARTIAL_BYTE = 8
@@ -55,7 +56,7 @@ def split_windows(program: Program, multiprocessors: int) -> None:
         if wanted >= 2 * size and stage.reduce[1:]:
             axis, kept, wanted = stage.reduce[1], [axis], wanted // size
         size = program.hint(axis.size)
-        number = min(wanted, size // WARP if axis is across else size)
+        number = min(wanted, size // LANES if axis is across else size)
         # Parts of equal length need no mask, which would keep neighbouring windows from sharing loads.
         number = next((n for n in range(number, number // 2, -1) if size % n == 0), number)
         if number <= 1 and kept:
@@ -72,7 +73,7 @@ def _parts_wanted(window: Window, program: Program, multiprocessors: int) -> int
     stage = window.stage
     threads = program.hint(product(axis.size for axis in window.groups))
     if window.across in stage.reduce:
-        threads *= min(program.hint(window.across.size), WARP)
+        threads *= min(program.hint(window.across.size), LANES)
     read = sum(program.hint(load.buffer.tensor.numel) * load.buffer.dtype.bytes for load in window.loads)
     partial_bytes = program.hint(product(axis.size for axis in stage.parallel)) * stage.result.dtype.bytes
     return min(
