@@ -10,7 +10,6 @@ import torch
 from torch._dynamo import config as dynamo_config
 from torch._dynamo import convert_frame, exc
 from torch._dynamo import utils as dynamo_utils
-from torch._dynamo.callback import callback_handler
 from torch._dynamo.exc import TensorifyScalarRestartAnalysis
 from torch._dynamo.symbolic_convert import InstructionTranslator, TensorifyState
 from torch._functorch import config as aot_config
@@ -55,25 +54,6 @@ def register_own_fake(overload: Any, fake: Callable[..., Any]) -> None:
     def run(fake_mode: Any, _: Any, *args: Any, **kwargs: Any) -> Any:
         with fake_mode:
             return fake(*args, **kwargs)
-
-
-_unguarding: list[bool] = []
-"""The user's own setting, while `guard_weights_too` has overridden it."""
-
-
-def guard_weights_too() -> None:
-    """For the frame that is being compiled. Before 2.13, Dynamo skips the guards on a module's tensors while
-    they are the same objects, and so misses `model.half()` or any other assignment to `.data`."""
-    if TracingContext.try_get() and not _unguarding:
-        _unguarding.append(dynamo_config.skip_tensor_guards_with_matching_dict_tags)
-        dynamo_config.skip_tensor_guards_with_matching_dict_tags = False
-        if _after_guards not in callback_handler.end_callbacks:
-            callback_handler.register_end_callback(_after_guards)
-
-
-def _after_guards(arguments: Any) -> None:
-    if _unguarding:
-        dynamo_config.skip_tensor_guards_with_matching_dict_tags = _unguarding.pop()
 
 
 def never_traced(function: FunctionT) -> FunctionT:

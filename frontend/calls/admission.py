@@ -28,7 +28,7 @@ from stepwell.dialects.core.errors import StepwellError
 from stepwell.dialects.core.index import Index, Symbol, evaluate
 from stepwell.frontend.calls.picking import picker
 from stepwell.internals.boundary import Assumptions
-from stepwell.internals.dynamo import guard_weights_too
+from stepwell.internals.guards import guard_weights_too
 from stepwell.internals.symbols import traced_value
 from stepwell.internals.tensors import (
     base_of,

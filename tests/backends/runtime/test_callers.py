@@ -26,6 +26,7 @@ def whole(rows, device="cpu", seed=0):
 
 
 @on_each_device
+@torch._dynamo.config.patch(assume_static_by_default=True)  # In torch 2.11, threads race to restore it.
 def test_threads_share_a_function_from_its_first_call_on(device):
     run, weight, together = compiled(layers, dynamic=True), whole(64, device), threading.Barrier(4)
 

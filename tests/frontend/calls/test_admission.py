@@ -97,7 +97,6 @@ def test_a_model_changes_its_dtype_and_its_layout_between_calls(on):
         model.to(**change)
         for _ in range(3):
             same(run(x), model(x.to(model[0].bias.dtype)).float(), rtol=1e-2, atol=1e-2)
-    assert torch._dynamo.config.skip_tensor_guards_with_matching_dict_tags
 
 
 @either_wrappers
