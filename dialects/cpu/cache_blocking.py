@@ -5,7 +5,16 @@ The sums wait in scratch meanwhile, and are added in the same order as before.
 
 from itertools import pairwise
 
-from stepwell.dialects.core.index import Index, Symbol, highest, product, symbols_of, total, upper_bound
+from stepwell.dialects.core.index import (
+    Index,
+    Symbol,
+    highest,
+    minimum,
+    product,
+    symbols_of,
+    total,
+    upper_bound,
+)
 from stepwell.dialects.core.ir import Block, Builder, Effect, Op, Value, Yield, yielded
 from stepwell.dialects.core.masks import Bound
 from stepwell.dialects.core.rewriter import remove_dead_code
@@ -27,6 +36,10 @@ def new_scratch(kernel: Kernel, like: Tile, counters: list[Symbol]) -> tuple[Val
     limits = [limit for counter in counters if (limit := most_steps(counter)) is not None]
     if len(limits) < len(counters):
         return None
+    # Nested parts of a short sum take one step each, and the product of their limits could be gigabytes.
+    limits[:-1] = [
+        minimum(n, upper_bound(each.size) or n) for each, n in zip(counters[:-1], limits, strict=False)
+    ]
     axes = sorted(like.axes, key=lambda axis: axis.name in kernel.schedule.lanes)
     panel = Tensor(like.dtype, (*limits, *map(width, axes))).contiguous()
     scratch = Scratch(Tensor(panel.dtype, (product(panel.shape),), (1,)))

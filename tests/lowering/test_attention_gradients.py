@@ -5,6 +5,8 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
+from support.backends import compiled
+from support.eager import check_gradients
 from support.lowered import TARGETS, assert_as_accurate_as_eager, compile_recording, device_of
 
 
@@ -104,3 +106,13 @@ def test_causal_heads_of_one_element_with_symbolic_sizes():
     inputs = [torch.randn(8, length, 1) for length in (33, 7, 7, 33)]
     compiled, _ = compile_recording(causal, "cpu", dynamic=True)
     torch.testing.assert_close(gradients(compiled, *inputs), gradients(causal, *inputs), rtol=1e-4, atol=1e-4)
+
+
+def test_short_symbolic_sums_take_little_scratch_on_a_cpu():
+    """Scratch for the most steps of every nested part would be 50 GB."""
+
+    def make():
+        query, key, value = (torch.randn(2, 3, rows, 40, dtype=torch.float64) for rows in (1, 3, 3))
+        return query, key[:1].expand(2, -1, -1, -1), value[:1].expand(2, -1, -1, -1)
+
+    check_gradients(compiled, F.scaled_dot_product_attention, make, dynamic=True)
