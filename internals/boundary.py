@@ -21,6 +21,13 @@ class OutputView:
     steps: Any
     """torch's record of the view operations."""
 
+    @property
+    def can_be_pickled(self) -> bool:
+        """To pickle these two steps, torch reads their sizes through a dangling reference."""
+        return not any(
+            type(step).__name__.startswith(("_unsafe_view", "resize_")) for step in self.steps or ()
+        )
+
 
 @dataclass(frozen=True)
 class Saving:

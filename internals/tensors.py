@@ -135,3 +135,8 @@ def share_storage(first: Any, second: Any) -> bool:
 def was_updated(example: torch.Tensor) -> bool:
     """Whether its memory has been written since it was made."""
     return not example.is_inference() and example._version > 0
+
+
+def with_memory(x: torch.Tensor) -> torch.Tensor:
+    """Zeros that have no memory, as the gradient of `sgn` has none, crash an operator in a dispatch mode."""
+    return torch.zeros(x.shape, dtype=x.dtype, device=x.device) if x._is_zerotensor() else x

@@ -18,7 +18,7 @@ from torch.overrides import TorchFunctionMode
 from stepwell.accuracy import magnitude
 from stepwell.internals.modes import OperatorMode
 from stepwell.internals.operators import named_decompositions
-from stepwell.internals.tensors import leaves, map_tensors
+from stepwell.internals.tensors import leaves, map_tensors, with_memory
 
 Wide = np.ndarray[Any, np.dtype[np.longdouble]]
 
@@ -107,6 +107,7 @@ class _Remainders(OperatorMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, func.overloadpacket.__name__.removesuffix("_")
+        args = map_tensors(with_memory, args)
         if func.is_view or not any(map(_is_double, leaves(args))):
             return func(*args, **kwargs)
         with self:

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from stepwell.accuracy import magnitude, same_special_values
 from stepwell.internals.modes import OperatorMode
 from stepwell.internals.operators import is_functional
-from stepwell.internals.tensors import leaves, share_storage
+from stepwell.internals.tensors import leaves, map_tensors, share_storage, with_memory
 from stepwell.testing.drafts import LARGEST_FLOAT, MOST_ELEMENTS, SIZES, Draft, run_on_shapes
 from stepwell.testing.expectations import Expectation
 from stepwell.testing.operations import FAMILIES
@@ -106,7 +106,7 @@ class _NoRacingUpdates(OperatorMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if not is_functional(func) and any(share_storage(args[0], x) for x in leaves(args[1:])):
             raise RuntimeError("an update reads what it writes")
-        return func(*args, **kwargs or {})
+        return func(*map_tensors(with_memory, args), **kwargs or {})
 
 
 def _is_defined(call: Call, device: str) -> bool:

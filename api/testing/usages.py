@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.autograd.graph import save_on_cpu, saved_tensors_hooks
 
 from stepwell.dialects.core.arrays import span_of
+from stepwell.dialects.core.errors import StepwellError
 from stepwell.testing.expectations import Expectation
 from stepwell.testing.programs import Input, Program
 
@@ -160,6 +161,8 @@ def check_usage(usage: Usage, device: str = "cpu") -> bool:
     except WrongResult:
         raise
     except Exception as error:
+        if isinstance(error, StepwellError) and "expanded leaf" in str(error):
+            return False  # Here aot_eager raises nothing, and may give a wrong gradient.
         try:
             _check(usage, device, "aot_eager")
         except Exception:

@@ -112,6 +112,8 @@ class TracingEntry:
         try:
             if (guards := self.guards.expression()) is None:
                 raise Uncacheable("it relies on a number that is not among its inputs")
+            if not all(view.can_be_pickled for view in boundary.views):
+                raise Uncacheable("torch cannot store how one of its outputs is a view")
             tracing = Tracing(boundary, assumptions, {kind: make() for kind, make in graphs.items()}, guards)
             constants = (x for graph in tracing.graphs.values() for x in graph.outline.convention.constants)
             if any(type(constant) is not torch.Tensor for constant in constants):

@@ -9,6 +9,7 @@ from support.backends import Interpreted, compiled
 from support.eager import check_gradients, same
 from torch.testing._internal.two_tensor import TwoTensor
 
+import stepwell
 from stepwell.internals import metadata, tracing
 
 
@@ -238,3 +239,14 @@ def test_a_complex_output_that_the_loss_ignores(on):
     x = on.randn(4).requires_grad_()
     sine, _ = compiled(lambda x: (x.sin(), torch.fft.fft(x)), "allow")(x)
     same(torch.autograd.grad(sine.sum(), x), x.cos())
+
+
+def test_a_view_of_an_expanded_leaf_is_refused_with_symbolic_sizes(on):
+    def function(x):
+        return x.view(x.shape), x * 2
+
+    x, weights = on.randn(1, 4).expand(3, 4).requires_grad_(), on.randn(3, 4)
+    view, _ = compiled(function, dynamic=False)(x)
+    assert torch.equal(torch.autograd.grad(view, x, weights)[0], weights)
+    with pytest.raises(stepwell.StepwellError, match="expanded leaf"):
+        compiled(function, dynamic=True)(x)

@@ -35,6 +35,16 @@ def test_training_from_the_cache(on, work, dynamic):
         assert work() == (1, 2)
 
 
+def test_views_that_torch_cannot_pickle_are_traced_every_time(on, work):
+    def function(x, w):
+        y = x @ w
+        return y, y.unsqueeze(2)
+
+    for calls in (1, 2):
+        check_gradients(compiled, function, lambda: (on.randn(2, 4, 5), on.randn(5, 3)), **LOOSE)
+        assert work()[0] == calls
+
+
 def test_updates_and_numpy_from_the_cache(on, work):
     def function(x, y):
         return x.add_(y), torch.as_tensor(np.arange(3).cumsum() + 1)
