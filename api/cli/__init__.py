@@ -223,16 +223,18 @@ def run_script(
     run.run_script(script, arguments or ())
 
 
-@app.command()
+@app.command(
+    epilog="The workloads are wav2vec2, wav2vec2_bert, t5, t5_fp32, gpt2_prefill, gpt2_decode, unet, "
+    "wav2vec2_train, wav2vec2_lengths, gpt2_generate, xls_r, wav2vec2_bert_fp32, matmul, attention, "
+    "layer_norm, llama_decode, llama_decode_batch, llama_prefill, llama_int8_decode, "
+    "llama_fp8_prefill, moe_prefill, moe_decode, bert_padded, flux, resnet50, llama_train, "
+    "gpt2_train and resnet50_train."
+)
 def bench(
     workloads: Annotated[
         list[str] | None,
         typer.Argument(
-            help="Any of wav2vec2, wav2vec2_bert, t5, t5_fp32, gpt2_prefill, gpt2_decode, unet, "
-            "wav2vec2_train, wav2vec2_lengths, gpt2_generate, xls_r, wav2vec2_bert_fp32, matmul, attention, "
-            "layer_norm, llama_decode, llama_decode_batch, llama_prefill, llama_int8_decode, "
-            "llama_fp8_prefill, moe_prefill, moe_decode, bert_padded, flux, resnet50, llama_train, "
-            "gpt2_train and resnet50_train, or your own as FILE.py:FUNCTION. Sizes follow, as in "
+            help="Workloads from the list below, or your own as FILE.py:FUNCTION. Sizes follow, as in "
             "t5:batch=4,length=300,dynamic. Or blocks, with --blocks. Or .json files of results.",
             show_default="gpt2_prefill gpt2_decode",
         ),

@@ -141,11 +141,10 @@ class Stopwatch:
             return
         # A kernel that came as tiles may update any of its buffers.
         positions = self._updates.positions.get(launch.kernel, range(len(launch.buffers)))
-        copies = [
-            {launch.buffers[n]: _copy(held[launch.buffers[n]]) for n in positions} for _ in range(REPEATS)
-        ]
+        wholes = list(map(part.whole_of, launch.buffers))  # A saved tensor may be part of a bundle.
+        copies = [{wholes[n]: _copy(held[wholes[n]]) for n in positions} for _ in range(REPEATS)]
         calls = [partial(run, [own[b][0] if b in own else held[b] for b in part.buffers]) for own in copies]
-        device = self._devices[launch.kernel] = held[launch.buffers[0]].device
+        device = self._devices[launch.kernel] = held[wholes[0]].device
         self.seconds[launch.kernel] = fastest(
             calls, device, lambda: [refill() for own in copies for _, refill in own.values()]
         )

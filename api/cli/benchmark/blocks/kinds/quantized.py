@@ -1,6 +1,7 @@
 """Products of 8-bit and 4-bit operands."""
 
 from functools import partial
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -66,10 +67,14 @@ def int8_matmul(make: Factory, m: int, n: int, k: int) -> Block:
 def fp8_matmul(make: Factory, m: int, n: int, k: int) -> Block:
     def run(x: Tensor, weight: Tensor, weight_scale: Tensor) -> Tensor:
         scale = x.abs().amax(1, keepdim=True).float() / FP8_MAX
-        result: Tensor = torch.ops.aten._scaled_mm.default(
-            (x / scale).to(weight.dtype), weight.T, scale, weight_scale, out_dtype=x.dtype
-        )
-        return result
+        product = partial(torch.ops.aten._scaled_mm.default, (x / scale).to(weight.dtype), weight.T)
+        if x.is_cpu:  # There, torch 2.11 takes one scale for a whole tensor.
+            result = (
+                product(scale.new_ones(()), scale.new_ones(()), out_dtype=scale.dtype) * scale * weight_scale
+            )
+        else:
+            result = product(scale, weight_scale, out_dtype=x.dtype)
+        return cast(Tensor, result).to(x.dtype)
 
     weight, scale = make.noise(n, k, dtype=torch.float8_e4m3fn), make.noise(1, n, dtype=torch.float32).abs()
     return Block(
