@@ -26,6 +26,8 @@ LARGEST_TILE = 24576
 """The most points that a block holds in registers, so as to read a whole row only once."""
 SYMBOLIC_RUN = 128
 """The steps of one partial sum along an axis of symbolic size."""
+MANY_WAVES = 32
+"""With so many blocks for each multiprocessor, larger ones cost little at the end of the launch."""
 
 
 def streaming_candidates(shape: KernelShape, gpu: Gpu) -> Iterator[Schedule]:
@@ -82,7 +84,11 @@ def _coalesced(shape: KernelShape, gpu: Gpu) -> Schedule:
         else:
             room = max(LOOPED_TILE // scale // shape.tile_volume(tiles | {axis: 1}), 1)
             tiles[axis] = min(1 << room.bit_length() - 1, max(power_of_two_at_least(shape.size[axis]), WARP))
-    for most, fewest_blocks in ((4 * WARP, 0), (SMALL_TILE * (4 if inner else 1), 2 * gpu.multiprocessors)):
+    limits = [(4 * WARP, 0), (SMALL_TILE * (4 if inner else 1), 2 * gpu.multiprocessors)]
+    if len(shape.rows) > 1 and not inner:
+        # A transposition then moves whole cache lines, and a thread uses what is broadcast several times.
+        limits.append((4 * SMALL_TILE // scale, MANY_WAVES * gpu.multiprocessors))
+    for most, fewest_blocks in limits:
         # The contiguous axes grow in turn, so that a transposition gets a square tile.
         growing = [axis for axis in streamed if axis in shape.rows]
         while growing:
