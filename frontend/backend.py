@@ -14,7 +14,10 @@ from stepwell.backends.compile.warmup import warming_up
 from stepwell.dialects.core.errors import StepwellError
 from stepwell.dialects.core.module import Module
 from stepwell.frontend import standalone  # noqa: F401  (it registers kernels)
+from stepwell.frontend.aten.histograms import histogram_decompositions
 from stepwell.frontend.autograd.double_backward import refusing_double_backward
+from stepwell.frontend.autograd.losses import loss_decompositions
+from stepwell.frontend.autograd.padding import pad_saved
 from stepwell.frontend.autograd.partition import partition, seed_dropouts
 from stepwell.frontend.autograd.saved_tensors import bundle_saved
 from stepwell.frontend.autograd.wrapper import callable_of
@@ -35,7 +38,7 @@ from stepwell.frontend.rewrites.collectives import collective_decompositions
 from stepwell.frontend.rewrites.decompositions import decompositions
 from stepwell.frontend.rewrites.eager_strides import restoring_eager_strides
 from stepwell.frontend.rewrites.optimizers import optimizer_decompositions
-from stepwell.frontend.rewrites.overrides import decline, declines_attention, overridden
+from stepwell.frontend.rewrites.overrides import decline, declines_attention, kept_whole, overridden
 from stepwell.frontend.rewrites.regions import inline_regions
 from stepwell.internals.dynamo import first_call_is_fake
 from stepwell.internals.modes import outside_tracing, seen_as_compiling, without_autocast
@@ -69,14 +72,21 @@ def _rewrite_before_autograd(graph: fx.GraphModule, declined: Mapping[str, str])
             module.recompile()
 
 
+def _resave(forward: fx.GraphModule, backward: fx.GraphModule, first_saved: int) -> None:
+    pad_saved(forward, backward, first_saved)
+    bundle_saved(forward, backward, first_saved)
+
+
 def _trace(graph: fx.GraphModule, example_inputs: Sequence[Any], options: Options) -> Traced:
     declined = options.declined(graph)
     _rewrite_before_autograd(graph, declined)
     table = (
         restoring_eager_strides(decompositions()) | collective_decompositions() | optimizer_decompositions()
     )
+    table |= loss_decompositions() | histogram_decompositions()
+    split = partial(partition, kept_whole(declined))
     with seen_as_compiling():
-        traced = trace_to_aten(graph, example_inputs, overridden(table, declined), partition, bundle_saved)
+        traced = trace_to_aten(graph, example_inputs, overridden(table, declined), split, _resave)
     for node in traced.misplaced:
         raise StepwellError(
             f"{source_of(node)} takes a view of an updated input that is only part of its storage, "

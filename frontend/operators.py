@@ -8,7 +8,7 @@ from torch import Tensor
 SEED_ARGUMENTS = (1 << 62, [2])
 """What `randint` is given to draw a key and a first counter."""
 
-COMPUTING = ("attention", "attention_backward", "dropout")
+COMPUTING = ("attention", "attention_backward", "dropout", "softmax_statistics")
 """Those that may end up in a graph that torch runs."""
 
 _ATTENTION = (
@@ -51,6 +51,16 @@ torch.library.define(
     f"({_ATTENTION}, Tensor grad, Tensor output, Tensor log_mass, Tensor? peak) -> Tensor[]",
 )
 torch.library.register_fake("stepwell::attention_backward", _attention_gradients)
+
+
+def _statistics(x: Tensor, dim: int) -> tuple[Tensor, Tensor]:
+    shape = (*x.shape[:dim], 1, *x.shape[dim + 1 :])
+    return x.new_empty(shape), x.new_empty(shape)
+
+
+# For float32 or float64. The log-softmax is `x - peak - log_mass`, and the results are `log_mass, peak`.
+torch.library.define("stepwell::softmax_statistics", "(Tensor x, int dim) -> (Tensor, Tensor)")
+torch.library.register_fake("stepwell::softmax_statistics", _statistics)
 
 torch.library.define("stepwell::dropout", "(Tensor x, Tensor seed, int stream, float p) -> Tensor")
 torch.library.register_fake("stepwell::dropout", lambda x, *_: torch.empty_like(x))

@@ -506,6 +506,13 @@ def stride_along(index: Index, axis: Symbol) -> Index | None:
     return None if axis in symbols_of(stride) else stride
 
 
+def is_unit_stride(index: Index, axis: Symbol) -> bool:
+    """Whether the first step along `axis` moves by one. It may later jump, as `i // 8 * 100 + i % 8` does."""
+    if (stride := stride_along(index, axis)) is not None:
+        return stride == 1
+    return substitute(index, {axis: 1}) - substitute(index, {axis: 0}) == 1
+
+
 def fresh_symbol(stem: str, limit: Index | None, taken: set[str]) -> Symbol:
     """A symbol whose name is new to `taken`, which gains it."""
     name = next(name for n in itertools.count() if (name := f"{stem}{n or ''}") not in taken)

@@ -99,6 +99,27 @@ class Softmax(TensorOp):
         return _softmax(_exact(operands[0], self.x), self.dim, self.empty_rows_are_zero)[0]
 
 
+@op("graph.softmax_statistics")
+class SoftmaxStatistics(TensorOp):
+    """Two numbers for each row along `dim`, which keeps size 1. Its log-softmax is `x - peak - log_mass`.
+
+    The results are `log_mass` and `peak`. The peak is at least the lowest finite number.
+    """
+
+    x: Value
+    dim: int
+
+    def infer(self) -> tuple[Tensor, Tensor]:
+        self.require_dims([self.dim], self.x.rank)
+        self.require(self.x.dtype in FLOATS, "takes f32 or f64")
+        return _collapsed(self.x, (self.dim,)), _collapsed(self.x, (self.dim,))
+
+    def evaluate(self, sizes: Sizes, *operands: Array) -> Any:
+        x = _exact(operands[0], self.x)
+        peak = x.max(self.dim, keepdims=True, initial=np.finfo(operands[0].dtype).min)
+        return np.log(np.exp(x - peak).sum(self.dim, keepdims=True)), peak
+
+
 def _softmax(x: Array, dim: int, empty_rows_are_zero: bool) -> tuple[Array, Array, Array]:
     peak = x.max(dim, keepdims=True, initial=np.finfo(x.dtype).min)
     weights = np.exp(x - peak)

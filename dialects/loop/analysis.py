@@ -1,6 +1,6 @@
 """What a value depends on, and which stages are contractions."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from stepwell.dialects.core.index import Index, Symbol, stride_along, symbols_of
@@ -13,6 +13,8 @@ from stepwell.dialects.scalar.ops import Apply, Bind, Cast, Constant, applied, b
 
 MIN_CONTIGUOUS = 16
 """A factor needs this many contiguous elements to gain from vector loads."""
+CHEAP_REDUCTION = 16
+"""A reduction of so few terms may be repeated by every block that needs its result."""
 
 
 def symbols_used(op: Op) -> set[Symbol]:
@@ -69,15 +71,27 @@ def sharing_a_loop(stage: Stage, candidates: Sequence[Stage]) -> list[Stage]:
         if len(online) > 1 and stage in online:
             return online
 
+    def is_earlier(source: Stage) -> bool:
+        """A plain reduction that is needed at each step of the loop runs inside it."""
+        found = as_contraction(source)
+        return bool(found and found.is_product) or not set(stage.reduce) <= set(source.parallel)
+
     def needs(stage: Stage) -> object:
         return (
             set(stage.parallel),
             stage.reduce,
             stage.mask,
-            [s for s in stages_behind(stage.body) if s.reduce],
+            [s for s in stages_behind(stage.body) if s.reduce and is_earlier(s)],
         )
 
     return [other for other in candidates if needs(other) == needs(stage)]
+
+
+def column_axis(stages: Sequence[Stage], axes: Collection[Symbol]) -> Symbol | None:
+    """Of a matrix's two axes, the one along which its rows lie in memory."""
+    offsets = (access.offset for stage in stages for access in stage.body.find(Access))
+    whole = next((offset for offset in offsets if set(axes) <= symbols_of(offset)), 0)
+    return next((axis for axis in axes if stride_along(whole, axis) == 1), None)
 
 
 def is_triangular(stage: Stage, axis: Symbol) -> bool:

@@ -7,7 +7,13 @@ from stepwell.dialects.core.module import Module
 from stepwell.dialects.core.passes import Pass, PassManager, on_each
 from stepwell.dialects.host.ops import Program
 from stepwell.dialects.loop.dead_code import remove_dead_stores
-from stepwell.dialects.loop.fusion.driver import fuse_producers, fuse_products, fuse_prologues, fuse_siblings
+from stepwell.dialects.loop.fusion.driver import (
+    fuse_producers,
+    fuse_products,
+    fuse_prologues,
+    fuse_reductions,
+    fuse_siblings,
+)
 from stepwell.dialects.loop.fusion.gated import fuse_gates
 from stepwell.dialects.loop.ops import Stage
 from stepwell.dialects.loop.transforms.axes import (
@@ -20,7 +26,8 @@ from stepwell.dialects.loop.transforms.bf16x3 import multiply_as_bf16x3
 from stepwell.dialects.loop.transforms.freezing import hoist_frozen
 from stepwell.dialects.loop.transforms.online_softmax import rescale_sums
 from stepwell.dialects.loop.transforms.outline import outline_kernels
-from stepwell.dialects.loop.transforms.split_k import split_products, split_reductions
+from stepwell.dialects.loop.transforms.split_k import split_products
+from stepwell.dialects.loop.transforms.split_reductions import split_reductions, sum_columns_beside_rows
 from stepwell.dialects.loop.transforms.strides import choose_strides, repack_factors, stagger_rows
 from stepwell.dialects.loop.transforms.windows import repack_filters, split_windows
 from stepwell.dialects.scalar.activations import relax
@@ -36,7 +43,8 @@ PASSES = PassManager[Module](
         Pass("choose-strides", on_each(Program, choose_strides), after=("repack-factors",)),
         Pass("merge-axes", on_each(Program, merge_axes), after=("choose-strides",)),
         Pass("hoist-frozen", on_each(Program, hoist_frozen), after=("merge-axes",)),
-        Pass("fuse-siblings", on_each(Program, fuse_siblings), after=("hoist-frozen",)),
+        Pass("fuse-reductions", on_each(Program, fuse_reductions), after=("hoist-frozen",)),
+        Pass("fuse-siblings", on_each(Program, fuse_siblings), after=("hoist-frozen", "fuse-reductions")),
         Pass("rescale-sums", rescale_sums, after=("fuse-siblings",)),
         Pass("split-reductions", on_each(Program, split_reductions), after=("rescale-sums",)),
         Pass("outline-kernels", outline_kernels, after=("fuse-siblings", "split-reductions"), required=True),
@@ -62,6 +70,7 @@ def gpu_only(gpu: Gpu) -> list[Pass[Module]]:
 
     split_taps = partial(split_windows, multiprocessors=gpu.multiprocessors)
     split = partial(split_products, multiprocessors=gpu.multiprocessors)
+    columns = partial(sum_columns_beside_rows, multiprocessors=gpu.multiprocessors)
     # bf16x3 does six products for one, so it pays only where tensor cores are over six times as fast.
     bf16x3 = Pass[Module](
         "multiply-in-pieces", on_each(Program, multiply_as_bf16x3), before=("fuse-producers",)
@@ -72,6 +81,7 @@ def gpu_only(gpu: Gpu) -> list[Pass[Module]]:
         between("choose-strides", "repack-filters", repack_filters, "merge-axes"),
         between("rescale-sums", "split-windows", split_taps, "split-reductions"),
         between("merge-axes", "merge-short-axes", merge_short_axes, "hoist-frozen"),
+        between("rescale-sums", "fuse-columns", columns, "split-reductions"),
         between("split-reductions", "split-products", split, "outline-kernels"),
         between("split-products", "fuse-prologues", fuse_prologues, "outline-kernels"),
         *([bf16x3] if WGMMA in gpu.matrix_instructions else []),

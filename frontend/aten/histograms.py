@@ -1,6 +1,10 @@
 """Counting elements into bins."""
 
 import math
+from typing import Any
+
+import torch
+from torch import Tensor
 
 from stepwell.dialects.core.index import Index, minimum
 from stepwell.dialects.core.ir import Value
@@ -9,6 +13,7 @@ from stepwell.dialects.scalar.functions import Combiner, Fault
 from stepwell.frontend.aten.builder import Number, OpBuilder, Operand, Unsupported
 from stepwell.frontend.aten.indexing import Selection
 from stepwell.frontend.aten.table import lowers
+from stepwell.internals.operators import Decompositions
 
 _MOST_COPIES, _ELEMENTS_FOR_A_COUNT = 256, 16
 """Threads that add to one count wait for each other, so a GPU counts a long input into several copies."""
@@ -23,15 +28,30 @@ def _counted(b: OpBuilder, bins: Value, size: Index, weights: Operand, dtype: DT
     return b.reshape(b.sum(counts, [0]), (size,))
 
 
+def _plain_bincount(x: Tensor, weights: Tensor | None = None, minlength: int = 0) -> Any:
+    """torch 2.11 traces the result with the dtype of `x`, which is right only for int64 without weights."""
+    is_valid = x.dim() == 1 and not x.is_floating_point() and x.dtype is not torch.bool
+    if not is_valid or (x.dtype is torch.int64 if weights is None else weights.shape != x.shape):
+        return NotImplemented
+    counts = torch.bincount(x.long(), minlength=minlength)
+    if weights is None:
+        return counts
+    dtype = torch.float32 if weights.dtype is torch.float32 else torch.float64
+    return torch.zeros_like(counts, dtype=dtype).index_add(0, x.long(), weights.to(dtype))
+
+
+def histogram_decompositions() -> Decompositions:
+    return {torch.ops.aten.bincount.default: _plain_bincount}
+
+
 @lowers("bincount")
 def bincount(b: OpBuilder, x: Value, weights: Value | None, minlength: Index) -> Value:
-    is_valid = x.rank == 1 and not x.dtype.is_float and x.dtype is not DType.BOOL
-    if not is_valid or (weights and weights.shape != x.shape) or x.shape == (0,):
+    if x.rank != 1 or x.dtype is not DType.I64 or weights or x.shape == (0,):
         raise Unsupported("its input is empty, or is no vector of integers that matches the weights")
-    x, (size,) = b.cast(x, DType.I64), b.shape
+    (size,) = b.shape
     needed = b.add(b.apply("max", b.reduce(Combiner.MAX, x, [0]), -1), 1)
     b.read_size(b.reshape(b.apply("max", needed, minlength), ()), size)
-    return _counted(b, x, size, weights or 1, b.dtype)
+    return _counted(b, x, size, 1, b.dtype)
 
 
 @lowers("histc")

@@ -6,7 +6,7 @@ from stepwell.dialects.core.index import Index
 from stepwell.dialects.core.ir import Value
 from stepwell.dialects.core.types import Shape
 from stepwell.frontend.aten.builder import Number, OpBuilder, dim_of
-from stepwell.frontend.aten.reductions import count, mean_of, moments, norm_of
+from stepwell.frontend.aten.reductions import count, moments, norm_of
 from stepwell.frontend.aten.table import lowers
 
 Results = Sequence[Value]
@@ -56,12 +56,15 @@ def _gradients(
     that is None, and the parameters are the same along the `shared` dimensions."""
     grad, standard = b.widen(grad), _standardized(b, x, *statistics)
     inward = b.mul(grad, weight) if weight else grad
+    plain, along, weighted = grad, b.mul(grad, standard), (inward, b.mul(inward, standard))
+    # All four sums run over these dimensions, along which the weight is constant. So two sums serve them all.
+    if common := [dim for dim in shared if dim in (dims or ())]:
+        plain, along = b.sum(plain, common), b.sum(along, common)
+        weighted = (b.mul(plain, weight), b.mul(along, weight)) if weight else (plain, along)
     if dims is not None:
-        along = b.mul(standard, mean_of(b, b.mul(inward, standard), dims))
-        inward = b.sub(b.sub(inward, mean_of(b, inward, dims)), along)
-    return _as_results(
-        b, b.mul(inward, statistics[1]), b.sum(b.mul(grad, standard), shared), b.sum(grad, shared)
-    )
+        offset, slope = (b.div(b.sum(terms, dims), count(x, dims)) for terms in weighted)
+        inward = b.sub(b.sub(inward, offset), b.mul(standard, slope))
+    return _as_results(b, b.mul(inward, statistics[1]), b.sum(along, shared), b.sum(plain, shared))
 
 
 def _statistics(b: OpBuilder, x: Value, mean: Value, rstd: Value, shape: Shape) -> tuple[Value, Value]:

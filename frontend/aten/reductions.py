@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from stepwell.dialects.core.index import Index, product
 from stepwell.dialects.core.ir import Value
 from stepwell.dialects.core.types import DType
-from stepwell.dialects.graph.algebra import Moments, Scan, Softmax
+from stepwell.dialects.graph.algebra import Moments, Scan, Softmax, SoftmaxStatistics
 from stepwell.dialects.scalar.functions import Combiner
 from stepwell.frontend.aten.builder import Number, OpBuilder, Unsupported, dim_of
 from stepwell.frontend.aten.indexing import by_slice
@@ -189,8 +189,13 @@ def safe_softmax(b: OpBuilder, x: Value, dim: int) -> Value:
     return _softmax(b, x, dim, empty_rows_are_zero=True)
 
 
+@lowers("stepwell:softmax_statistics")
+def softmax_statistics(b: OpBuilder, x: Value, dim: int) -> tuple[Value, ...]:
+    return b.insert(SoftmaxStatistics(b.widen(x), dim)).results
+
+
 @lowers("_log_softmax")
 def log_softmax(b: OpBuilder, x: Value, dim: int) -> Value:
-    x, dims = b.widen(x), _dims(x, dim)
-    shifted = b.sub(x, b.reduce(Combiner.MAX, x, dims))
-    return b.sub(shifted, b.apply("log", b.sum(b.apply("exp", shifted), dims)))
+    rows = b.reshape(b.widen(x), x.shape or (1,))
+    log_mass, peak = softmax_statistics(b, rows, dim_of(x, dim))
+    return b.reshape(b.sub(b.sub(rows, peak), log_mass), x.shape)

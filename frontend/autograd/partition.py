@@ -3,7 +3,7 @@
 torch's min-cut decides, once dropout has become a function of a seed, so that no mask is left to save.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from operator import getitem
 from typing import Any
 
@@ -11,6 +11,7 @@ import torch
 from torch import fx
 from torch.utils.checkpoint import CheckpointPolicy
 
+from stepwell.frontend.autograd.losses import open_log_softmaxes
 from stepwell.frontend.autograd.pooling import narrow_saved_positions
 from stepwell.frontend.autograd.snapshots import save_snapshots
 from stepwell.frontend.operators import SEED_ARGUMENTS
@@ -21,9 +22,12 @@ aten = torch.ops.aten
 
 
 def partition(
-    joint: fx.GraphModule, joint_inputs: Sequence[Any], **more: Any
+    whole: Collection[Any], joint: fx.GraphModule, joint_inputs: Sequence[Any], **more: Any
 ) -> tuple[fx.GraphModule, fx.GraphModule]:
+    """The `whole` operators must reach ATen or the user's lowering as they are."""
     seed_dropouts(joint.graph)
+    if aten._log_softmax.default not in whole:
+        open_log_softmaxes(joint.graph)
     for node in joint.graph.nodes:
         if "recompute" in node.meta and torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()):
             # Under checkpointing, saving a seed or a draw is simpler than replaying torch's generator.

@@ -45,11 +45,15 @@ def _reasons(declined: Mapping[str, str]) -> dict[Any, str]:
     return {overload: reason for name, reason in declined.items() for overload in operators_named(name)}
 
 
-def overridden(decompositions: Decompositions, declined: Mapping[str, str]) -> Decompositions:
+def kept_whole(declined: Mapping[str, str]) -> set[Any]:
     """An operator must stay whole to reach ATen, or the user's lowering."""
+    return {*_reasons(declined), *dict(USERS_LOWERINGS)}
+
+
+def overridden(decompositions: Decompositions, declined: Mapping[str, str]) -> Decompositions:
     if not (declined or USERS_LOWERINGS or USERS_DECOMPOSITIONS):
         return decompositions
-    whole = {*_reasons(declined), *dict(USERS_LOWERINGS)}
+    whole = kept_whole(declined)
     table = decompositions | dict(USERS_DECOMPOSITIONS)
     return {operator: rule for operator, rule in table.items() if operator not in whole}
 

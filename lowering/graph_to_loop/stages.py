@@ -24,12 +24,16 @@ from stepwell.dialects.graph.algebra import (
     Scan,
     Scored,
     Softmax,
+    SoftmaxStatistics,
 )
 from stepwell.dialects.graph.sorting.ops import Sort
 from stepwell.dialects.loop.fusion.legality import LONG_ROW
 from stepwell.dialects.scalar.functions import Combiner
 from stepwell.dialects.scalar.ops import Cast, Masked
 from stepwell.lowering.graph_to_loop.elements import Body, NestBuilder
+
+LONG_COLUMN = 1024
+"""A block takes several neighbouring columns, so it cannot hold long ones as it does a row."""
 
 _LOG2_E = math.log2(math.e)
 
@@ -95,7 +99,8 @@ def _moments(op: Moments, nest: NestBuilder) -> Results:
     def squared(b: Body, x: Value) -> Value:
         return b.apply("mul", x, x)
 
-    if dtype is DType.F64 or nest.hint(count) <= LONG_ROW:
+    is_row = all(size == 1 or dim in op.dims for dim, size in enumerate(op.x.shape) if dim > min(op.dims))
+    if dtype is DType.F64 or nest.hint(count) <= (LONG_ROW if is_row else LONG_COLUMN):
         mean = average(lambda b: b.element(op.x, index))
         variance = average(lambda b: squared(b, b.apply("sub", b.element(op.x, index), b.read(mean))))
         if (widening := op.x.defined_by(Cast)) and widening.x.dtype.is_half:
@@ -154,15 +159,30 @@ class _SoftmaxStages:
         return b.apply("mul", b.read(x), self.unless_empty(b, inverse, empty_rows_are_zero))
 
 
+def _softmax_along(x: Value, dim: int, nest: NestBuilder) -> tuple[Shape, Shape, _SoftmaxStages]:
+    """The index of a row, that of an element, and the stages."""
+    row, _ = _rows(nest.axes(x.shape), [dim])
+    key = nest.axis(x.shape[dim], "k")
+    index = (*row[:dim], key, *row[dim + 1 :])
+    return (
+        row,
+        index,
+        _SoftmaxStages(nest, row, key, nest.map(index, lambda b: b.element(x, index)), "exp", 1),
+    )
+
+
 @build_stages.register
 def _softmax(op: Softmax, nest: NestBuilder) -> Results:
-    row, _ = _rows(nest.axes(op.x.shape), [op.dim])
-    key = nest.axis(op.x.shape[op.dim], "k")
-    index = (*row[: op.dim], key, *row[op.dim + 1 :])
-    softmax = _SoftmaxStages(nest, row, key, nest.map(index, lambda b: b.element(op.x, index)), "exp", 1)
+    _, index, softmax = _softmax_along(op.x, op.dim, nest)
     return [
         (index, nest.map(index, lambda b: softmax.normalised(b, softmax.weights, op.empty_rows_are_zero)))
     ]
+
+
+@build_stages.register
+def _softmax_statistics(op: SoftmaxStatistics, nest: NestBuilder) -> Results:
+    row, _, softmax = _softmax_along(op.x, op.dim, nest)
+    return [(row, nest.map(row, lambda b: b.apply("log", b.read(softmax.mass)))), (row, softmax.peak)]
 
 
 def _times(b: Body, left: Value, right: Value) -> Value:

@@ -8,6 +8,7 @@ import math
 from collections import ChainMap
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 
 from stepwell.dialects.core.ancestry import lowering
 from stepwell.dialects.core.index import (
@@ -89,9 +90,7 @@ class _Tiler:
 
         def open_blocks(scope: Scope, axes: Sequence[Symbol]) -> Carried:
             if not axes:
-                for domain in dict.fromkeys(frozenset(sink.parallel) for sink in sinks):
-                    guard = needed(Bound(scope.origins[axis], 1) for axis in spread if axis not in domain)
-                    self.store([sink for sink in sinks if set(sink.parallel) == domain], scope, guard)
+                self.store_all(self.reduce_and_store(sinks, spread, scope), spread, scope)
                 return ()
             block: Index = grid.get(axes[0], 0)
             if axes[0] in grid and any(is_triangular(stage, axes[0]) for stage in self.stages):
@@ -178,6 +177,39 @@ class _Tiler:
             if stage.reduce and ready and stage not in users:
                 self.result(stage, scope)
 
+    def store_all(self, sinks: list[loop.Stage], spread: list[Symbol], scope: Scope) -> None:
+        """What lacks an axis of the grid is stored by the first block along it."""
+        for domain in dict.fromkeys(frozenset(sink.parallel) for sink in sinks):
+            guard = needed(Bound(scope.origins[axis], 1) for axis in spread if axis not in domain)
+            self.store([sink for sink in sinks if set(sink.parallel) == domain], scope, guard)
+
+    def reduce_and_store(
+        self, sinks: list[loop.Stage], spread: list[Symbol], scope: Scope
+    ) -> list[loop.Stage]:
+        """Let a reduction's loop store what it passes over anyway, to read it once. Gives the other sinks.
+
+        A CPU's second loop finds the data in its cache, and a product's loops have their own passes.
+        """
+        if self.schedule.target == "cpu" or self.schedule.rows:
+            return sinks
+        for stage in self.stages:
+            over, is_open = set(stage.reduce), scope.origins.__contains__
+            is_loop = not all(map(is_open, over)) and all(map(is_open, stage.parallel))
+            # A mask may end the loop early.
+            if is_loop and all(bound.index not in over for bound in stage.mask):
+                passed = [
+                    sink
+                    for sink in sinks
+                    if over <= set(sink.parallel)
+                    and all(is_open(axis) or axis in over for axis in sink.parallel)
+                    and not any(s.scan or over & set(s.reduce) for s in stages_behind(sink.body))
+                ]
+                if passed and scope.key(stage, stage.kept) not in scope.known:
+                    with lowering(stage):
+                        self.reduce(self.group(stage, scope), scope, partial(self.store_all, passed, spread))
+                    sinks = [sink for sink in sinks if sink not in passed]
+        return sinks
+
     def store(self, sinks: list[loop.Stage], scope: Scope, guard: Mask) -> None:
         scans = [stage for stage in stages_behind(op for sink in sinks for op in sink.body) if stage.scan]
         scanned = {stage.scan for stage in scans}
@@ -252,7 +284,9 @@ class _Tiler:
         initial = stage.combiner.identity(dtype) if stage.initial is None else stage.initial
         return scope.b.emit(Constant(initial, Tile(dtype, scope.tile_axes((*stage.parallel, *deferred)))))
 
-    def reduce(self, group: list[loop.Stage], scope: Scope) -> None:
+    def reduce(
+        self, group: list[loop.Stage], scope: Scope, at_each_step: Callable[[Scope], None] | None = None
+    ) -> None:
         first = group[0]
         deferred = [axis for axis in first.reduce if axis.name in self.schedule.deferred]
 
@@ -264,6 +298,8 @@ class _Tiler:
 
         def open_axes(scope: Scope, axes: Sequence[Symbol], carried: Carried) -> Carried:
             if not axes:
+                if at_each_step:
+                    at_each_step(scope)
                 return self.accumulate(group, scope, carried)
             axis, length = axes[0], self.visited_length(first, axes[0], scope)
 

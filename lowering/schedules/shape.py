@@ -6,14 +6,11 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from stepwell.dialects.core.index import Symbol, ceil_div, stride_along, symbols_of
-from stepwell.dialects.loop.analysis import Contraction, axes_behind, reusing_contractions
+from stepwell.dialects.loop.analysis import CHEAP_REDUCTION, Contraction, axes_behind, reusing_contractions
 from stepwell.dialects.loop.fusion.legality import SHORT_VECTOR
 from stepwell.dialects.loop.ops import Access, Kernel, Store, stages_of
 
 Tiles = dict[Symbol, int]
-
-CHEAP_REDUCTION = 16
-"""A reduction of at most this many points may be repeated by every block that needs its result."""
 
 
 def power_of_two_at_least(n: int) -> int:

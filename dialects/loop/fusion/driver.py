@@ -16,9 +16,11 @@ from stepwell.dialects.loop.fusion.legality import (
     Refusal,
     Summary,
     merge,
+    plan_columns,
     plan_merge,
     plan_products,
     plan_prologue,
+    plan_reductions,
 )
 from stepwell.dialects.loop.ops import Nest, nests_by_segment
 
@@ -81,12 +83,22 @@ class _Dependencies:
     def _bytes(self, buffers: Iterable[Value]) -> int:
         return sum(self.program.hint(buffer.tensor.numel) * buffer.dtype.bytes for buffer in buffers)
 
-    def products_beside(self, node: int) -> list[int]:
+    def _sharing_an_input(self, node: int) -> list[int]:
         readers = (
             reader for buffer in self.nests[node].reads for reader in self.readers[buffer][-NEIGHBOURS_TRIED:]
         )
-        others = sorted({other for other in map(self.current, readers) if other < node}, reverse=True)
+        return sorted({other for other in map(self.current, readers) if other < node}, reverse=True)
+
+    def products_beside(self, node: int) -> list[int]:
+        others = self._sharing_an_input(node)
         return [other for other in others if self.nests[node].contracts and self.nests[other].contracts]
+
+    def reductions_beside(self, node: int) -> list[int]:
+        def reduces(number: int) -> bool:
+            return self.nests[number].streams and any(stage.reduce for stage in self.nests[number].stages)
+
+        others = [*self._sharing_an_input(node), *self.producers(node)] if reduces(node) else []
+        return list(filter(reduces, dict.fromkeys(others)))
 
     def try_merge(self, first: int, second: int) -> bool:
         try:
@@ -137,6 +149,16 @@ def fuse_siblings(program: Program) -> None:
 def fuse_products(program: Program) -> None:
     """Join small contractions that read one input, such as the projections of queries, keys and values."""
     _fuse(program, _Dependencies.products_beside, plan_products)
+
+
+def fuse_reductions(program: Program) -> None:
+    """Join reductions that read one input, such as the two sums of a batch norm's gradient."""
+    _fuse(program, _Dependencies.reductions_beside, plan_reductions)
+
+
+def fuse_columns(program: Program) -> None:
+    """Join sums down columns to the kernel that reads or writes the rows. They must be split afterwards."""
+    _fuse(program, _Dependencies.reductions_beside, plan_columns)
 
 
 def fuse_prologues(program: Program) -> None:

@@ -1,5 +1,6 @@
 """Whether two nests may become one and should, and how to join them."""
 
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -14,11 +15,13 @@ from stepwell.dialects.core.index import (
     recombine,
     stride_along,
     substitute,
+    symbols_of,
 )
 from stepwell.dialects.core.ir import Builder, Value, substituted
 from stepwell.dialects.host.ops import storage_of
-from stepwell.dialects.loop.analysis import reusing_contractions
+from stepwell.dialects.loop.analysis import Contraction, column_axis, reusing_contractions, symbols_used
 from stepwell.dialects.loop.ops import Access, Load, Nest, Read, Stage, Store, stages_of
+from stepwell.dialects.scalar.ops import Check
 
 MOST_OPS = 400
 MOST_BUFFERS = 48
@@ -27,10 +30,21 @@ SMALL_PRODUCT = 1 << 21
 SHORT_VECTOR, SMALL_MATRIX = 2048, 1 << 24
 # A kernel that reduces whole rows and then writes them has one block for each row.
 FEW_ROWS, LONG_ROW = 1024, 16384
+MOST_COLUMN_SUMS = 16384
+"""The accumulators that a block can hold beside its rows."""
+SHORTEST_HELD_ROW = 64
 
 
 class Refusal(Exception):
     """Says why two nests stay apart."""
+
+
+def _has_windows(contraction: Contraction) -> bool:
+    """Whether the factor that has all the axes still reads its elements several times."""
+    stage = contraction.stage
+    points = product(axis.size for axis in stage.declared)
+    loads = [load for load in stage.body.find(Load) if set(stage.declared) <= symbols_used(load)]
+    return any(load.buffer.tensor.numel != points for load in loads)
 
 
 class Summary:
@@ -50,6 +64,11 @@ class Summary:
     @cached_property
     def contracts(self) -> bool:
         return bool(reusing_contractions(self.stages))
+
+    @cached_property
+    def streams(self) -> bool:
+        """Whether no contraction reuses more than a vector, so that all its sums are ordinary reductions."""
+        return not any(found.is_product or _has_windows(found) for found in reusing_contractions(self.stages))
 
 
 @dataclass(frozen=True)
@@ -130,18 +149,90 @@ def plan_products(first: Summary, second: Summary, program: Function) -> Move:
 
 def plan_merge(first: Summary, second: Summary, program: Function) -> Move:
     _check_limits(first, second)
-    if second.contracts:
+    if not second.streams:
         raise Refusal("a contraction would compute its operand many times over")
-    if first.contracts and not second.is_pointwise:
+    if not first.streams and not second.is_pointwise:
         raise Refusal("a contraction's tile does not hold whole rows to reduce")
     links = _links(first, second)
     for move in _moves(first, second, links):
         if all(move.offset(store) == move.offset(load) for store, load in links):
             _check_overwrites(first, second, move)
-            if not first.contracts:
-                _check_rows(first.stages + second.stages, move, program)
+            is_epilogue = first.contracts and second.is_pointwise and len(second.axes) < len(first.axes)
+            if first.streams and not is_epilogue:
+                _check_rows(first, second, move, program)
             return move
     raise Refusal("the consumer reads elements that other blocks produce")
+
+
+def _shared_accesses(first: Summary, second: Summary) -> list[tuple[Access, Load]]:
+    """The pairs by which both nests go through all of one buffer, at every point of their axes."""
+
+    def is_whole(access: Access, nest: Summary) -> bool:
+        return set(nest.axes) <= symbols_of(access.offset)
+
+    return [
+        (earlier, load)
+        for load in second.loads
+        for earlier in (*first.loads, *first.stores)
+        if earlier.buffer is load.buffer and is_whole(earlier, first) and is_whole(load, second)
+    ]
+
+
+def _aligned_by_input(first: Summary, second: Summary) -> Move:
+    """For two nests of reductions, the move after which they read a common input at the same points."""
+    _check_limits(first, second)
+    if not (first.streams and second.streams):
+        raise Refusal("a contraction's tile does not hold whole rows to reduce")
+    links = _links(first, second)
+    for earlier, load in _shared_accesses(first, second):
+        move = _matching_axes(first, second, [(earlier, load)])
+        if move and all(move.offset(a) == move.offset(b) for a, b in [(earlier, load), *links]):
+            _check_overwrites(first, second, move)
+            return move
+    raise Refusal("they read no input in the same order")
+
+
+def plan_reductions(first: Summary, second: Summary, program: Function) -> Move:
+    """Reductions of one input along the same axes read it once."""
+    move = _aligned_by_input(first, second)
+    _check_rows(first, second, move, program)
+    return move
+
+
+def plan_columns(first: Summary, second: Summary, program: Function) -> Move:
+    """Sums down the columns of a matrix join a kernel that holds its rows, as a norm's backward pass does."""
+    move = _aligned_by_input(first, second)
+    stages = first.stages + second.stages
+    reduced = Counter(move.axes_of(stage)[1] for stage in stages if stage.combiner)
+    column = column_axis(first.stages, first.axes)
+    if len(first.axes) != 2 or column is None or reduced.keys() != {(axis,) for axis in first.axes}:
+        raise Refusal("their iteration spaces differ")
+    (row,) = (axis for axis in first.axes if axis is not column)
+    if not isinstance(column.size, int) or reduced[(row,)] * column.size > MOST_COLUMN_SUMS:
+        raise Refusal("the accumulators would not fit in registers")
+    if column.size < SHORTEST_HELD_ROW or program.hint(row.size) < FEW_ROWS:
+        raise Refusal("there are too few rows to keep the machine busy")
+    sums = [stage for stage in stages if move.axes_of(stage)[1] == (row,)]
+    waiting = _waiting_for(sums, first, second)
+    if any(row in (*move.axes_of(stage)[0], *move.axes_of(stage)[1]) for stage in waiting):
+        raise Refusal("another kernel must run between them")
+    if any(stage.mask or stage.maximum or stage.body.find(Check) for stage in stages):
+        raise Refusal("a stage cannot be split into parts")
+    return move
+
+
+def _waiting_for(reductions: Sequence[Stage], first: Summary, second: Summary) -> list[Stage]:
+    """The stages of both nests that need the result of one of these."""
+    waiting: list[Stage] = []
+    late = set[Value]()
+    for stage in first.stages + second.stages:
+        sources = {read.stage for read in stage.body.find(Read)}
+        if sources.intersection([*reductions, *waiting]) or any(
+            x.buffer in late for x in stage.body.find(Load)
+        ):
+            waiting.append(stage)
+            late.update(store.buffer for store in stage.body.find(Store))
+    return waiting
 
 
 def plan_prologue(first: Summary, second: Summary, program: Function) -> Move:
@@ -202,18 +293,16 @@ def _moves(first: Summary, second: Summary, links: list[tuple[Store, Load]]) -> 
     return [move for move in moves if move]
 
 
-def _matching_axes(first: Summary, second: Summary, links: list[tuple[Store, Load]]) -> Move | None:
+def _matching_axes(first: Summary, second: Summary, links: Sequence[tuple[Access, Load]]) -> Move | None:
     matched: dict[Symbol, Index] = {}
     for store, load in links:
-        for theirs in _stage_of(store).parallel:
+        for theirs in _stage_of(store).declared:
             size_and_stride = (theirs.size, stride_along(store.offset, theirs))
             matched |= {
                 a: theirs for a in second.axes if (a.size, stride_along(load.offset, a)) == size_and_stride
             }
     for axis in second.axes:
-        spare = (
-            a for a in first.axes if a.size == axis.size and a not in matched.values() and not first.contracts
-        )
+        spare = (a for a in first.axes if a.size == axis.size and a not in matched.values() and first.streams)
         if axis not in matched:
             if (theirs_too := next(spare, None)) is None:
                 return None
@@ -242,17 +331,22 @@ def _check_overwrites(first: Summary, second: Summary, move: Move) -> None:
             raise Refusal("one overwrites what the other still reads")
 
 
-def _check_rows(stages: list[Stage], move: Move, program: Function) -> None:
+def _check_rows(first: Summary, second: Summary, move: Move, program: Function) -> None:
     """Every stage must work either on rows, or on the elements of those rows."""
-    shapes = [(frozenset(parallel), frozenset(reduce)) for parallel, reduce in map(move.axes_of, stages)]
-    reductions = {shape for shape in shapes if shape[1]}
-    rows, inner = next(iter(reductions), shapes[0])
-    if len(reductions) > 1 or any(axes not in (rows, rows | inner) for axes, _ in shapes):
+    stages = first.stages + second.stages
+    shapes = {stage: tuple(map(frozenset, move.axes_of(stage))) for stage in stages}
+    reductions = {shape for shape in shapes.values() if shape[1]}
+    rows, inner = next(iter(reductions), shapes[stages[0]])
+    if len(reductions) > 1 or any(axes not in (rows, rows | inner) for axes, _ in shapes.values()):
         raise Refusal("their iteration spaces differ")
     row_count, row_length = (program.hint(product(axis.size for axis in axes)) for axes in (rows, inner))
-    stores_rows = any(stage.effects and axes != rows for stage, (axes, _) in zip(stages, shapes, strict=True))
-    if stores_rows and row_count < FEW_ROWS and row_length > LONG_ROW:
-        raise Refusal("there are too few rows to keep the machine busy")
+    if row_count < FEW_ROWS and row_length > LONG_ROW:
+        # Such a reduction will be split. Its parts can store what does not wait for the result.
+        waiting = _waiting_for([stage for stage in stages if stage.combiner], first, second)
+        sinks = [stage for stage in stages if stage.effects and shapes[stage][0] != rows]
+        is_split = row_length >= 2 * LONG_ROW and move.domain is None
+        if any(not is_split or stage in waiting or stage.body.find(Check) for stage in sinks):
+            raise Refusal("there are too few rows to keep the machine busy")
 
 
 def merge(first: Summary, second: Summary, move: Move) -> None:

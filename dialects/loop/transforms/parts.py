@@ -12,7 +12,7 @@ from stepwell.dialects.loop.analysis import (
 )
 from stepwell.dialects.loop.ops import Load, Nest, Read, Stage, Store, stages_of
 from stepwell.dialects.loop.transforms.axes import merge_axes_of
-from stepwell.dialects.scalar.ops import Bind, ScalarBuilder
+from stepwell.dialects.scalar.ops import Bind, Check, ScalarBuilder
 
 PART_ALIGNMENT = 64
 
@@ -26,10 +26,22 @@ class Parts(NamedTuple):
 def split_in_parts(
     nest: Nest, group: list[Stage], axis: Symbol, kept: list[Symbol], parts: Parts, program: Program
 ) -> None:
-    """The first nest leaves a partial result for each part of `axis` and each position of the `kept` axes."""
-    sources = [s for s in stages_behind(op for stage in group for op in stage.body) if s not in group]
-    if any({axis, *kept} & set(source.reduce) for source in sources):
+    """The first nest leaves a partial result for each part of `axis` and each position of the `kept` axes.
+
+    It also takes over the stores along `axis` that need no such result.
+    """
+
+    def sources_of(stages: list[Stage]) -> list[Stage]:
+        return [s for s in stages_behind(op for stage in stages for op in stage.body) if s not in stages]
+
+    def waits(stages: list[Stage]) -> bool:
+        return any({axis, *kept} & set(source.reduce) for source in sources_of(stages))
+
+    if waits(group):
         return
+    sinks = [s for s in stages_of(nest.body) if s.effects and axis in s.parallel and not s.body.find(Check)]
+    sinks = [sink for sink in sinks if not waits([sink])]
+    moved = {*group, *sinks, *sources_of([*group, *sinks])}
     taken = {symbol.name for op in nest.body.walk() for symbol in op.declared}
     length = ceil_div(axis.size, parts.alignment * parts.number) * parts.alignment
     count = ceil_div(axis.size, length) if isinstance(length, int) else parts.number
@@ -37,9 +49,7 @@ def split_in_parts(
     each_kept = [fresh_symbol("p", other.size, taken) for other in kept]
     before = Builder.ahead_of(nest)
     first = Nest(Block())
-    copies = _reduce_parts(
-        first, [s for s in stages_of(nest.body) if s in sources or s in group], axis, kept, part, step
-    )
+    copies = _reduce_parts(first, [s for s in stages_of(nest.body) if s in moved], axis, kept, part, step)
     stores = nest.body.find(Store)
     on_host = any(store.buffer.tensor.on_host for store in stores) or any(
         load.buffer.tensor.on_host for load in first.body.find(Load)
@@ -55,6 +65,8 @@ def split_in_parts(
         sink.insert(Store(partials, index, sink.emit(Read(copies[stage.result]))))
         first.body.insert(Stage(sink.block, index))
         loads[stage] = partials, (each_part, *rows, *each_kept)
+    for taken_over in sinks:
+        taken_over.erase()
     merge_axes_of(before.insert(first), program)
     for stage in group:
         _combine_parts(stage, group[0], loads)
@@ -81,7 +93,7 @@ def _reduce_parts(
         if axis in reduce:
             copy.mask += inside
         for op in copy.body if axis in stage.declared else ():
-            if isinstance(op, Bind) or (isinstance(op, Load) and step in op.symbols):
+            if isinstance(op, Bind | Store) or (isinstance(op, Load) and step in op.symbols):
                 op.mask += inside
     return copies
 

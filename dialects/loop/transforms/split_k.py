@@ -1,70 +1,27 @@
-"""Split-K: splitting long reductions and products that have too few output tiles to fill a machine.
-
-A new nest reduces each part, and the old one then combines the parts in a fixed order.
-"""
+"""Split-K: splitting products that have too few output tiles to fill a GPU."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial, reduce
 
-from stepwell.dialects.core.index import Symbol, ceil_div, product, stride_along
+from stepwell.dialects.core.index import Symbol, ceil_div, product
 from stepwell.dialects.host.ops import Program
 from stepwell.dialects.loop.analysis import (
     Contraction,
     as_contraction,
-    reusing_contractions,
     sharing_a_loop,
-    stages_behind,
 )
 from stepwell.dialects.loop.costs import STORED_BYTES, ProductSize
 from stepwell.dialects.loop.dead_code import remove_dead_stages
 from stepwell.dialects.loop.fusion.driver import fuse_with_readers
-from stepwell.dialects.loop.ops import Load, Nest, Stage, stages_of
+from stepwell.dialects.loop.ops import Nest, Stage, stages_of
 from stepwell.dialects.loop.transforms.parts import PART_ALIGNMENT, Parts, split_in_parts
 from stepwell.dialects.loop.windows import as_window
 from stepwell.dialects.scalar.ops import ScalarBuilder
 
-ENOUGH_BLOCKS = 512
-WORTH_SPLITTING, POINTS_IN_A_PART = 32768, 2048
-ROWS_IN_A_BLOCK = 32
-"""If rows are neighbours in memory, a block must take about this many to load whole sectors."""
 PRODUCT_TILE = 128
 SHORTEST_K, LAUNCH_CYCLES = 256, 3200
 MOST_PARTS = 16
-
-
-def split_reductions(program: Program) -> None:
-    for nest in program.body.find(Nest):
-        stages = stages_of(nest.body)
-        # A lone product of a matrix and a vector is short, and another launch would cost more than it gains.
-        contractions = reusing_contractions(stages)
-        if contractions and (any(c.is_product for c in contractions) or not any(s.maximum for s in stages)):
-            continue
-        for stage in stages:
-            waiting = [other for other in stages if other.reduce == stage.reduce and not other.mask]
-            if stage.reduce and stage in waiting and stage is (group := sharing_a_loop(stage, waiting))[0]:
-                _split_if_narrow(nest, group, program)
-        remove_dead_stages(nest.body)
-
-
-def _split_if_narrow(nest: Nest, group: list[Stage], program: Program) -> None:
-    def size(axes: Sequence[Symbol]) -> int:
-        return max(program.hint(product(axis.size for axis in axes)), 1)
-
-    stage = group[0]
-    axis = max(stage.reduce, key=lambda axis: size([axis]))
-    loads = [load for source in (*stages_behind(stage.body), stage) for load in source.body.find(Load)]
-    largest = max(loads, key=lambda load: program.hint(load.buffer.tensor.numel), default=None)
-    contiguous = [a for a in stage.declared if largest and stride_along(largest.offset, a) == 1]
-    # A short contiguous axis is better reduced last, as it can then join the rows that it lies between.
-    kept = [a for a in contiguous if a in stage.reduce and a is not axis and size([a]) < 4 * ROWS_IN_A_BLOCK]
-    rows = size([*stage.parallel, *kept])
-    blocks = ceil_div(rows, ROWS_IN_A_BLOCK) if set(contiguous) & {*stage.parallel, *kept} else rows
-    points = max(size(member.declared) for member in group) // blocks
-    parts = min(ENOUGH_BLOCKS // blocks, points // POINTS_IN_A_PART, size([axis]) // PART_ALIGNMENT)
-    if parts >= 4 and points >= WORTH_SPLITTING:
-        split_in_parts(nest, group, axis, kept, Parts(parts, PART_ALIGNMENT), program)
 
 
 def split_products(program: Program, multiprocessors: int) -> None:
