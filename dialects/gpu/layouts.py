@@ -23,7 +23,7 @@ from stepwell.dialects.tile.layout import (
     thread_bits,
     threads,
 )
-from stepwell.dialects.tile.ops import Access, Axis, Dot, Kernel, Load, Scan, Store, width
+from stepwell.dialects.tile.ops import Access, Axis, Dot, Kernel, Load, Scan, Sort, Store, width
 
 LONGEST_RUN = 8
 SECTOR_THREADS = 8
@@ -56,7 +56,10 @@ def assign_layouts(kernel: Kernel) -> None:
         if count := kernel.schedule.lanes.get(axis.name):
             fits = width(axis) % count == thread_count[axis] % (taken * count) == 0
             kernel.require(fits, f"{count} lanes must divide both the tile of {axis} and the block")
-            declarations[axis].layout = layout_of(threads(count, taken), registers(width(axis) // count))
+            spread, held = threads(count, taken), registers(width(axis) // count)
+            # A merge gathers its keys, which coalesces only if neighbours lie in neighbouring threads.
+            is_sorted = any(sort.along is axis for sort in kernel.body.find(Sort))
+            declarations[axis].layout = layout_of(held, spread) if is_sorted else layout_of(spread, held)
             taken *= count
     for axis in busiest_first:
         if declarations[axis].layout is not None:

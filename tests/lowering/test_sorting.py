@@ -95,3 +95,8 @@ def test_one_program_finds_the_median_of_every_length(target):
     for length in (1500, 4, 2049):
         x = keys((9, length), torch.float16, target)
         same(compiled(x), x.median(1).values, **EXACT)
+
+
+def test_neighbouring_threads_merge_neighbouring_keys():
+    report = stepwell.inspect(lambda x: x.sort().values, (torch.randn(1 << 13),), options={"target": "sm_90"})
+    assert "layout = [(register, 16, 1), (thread, 128, 1)]" in report.ir("gpu")
