@@ -19,6 +19,7 @@ from stepwell.dialects.graph.passes import PASSES as GRAPH_PASSES
 from stepwell.dialects.graph.passes import passes_for
 from stepwell.dialects.host.memory_planning import plan_memory
 from stepwell.dialects.host.ops import Program
+from stepwell.dialects.host.releasing import release_early
 from stepwell.dialects.loop.ops import Kernel
 from stepwell.dialects.loop.passes import CPU_ONLY, gpu_only
 from stepwell.dialects.loop.passes import PASSES as LOOP_PASSES
@@ -38,7 +39,8 @@ def loop_passes(target: str, gpu: Gpu | None = None) -> PassManager[Module]:
     schedule = partial(schedule_kernels, gpu=gpu)
     last = [
         Pass("schedule", schedule, after=tuple(each.name for each in own), required=True),
-        Pass("plan-memory", on_each(Program, plan_memory), after=("outline-kernels",)),
+        Pass("release-early", on_each(Program, release_early), after=("outline-kernels",)),
+        Pass("plan-memory", on_each(Program, plan_memory), after=("release-early",)),
     ]
     return PassManager("loop", [*own, *last])
 

@@ -21,12 +21,27 @@ from stepwell.dialects.core.ir import Op, Value
 from stepwell.dialects.core.types import Tensor
 from stepwell.dialects.host.interpreter import TORCH, Caller, part_of
 from stepwell.dialects.host.memory_planning import segments
-from stepwell.dialects.host.ops import Alias, Alloc, Arena, Call, Keep, Launch, Program, is_fresh, storage_of
+from stepwell.dialects.host.ops import (
+    Alias,
+    Alloc,
+    Arena,
+    Call,
+    Keep,
+    Launch,
+    Program,
+    Release,
+    is_fresh,
+    storage_of,
+)
 from stepwell.dialects.loop import interpreter as loop
 from stepwell.dialects.loop.ops import Access, Nest
 from stepwell.internals.tensors import ALLOCATORS, reinterpret
 
 Function = Callable[[Sequence[int], Sequence[Any]], tuple[list[Any], list[int]]]
+
+
+class Donation(list[Any]):
+    """Inputs that the caller has no more use for. A program with donated arguments empties the list."""
 
 
 def load_program(program: Program, device: torch.device, load_segment: Callable[[Segment], Run]) -> Function:
@@ -80,6 +95,9 @@ class _Writer:
         self.write(f"{self.named(self.sizes)} = sizes")
         self.write(f"{self.named(self.program.body.arguments)} = inputs")
         arguments, ops = set(self.names.values()), list(self.program.body)
+        if self.program.donated:
+            self.write(f"if type(inputs) is {self.given(Donation)}: inputs.clear()")
+            arguments -= {self.names[self.program.body.arguments[n]] for n in self.program.donated}
         if keep := next((op for op in ops if isinstance(op, Keep)), None):
             self.once_for_the_weights(ops[: ops.index(keep)], keep)
             ops = ops[ops.index(keep) + 1 :]
@@ -115,7 +133,7 @@ class _Writer:
             buffers = list(dict.fromkeys(access.buffer for access in op.body.find(Access)))
             run = self.given(partial(_interpret, op, buffers))
             self.write(f"{run}({self.symbols()}, {self.tensors(buffers)})")
-        elif not isinstance(op, Launch | Arena | Alloc | Alias):
+        elif not isinstance(op, Launch | Arena | Alloc | Alias | Release):
             op.require(isinstance(op, Call), "does not belong in a host program")
             assert isinstance(op, Call)
             self.call(op)

@@ -1,10 +1,10 @@
 """Cutting a host program into segments, and planning the memory of each."""
 
+from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 from functools import reduce
 
-from stepwell.dialects.core.index import Index, maximum, round_up, total
+from stepwell.dialects.core.index import Index, maximum, round_up
 from stepwell.dialects.core.ir import Op
 from stepwell.dialects.core.types import DType, Tensor
 from stepwell.dialects.host.ops import Alloc, Arena, Launch, Program
@@ -28,12 +28,10 @@ def segments(program: Program) -> Iterator[list[Launch]]:
             launches.append(op)
 
 
-@dataclass
-class _Slot:
-    """A stretch of the arena, and the buffers that take turns in it."""
-
-    expected_bytes: int = 0
-    buffers: list[Alloc] = field(default_factory=list)
+Lifetimes = dict[Alloc, range]
+"""For each buffer, the launches from its first to its last, by their positions in the segment."""
+Placement = tuple[dict[Alloc, Index], Index]
+"""The offset of each buffer, and the size of the arena."""
 
 
 def _bytes(alloc: Alloc) -> Index:
@@ -43,42 +41,59 @@ def _bytes(alloc: Alloc) -> Index:
 def plan_memory(program: Program) -> None:
     """Put the buffers that live only inside one segment into its arena, reusing the room of dead ones."""
     for launches in list(segments(program)):
-        slots = _share_slots(program, launches)
-        sizes = [reduce(maximum, dict.fromkeys(map(_bytes, slot.buffers))) for slot in slots]
-        if slots:
-            type = Tensor(DType.U8, (total(sizes),), (1,), on_host(launches[0]))
+        if lifetimes := _local_lifetimes(launches):
+            is_fixed = all(isinstance(_bytes(alloc), int) for alloc in lifetimes)
+            offsets, size = (_packed if is_fixed else _in_slots)(lifetimes, program)
+            type = Tensor(DType.U8, (size,), (1,), on_host(launches[0]))
             arena = program.body.insert(Arena(type), launches[0]).result
-            offset: Index = 0
-            for slot, size in zip(slots, sizes, strict=True):
-                for alloc in slot.buffers:
-                    program.body.insert(alloc, launches[0]).update(arena=arena, offset=offset)
-                offset += size
+            for alloc in lifetimes:
+                program.body.insert(alloc, launches[0]).update(arena=arena, offset=offsets[alloc])
 
 
-def _share_slots(program: Program, launches: list[Launch]) -> list[_Slot]:
-    """Lifetimes are intervals, so one sweep colours their interference graph."""
+def _local_lifetimes(launches: list[Launch]) -> Lifetimes:
     position: dict[Op, int] = {launch: n for n, launch in enumerate(launches)}
-    slots: list[_Slot] = []
-    free: list[_Slot] = []
-    holding: dict[Alloc, _Slot] = {}
-    for now, launch in enumerate(launches):
-        allocs = [
-            alloc for buffer in launch.buffers if (alloc := buffer.defined_by(Alloc)) and not alloc.arena
-        ]
-        local = [alloc for alloc in allocs if all(user in position for user in alloc.result.users)]
-        for alloc in (alloc for alloc in local if alloc not in holding):
-            wanted = program.hint(_bytes(alloc))
-            if not free:
-                slots.append(_Slot())
-                free.append(slots[-1])
-            best = min(
-                free, key=lambda slot: (slot.expected_bytes < wanted, abs(slot.expected_bytes - wanted))
-            )
-            free = [slot for slot in free if slot is not best]
-            best.expected_bytes = max(best.expected_bytes, wanted)
-            best.buffers.append(alloc)
-            holding[alloc] = best
-        free += [
-            holding[alloc] for alloc in local if max(map(position.__getitem__, alloc.result.users)) == now
-        ]
-    return slots
+    lifetimes: Lifetimes = {}
+    for buffer in dict.fromkeys(buffer for launch in launches for buffer in launch.buffers):
+        alloc = buffer.defined_by(Alloc)
+        if alloc and not alloc.arena and all(user in position for user in buffer.users):
+            uses = [position[user] for user in buffer.users]
+            lifetimes[alloc] = range(min(uses), max(uses) + 1)
+    return lifetimes
+
+
+def _packed(lifetimes: Lifetimes, program: Program) -> Placement:
+    """From the largest buffer down, each takes the lowest gap that is free all through its lifetime."""
+    sizes = {alloc: program.hint(_bytes(alloc)) for alloc in lifetimes}
+    taken: dict[int, list[tuple[int, int]]] = defaultdict(list)
+    offsets: dict[Alloc, Index] = {}
+    for alloc in sorted(lifetimes, key=lambda alloc: -sizes[alloc]):
+        offset = 0
+        for start, end in sorted({stretch for now in lifetimes[alloc] for stretch in taken[now]}):
+            if offset + sizes[alloc] > start:
+                offset = max(offset, end)
+        offsets[alloc] = offset
+        for now in lifetimes[alloc]:
+            taken[now].append((offset, offset + sizes[alloc]))
+    return offsets, max(end for stretches in taken.values() for _, end in stretches)
+
+
+def _in_slots(lifetimes: Lifetimes, program: Program) -> Placement:
+    """Gaps between symbolic sizes may close, so buffers take turns in slots that fit the largest of them."""
+    slots: list[list[Alloc]] = []
+    expected: list[int] = []
+    for alloc, lifetime in lifetimes.items():
+        wanted = program.hint(_bytes(alloc))
+        free = [n for n, slot in enumerate(slots) if lifetimes[slot[-1]].stop <= lifetime.start]
+        if free:
+            best = min(free, key=lambda n: (expected[n] < wanted, abs(expected[n] - wanted)))
+            slots[best].append(alloc)
+            expected[best] = max(expected[best], wanted)
+        else:
+            slots.append([alloc])
+            expected.append(wanted)
+    offsets: dict[Alloc, Index] = {}
+    size: Index = 0
+    for slot in slots:
+        offsets |= dict.fromkeys(slot, size)
+        size += reduce(maximum, dict.fromkeys(map(_bytes, slot)))
+    return offsets, size

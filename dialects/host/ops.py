@@ -28,9 +28,12 @@ def is_in_memory(type: Type) -> bool:
 
 @op("", effect=Effect.WRITE)
 class Entry(Function):
-    """A function that Python calls. Its `frozen` arguments, by position, keep their values between calls."""
+    """A function that Python calls."""
 
     frozen: tuple[int, ...] = ()
+    """The arguments, by position, that keep their values between calls."""
+    donated: tuple[int, ...] = ()
+    """Those that the caller lets go of, so that their memory is free after their last use."""
 
     def verify(self) -> None:
         last = self.body.last
@@ -61,9 +64,14 @@ class Alloc(Op):
 
 @op("host.arena", effect=Effect.READ)
 class Arena(Op):
-    """Scratch bytes for the launches that follow it, up to the next call of ATen."""
+    """Scratch bytes for the launches that follow it, up to the end of their segment."""
 
     type: Tensor
+
+
+@op("host.release", effect=Effect.WRITE)
+class Release(Op):
+    """Ends a segment, so that the buffers which are dead by now are freed before later ones are allocated."""
 
 
 @op("host.keep", "($buffers) from($weights)", effect=Effect.WRITE)

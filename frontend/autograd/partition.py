@@ -13,6 +13,7 @@ from torch.utils.checkpoint import CheckpointPolicy
 
 from stepwell.frontend.autograd.losses import open_log_softmaxes
 from stepwell.frontend.autograd.pooling import narrow_saved_positions
+from stepwell.frontend.autograd.saved_tensors import donate_saved
 from stepwell.frontend.autograd.snapshots import save_snapshots
 from stepwell.frontend.operators import SEED_ARGUMENTS
 from stepwell.frontend.values.memory import example_of
@@ -36,6 +37,7 @@ def partition(
     forward, backward = stock_partition(joint, joint_inputs, **more)
     save_snapshots(forward, backward, more["num_fwd_outputs"])
     narrow_saved_positions(forward, backward, more["num_fwd_outputs"])
+    donate_saved(forward, backward, more["num_fwd_outputs"])
     return forward, backward
 
 

@@ -1,4 +1,4 @@
-"""Saving a forward graph's intermediates as one tensor of bytes, the bundle.
+"""The intermediates that a forward graph saves: who owns them, and packing them into one tensor, the bundle.
 
 Each tensor that autograd saves is allocated, wrapped, unwrapped and freed. For a model whose graph breaks
 in every layer, that takes longer than its kernels.
@@ -18,6 +18,9 @@ FEWEST_PARTS = 3
 MOST_BYTES = 256 << 20
 """With more, Python's time does not matter, and freeing the parts one by one may."""
 ALIGNMENT = 256
+
+DONATED = "stepwell_donated"
+"""The key in a placeholder's `meta` which says that only the backward graph holds the tensor."""
 
 
 def _owner(node: fx.Node) -> fx.Node:
@@ -39,20 +42,33 @@ def _is_plain(example: Any, device: torch.device) -> bool:
     )
 
 
+def _intermediates(forward: fx.GraphModule, first_saved: int) -> dict[fx.Node, fx.Node]:
+    """The saved tensors whose memory is neither an input's nor a result's, each with its owner."""
+    results = leaves(forward.graph.output_node().args[0])
+    shown = {_owner(node) for node in results[:first_saved] if isinstance(node, fx.Node)}
+    owners = {n: _owner(n) for n in results[first_saved:] if isinstance(example_of(n), torch.Tensor)}
+    return {
+        node: owner for node, owner in owners.items() if owner.op == "call_function" and owner not in shown
+    }
+
+
+def donate_saved(forward: fx.GraphModule, backward: fx.GraphModule, first_saved: int) -> None:
+    names = {node.name for node in _intermediates(forward, first_saved)}
+    for node in backward.graph.find_nodes(op="placeholder"):
+        node.meta[DONATED] = node.name in names
+
+
 def bundle_saved(forward: fx.GraphModule, backward: fx.GraphModule, first_saved: int) -> None:
     graph, device = forward.graph, main_device(forward.graph.nodes)
     results = leaves(graph.output_node().args[0])
-    shown = {_owner(node) for node in results[:first_saved] if isinstance(node, fx.Node)}
-    saved = [node for node in results[first_saved:] if isinstance(example_of(node), torch.Tensor)]
     arguments = {node.name: node for node in backward.graph.find_nodes(op="placeholder")}
-    owners = {node: _owner(node) for node in saved}
     # A part lies at an offset in the bundle, so nothing may address it from the start of its storage.
     nodes = (*graph.nodes, *backward.graph.nodes)
     anchors = {storage_id(example_of(operand)) for node in nodes for operand in anchored_operands(node)}
     parts = {
         node: owner
-        for node, owner in owners.items()
-        if owner.op == "call_function" and owner not in shown and node.name in arguments
+        for node, owner in _intermediates(forward, first_saved).items()
+        if node.name in arguments
         if _is_plain(example_of(node), device) and _is_plain(example_of(owner), device)
         if example_of(owner).untyped_storage().nbytes() == example_of(owner).nbytes
         if storage_id(example_of(owner)) not in anchors
@@ -82,6 +98,7 @@ def bundle_saved(forward: fx.GraphModule, backward: fx.GraphModule, first_saved:
     with backward.graph.inserting_before(arguments[first.name]):
         received = backward.graph.placeholder(bundle.name)
     bundle.meta["val"] = received.meta["val"] = example
+    received.meta[DONATED] = True
     with backward.graph.inserting_before(next(n for n in backward.graph.nodes if n.op != "placeholder")):
         for node, owner in parts.items():
             part = backward.graph.call_function(torch.ops.stepwell.unpack.default, (received, offsets[owner]))

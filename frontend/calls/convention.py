@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from stepwell.backends.compile.driver import Executable
+from stepwell.backends.runtime.host_program import Donation
 from stepwell.dialects.core.index import Symbol
 from stepwell.frontend.calls.admission import ArgumentSpec, Fitter
 from stepwell.frontend.calls.picking import picker
@@ -38,7 +39,7 @@ class Convention:
             sizes = read_sizes(arguments)
             if fitter.is_needed:
                 fitter.fit(sizes, arguments)
-            inputs = pick_inputs(arguments + constants)
+            inputs = Donation(pick_inputs(arguments + constants))
             arguments.clear()
             buffers, ints = executable(sizes, inputs)
             results = pick_outputs([*buffers, *ints, *literals])

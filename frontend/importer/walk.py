@@ -22,6 +22,7 @@ from stepwell.frontend.aten import lowering_of
 from stepwell.frontend.aten.builder import GraphState, OpBuilder, Unsupported
 from stepwell.frontend.aten.numbers import Symbolic
 from stepwell.frontend.aten.table import DECLINED
+from stepwell.frontend.autograd.saved_tensors import DONATED
 from stepwell.frontend.calls.admission import ArgumentSpec
 from stepwell.frontend.calls.convention import Convention
 from stepwell.frontend.importer.fallback import CallArguments, Fallback
@@ -80,8 +81,9 @@ class _Importer:
                 with importing(node):
                     self._operation(node)
         convention = self._return(output)
-        func = Func(self.kind, self.body, tuple(self.sizes.parameters), self.sizes.hints)
         arguments = [self.placeholders[n] if n < len(self.placeholders) else None for n in self.inputs]
+        donated = tuple(n for n, node in enumerate(arguments) if node and node.meta.get(DONATED))
+        func = Func(self.kind, self.body, tuple(self.sizes.parameters), self.sizes.hints, donated=donated)
         tangents = tuple(
             n
             for n, (node, value) in enumerate(zip(arguments, self.body.arguments, strict=True))

@@ -50,9 +50,8 @@ class _Lowering:
             if not is_inlinable(op) or op.result in stored:
                 with lowering(op):
                     self.lower(op)
-        return Program(
-            self.func.label, self.host.block, self.func.sizes, self.func.size_hints, self.func.frozen
-        )
+        func = self.func
+        return Program(func.label, self.host.block, func.sizes, func.size_hints, func.frozen, func.donated)
 
     def lower(self, op: Op) -> None:
         match op:
