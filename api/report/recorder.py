@@ -126,7 +126,7 @@ class Recorder(Observer):
             facts = self.kernels.get(label_of(remark.ops[0]))
             if facts and self._step not in ("code", "autotune"):
                 facts.declined.append(remark.reason)
-        else:
+        elif remark.topic in ("fused", "refused"):
             first, second = map(_described, remark.ops)
             source = next(iter(_locations(_work_in(remark.ops[1]))), "")
             refusal = remark.reason if remark.topic == "refused" else None

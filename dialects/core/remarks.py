@@ -1,27 +1,49 @@
 """What a pass decided, and why, for whoever is listening."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import NamedTuple
+from enum import StrEnum
+from typing import Literal, NamedTuple, TypeVar
 
 from stepwell.dialects.core.ir import Op
 
+T = TypeVar("T")
+
+Topic = Literal["fused", "refused", "weighed", "split", "outlined", "estimated", "declined", "cached"]
+"""Two nests were fused, or refused. Splitting a nest was weighed, and a new nest was split off an old one.
+A nest was outlined into a launch. A scheduler estimated its next candidate. A pass declined what a kernel's
+schedule asks. Kernels were found in the cache."""
+
+
+class Unit(StrEnum):
+    """What a cost model counts time in."""
+
+    CYCLES = "cycles"
+    FLOPS = "FLOPs"
+    """Those that the whole machine could do in that time."""
+
+
+class Estimate(NamedTuple):
+    amount: float
+    unit: Unit
+
 
 class Remark(NamedTuple):
-    topic: str
-    """One of "fused", "refused", "declined" and "cached"."""
+    topic: Topic
     ops: tuple[Op, ...]
-    """Valid only until the pass goes on."""
+    """Their regions are valid only until the pass goes on."""
     reason: str
+    estimates: dict[str, Estimate]
+    """Of the options that were compared, by their descriptions."""
 
 
 _listeners: ContextVar[tuple[Callable[[Remark], None], ...]] = ContextVar("listeners", default=())
 
 
-def remark(topic: str, *ops: Op, reason: object = "") -> None:
+def remark(topic: Topic, *ops: Op, reason: object = "", estimates: dict[str, Estimate] | None = None) -> None:
     for listener in _listeners.get():
-        listener(Remark(topic, ops, str(reason)))
+        listener(Remark(topic, ops, str(reason), estimates or {}))
 
 
 @contextmanager
@@ -31,3 +53,12 @@ def listening(listener: Callable[[Remark], None]) -> Iterator[None]:
         yield
     finally:
         _listeners.reset(token)
+
+
+def cheapest_first(
+    options: Iterable[T], cost: Callable[[T], float], unit: Unit, scale: float = 1
+) -> Iterator[T]:
+    """Each option comes after a remark of its cost, which `scale` converts to `unit`."""
+    for amount, option in sorted(((cost(option), option) for option in options), key=lambda pair: pair[0]):
+        remark("estimated", estimates={"": Estimate(amount * scale, unit)})
+        yield option

@@ -6,9 +6,10 @@ These are the only rewrites of arithmetic that change bits. Each errs by less th
 import math
 
 from stepwell.dialects.core.ir import Value
+from stepwell.dialects.core.origins import joined
 from stepwell.dialects.core.rewriter import Rules
 from stepwell.dialects.core.types import DType
-from stepwell.dialects.scalar.ops import Apply, Cast, ScalarBuilder, applied, constant_of
+from stepwell.dialects.scalar.ops import Apply, Cast, ScalarBuilder, constant_of
 
 relax = Rules(ScalarBuilder)
 
@@ -44,8 +45,12 @@ def logistic(op: Apply, b: ScalarBuilder) -> Value | None:
     divisor = op.inputs[-1].defined_by(Apply)
     if op.function != "div" or not divisor or not _adds_one(divisor) or not _is_rounded_soon(op.result):
         return None
-    exponent = applied(divisor.inputs[0], "exp")
-    return b.apply("mul", op.inputs[0], _over_one_plus_exp(b, exponent[0], 1)) if exponent else None
+    growth = divisor.inputs[0].defined_by(Apply)
+    if not growth or growth.function != "exp":
+        return None
+    # The new ops do the work of all three.
+    b.origin = joined(each.origin for each in (growth, divisor, op))
+    return b.apply("mul", op.inputs[0], _over_one_plus_exp(b, growth.inputs[0], 1))
 
 
 @relax.rule(Apply)

@@ -1,11 +1,13 @@
 """The pass that gives each kernel a schedule, and the check of one that a user wrote."""
 
+from collections.abc import Iterator
+
 from stepwell.dialects.core.module import Module
 from stepwell.dialects.loop.ops import Kernel
 from stepwell.dialects.loop.schedule import Schedule
 from stepwell.dialects.targets.cpu import host_cpu
 from stepwell.dialects.targets.gpu import GPUS, Gpu
-from stepwell.lowering.schedules.cpu.scheduler import schedule_for_cpu
+from stepwell.lowering.schedules.cpu.scheduler import cpu_candidates
 from stepwell.lowering.schedules.gpu.scheduler import gpu_candidates
 from stepwell.lowering.schedules.shape import KernelShape, names
 
@@ -14,13 +16,16 @@ def schedule_kernels(module: Module, gpu: Gpu | None) -> None:
     """For the GPU, or without one for the CPU. A kernel that has a schedule keeps it."""
     for kernel in module:
         if isinstance(kernel, Kernel):
-            shape = KernelShape(kernel)
             if kernel.schedule:
-                _check(kernel, kernel.schedule, shape)
-            elif gpu is None or any(buffer.tensor.on_host for buffer in kernel.body.arguments):
-                kernel.schedule = schedule_for_cpu(shape, host_cpu())
+                _check(kernel, kernel.schedule, KernelShape(kernel))
             else:
-                kernel.schedule = next(gpu_candidates(shape, gpu))
+                kernel.schedule = next(candidates_for(kernel, gpu))
+
+
+def candidates_for(kernel: Kernel, gpu: Gpu | None) -> Iterator[Schedule]:
+    if gpu is None or any(buffer.tensor.on_host for buffer in kernel.body.arguments):
+        return cpu_candidates(KernelShape(kernel), host_cpu())
+    return gpu_candidates(KernelShape(kernel), gpu)
 
 
 def _check(kernel: Kernel, schedule: Schedule, shape: KernelShape) -> None:

@@ -7,6 +7,7 @@ from stepwell.dialects.core.index import Index, Symbol, substitute
 from stepwell.dialects.core.ir import Block, Builder, Op, Value, substituted, symbols_in
 from stepwell.dialects.core.module import Module
 from stepwell.dialects.core.printer import print_op
+from stepwell.dialects.core.remarks import remark
 from stepwell.dialects.host.ops import Launch, Program, storage_of
 from stepwell.dialects.loop.kernel_names import description
 from stepwell.dialects.loop.ops import Access, Kernel, Nest, Stage, Store, nests_by_segment, stages_of
@@ -33,9 +34,9 @@ def outline_kernels(module: Module) -> None:
             kernels[text].settled = tuple(
                 n for n in kernels[text].settled if storage_of(buffers[n]) not in written_in_segment
             )
-            Builder.ahead_of(nest).insert(Launch(kernels[text].label, buffers, sizes)).origin = origin_within(
-                nest
-            )
+            launch = Builder.ahead_of(nest).insert(Launch(kernels[text].label, buffers, sizes))
+            launch.origin = origin_within(nest)
+            remark("outlined", nest, launch)
             nest.erase()
 
 

@@ -5,6 +5,7 @@ from typing import NamedTuple
 from stepwell.dialects.core.index import Index, Symbol, ceil_div, fresh_symbol, stride_along
 from stepwell.dialects.core.ir import Block, Builder, Value, Yield
 from stepwell.dialects.core.masks import Bound, needed
+from stepwell.dialects.core.remarks import remark
 from stepwell.dialects.core.types import Tensor
 from stepwell.dialects.host.ops import Alloc, Program
 from stepwell.dialects.loop.analysis import (
@@ -68,6 +69,7 @@ def split_in_parts(
     for taken_over in sinks:
         taken_over.erase()
     merge_axes_of(before.insert(first), program)
+    remark("split", first, nest, reason=f"the first reduces in {count} parts, and the second combines them")
     for stage in group:
         _combine_parts(stage, group[0], loads)
         stage.update(reduce=(each_part, *each_kept), maximum=None, rate=1.0, tf32=False, precise=False)

@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import partial, reduce
 
 from stepwell.dialects.core.index import Symbol, ceil_div, product
+from stepwell.dialects.core.remarks import Estimate, Unit, remark
 from stepwell.dialects.host.ops import Program
 from stepwell.dialects.loop.analysis import (
     Contraction,
@@ -67,8 +68,10 @@ def _best_parts(
     m, n, k, batch = (
         max(program.hint(product(axis.size for axis in axes)), 1) for axes in (*own, stage.reduce, shared)
     )
+    nest = next(stage.ancestors())
     if not contraction.factors[0].value.dtype.is_half and not stage.tf32:
         tiles = count * batch * ceil_div(m, PRODUCT_TILE) * ceil_div(n, PRODUCT_TILE)
+        remark("weighed", nest, reason=f"{tiles} output tiles are to fill {multiprocessors} multiprocessors")
         return min(multiprocessors // tiles, most)
 
     def cycles(parts: int) -> float:
@@ -79,7 +82,15 @@ def _best_parts(
         read_back = parts * m * n * batch * count * 4 / (STORED_BYTES * multiprocessors)
         return replace(size, stored_bytes=4 * count).least_cycles(multiprocessors) + read_back + LAUNCH_CYCLES
 
-    return min(range(1, max(min(most, k // SHORTEST_K), 1) + 1), key=cycles)
+    costs = {parts: cycles(parts) for parts in range(1, max(min(most, k // SHORTEST_K), 1) + 1)}
+    best = min(costs, key=costs.__getitem__)
+    estimates = {_described(parts): Estimate(cost, Unit.CYCLES) for parts, cost in costs.items()}
+    remark("weighed", nest, reason=f"a K of {k} is cheapest {_described(best)}", estimates=estimates)
+    return best
+
+
+def _described(parts: int) -> str:
+    return "whole" if parts == 1 else f"in {parts} parts"
 
 
 def _unroll_sum(stage: Stage) -> None:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from stepwell.dialects.core.index import Symbol, ceil_div, is_unit_stride, product
 from stepwell.dialects.core.ir import Block, Builder, Value, Yield
+from stepwell.dialects.core.remarks import remark
 from stepwell.dialects.core.types import Tensor
 from stepwell.dialects.host.ops import Alloc, Program
 from stepwell.dialects.loop.analysis import (
@@ -60,7 +61,12 @@ def _split_if_narrow(nest: Nest, group: list[Stage], program: Program) -> None:
     parts = min(ENOUGH_BLOCKS // blocks, points // POINTS_IN_A_PART, size([axis]) // PART_ALIGNMENT)
     if kept:  # Unsplit, each block would read runs too short to fill its sectors.
         parts = min(max(parts, 4), size([axis]) // PART_ALIGNMENT)
-    if parts >= 4 and points >= WORTH_SPLITTING:
+    is_worth_it = parts >= 4 and points >= WORTH_SPLITTING
+    verdict = "is split" if is_worth_it else "stays whole"
+    remark(
+        "weighed", nest, reason=f"a reduction of about {blocks} blocks with {points} points each {verdict}"
+    )
+    if is_worth_it:
         split_in_parts(nest, group, axis, kept, Parts(parts, PART_ALIGNMENT), program)
         remove_dead_stages(nest.body)
         _finish_apart(nest, axis, program)
@@ -93,6 +99,7 @@ def _finish_apart(nest: Nest, axis: Symbol, program: Program) -> None:
         if stage.effects:
             stage.erase()
     remove_dead_stages(before.insert(first).body)
+    remark("split", first, nest, reason="the first combines partial results, so that not every block does")
     remove_dead_stages(nest.body)
 
 

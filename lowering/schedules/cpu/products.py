@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from stepwell.dialects.core.index import Symbol, ceil_div, round_up
+from stepwell.dialects.core.remarks import Unit, cheapest_first
 from stepwell.dialects.loop.analysis import is_triangular
 from stepwell.dialects.targets.cpu import Cpu
 from stepwell.lowering.schedules.shape import KernelShape, Product, Tiles
@@ -40,9 +41,14 @@ def _register_tiles(cpu: Cpu) -> Iterator[tuple[int, int]]:
         yield vectors, min((cpu.vector_registers - vectors - 1) // vectors, CACHE_WAYS)
 
 
+def _step_flops(steps: int, lanes: int, cpu: Cpu) -> int:
+    """The FLOPs of the whole CPU, if each core does one multiply-add of vectors at each step."""
+    return 2 * lanes * cpu.cores * steps
+
+
 def one_product(
     shape: KernelShape, rows: Symbol, columns: Symbol, lanes: int, cpu: Cpu
-) -> tuple[Tiles, Tiles]:
+) -> Iterator[tuple[Tiles, Tiles]]:
     """Tiles and blocks. A task takes many rows, so that one packed panel of columns serves many of them."""
     height, row_tasks = shape.size[rows], shape.tile_count([rows], {rows: MOST_ROWS})
     other_tasks = row_tasks * shape.volume(set(shape.rows) - {rows, columns})
@@ -59,12 +65,13 @@ def one_product(
                 blocks = {rows: steps * tiles[rows], columns: panels * tiles[columns]}
                 yield span * steps * _step_time(vectors, tiles[rows], cpu), tiles, blocks
 
-    return min(options(), key=lambda option: option[0])[1:]
+    flops = _step_flops(sum(shape.volume(stage.reduce) for stage in shape.combining), lanes, cpu)
+    return (option[1:] for option in cheapest_first(options(), lambda option: option[0], Unit.FLOPS, flops))
 
 
 def chained_products(
     shape: KernelShape, rows: Symbol, products: list[Product], lanes: int, cpu: Cpu
-) -> tuple[Tiles, Tiles]:
+) -> Iterator[tuple[Tiles, Tiles]]:
     """Tiles and strips. Vectors run along the rows, so what lies between products never crosses lanes."""
 
     def time(vectors: int, strip: int) -> float:
@@ -72,11 +79,12 @@ def chained_products(
         return ceil_div(tasks, cpu.cores) * _step_time(vectors, strip, cpu) / strip
 
     options = [(vectors, 1 << (most.bit_length() - 1)) for vectors, most in _register_tiles(cpu)]
-    vectors, strip = min(options, key=lambda option: time(*option))
     is_causal = any(is_triangular(stage, axis) for stage in shape.stages for axis in stage.parallel)
     last, longest = products[-1].n, LONGEST_CAUSAL_LINK if is_causal else LONGEST_LINK
-    tiles = {last: round_up(min(shape.size[last], WIDEST_WHOLE_AXIS), strip)}
-    for link in (product.n for product in products if product.n is not last):
-        evenly = ceil_div(shape.size[link], shape.tile_count([link], {link: longest}))
-        tiles[link] = round_up(evenly, strip) if shape.is_fixed(link) else LONGEST_CAUSAL_LINK
-    return tiles | {rows: vectors * lanes}, dict.fromkeys(tiles, strip)
+    flops = _step_flops(sum(shape.volume([p.n, *p.contraction.stage.reduce]) for p in products), lanes, cpu)
+    for vectors, strip in cheapest_first(options, lambda option: time(*option), Unit.FLOPS, flops):
+        tiles = {last: round_up(min(shape.size[last], WIDEST_WHOLE_AXIS), strip)}
+        for link in (product.n for product in products if product.n is not last):
+            evenly = ceil_div(shape.size[link], shape.tile_count([link], {link: longest}))
+            tiles[link] = round_up(evenly, strip) if shape.is_fixed(link) else LONGEST_CAUSAL_LINK
+        yield tiles | {rows: vectors * lanes}, dict.fromkeys(tiles, strip)

@@ -1,6 +1,8 @@
 """Schedules for a CPU. A tile is what fits in vector registers, and a block is a task for one thread."""
 
 import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 from stepwell.dialects.core.index import Symbol, ceil_div, round_up
 from stepwell.dialects.core.ir import symbols_in
@@ -36,24 +38,44 @@ ROWS_STREAMED, MOST_STREAMED_TILES = 8, 32
 """A matrix that a vector multiplies is read along this many rows at once, which prefetchers follow."""
 
 
-def schedule_for_cpu(shape: KernelShape, cpu: Cpu) -> Schedule:
-    lanes = cpu.vector_bytes // shape.element_bytes
-    found = shape.products()
-    reusing_rows, walks_down, looped = None, False, []
-    strips: Tiles = {}
+def cpu_candidates(shape: KernelShape, cpu: Cpu) -> Iterator[Schedule]:
+    """The most promising first. Only products have more than one."""
+    lanes, found = cpu.vector_bytes // shape.element_bytes, shape.products()
     if found and is_chain(found[1]):
-        vectors, (tiles, strips) = [found[0]], chained_products(shape, *found, lanes, cpu)
+        for tiles, strips in chained_products(shape, *found, lanes, cpu):
+            yield _completed(shape, found, cpu, _Tiling([found[0]], tiles, strips=strips))
     elif found and min(shape.size[found[0]], shape.size[found[1][0].n]) >= FEWEST_ROWS:
-        reusing_rows, vectors = found[0], [found[1][0].n]
-        tiles, blocks = one_product(shape, reusing_rows, vectors[0], lanes, cpu)
+        rows, columns = found[0], found[1][0].n
+        for tiles, blocks in one_product(shape, rows, columns, lanes, cpu):
+            yield _completed(shape, found, cpu, _Tiling([columns], tiles, reusing_rows=rows, blocks=blocks))
     else:
         looped = [a for a in shape.free if a not in shape.rows and not _is_combined_along(shape, a)]
-        vectors, tiles = _streaming(shape, lanes, looped)
+        yield _completed(shape, found, cpu, _Tiling(*_streaming(shape, lanes, looped), looped=looped))
+
+
+class _Tiling(NamedTuple):
+    vectors: list[Symbol]
+    tiles: Tiles
+    strips: Mapping[Symbol, int] = {}
+    reusing_rows: Symbol | None = None
+    """The M of a lone product, which comes with its `blocks`."""
+    blocks: Mapping[Symbol, int] = {}
+    looped: Sequence[Symbol] = ()
+
+
+def _completed(
+    shape: KernelShape, found: tuple[Symbol, list[Product]] | None, cpu: Cpu, tiling: _Tiling
+) -> Schedule:
+    """Adds the grid, the tasks and the partial sums."""
+    vectors, tiles, strips, reusing_rows, _, looped = tiling
+    lanes, walks_down = cpu.vector_bytes // shape.element_bytes, False
     independent = [axis for axis in shape.free if axis not in shape.colliding]
     shared_out = [axis for axis in independent if axis in shape.rows or tiles.get(axis, 1) < shape.size[axis]]
     grid = sorted(shared_out, key=lambda axis: (axis is reusing_rows or axis in looped, axis in vectors))
     if reusing_rows:
-        blocks = {axis: block for axis, block in blocks.items() if axis in grid or axis is reusing_rows}
+        blocks = {
+            axis: block for axis, block in tiling.blocks.items() if axis in grid or axis is reusing_rows
+        }
     elif walks_down := _walks_down_columns(shape, vectors):
         blocks = _bands(shape, grid, tiles, vectors[0], cpu.cores)
     else:

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from stepwell.dialects.core.index import round_up
 from stepwell.dialects.core.ir import Yield
+from stepwell.dialects.core.remarks import Unit, cheapest_first
 from stepwell.dialects.loop.analysis import axes_behind
 from stepwell.dialects.loop.costs import LARGEST_HANDED_OVER, ProductSize
 from stepwell.dialects.loop.ops import Load, Store
@@ -60,8 +61,8 @@ def wgmma_candidates(kernel: ProductKernel) -> Iterator[Schedule]:
         options.append((m, n, False))
         if can_hand_over and size.waves(m, n, multiprocessors) > 1 and m * n * count <= LARGEST_HANDED_OVER:
             options.append((m, n, True))
-    options.sort(key=lambda option: size.cycles(option[0], option[1], option[2], multiprocessors))
-    for rank, (m, n, has_epilogue_warps) in enumerate(options):
+    ranked = cheapest_first(options, lambda option: size.cycles(*option, multiprocessors), Unit.CYCLES)
+    for rank, (m, n, has_epilogue_warps) in enumerate(ranked):
         tiles = k_tiles | {kernel.m: m, first.n: n}
         schedule = kernel.schedule(
             tiles,
@@ -106,7 +107,8 @@ def mma_sync_candidates(kernel: ProductKernel) -> Iterator[Schedule]:
     def is_self_fed(m: int, n: int) -> bool:
         return m * n * count == 256 * 128 and _only_copies(kernel)
 
-    def cycles(m: int, n: int) -> float:
+    def multiply_adds(m: int, n: int) -> float:
+        """The time of one step along K, counted in the multiply-adds of one multiprocessor."""
         blocks = shape.tile_count(shape.free, {kernel.m: m, first.n: n})
         # Beside producer warps, a larger accumulator leaves too few registers to load fragments ahead.
         penalty = 1.3 if m * n * count > 128 * 128 else 1
@@ -115,7 +117,7 @@ def mma_sync_candidates(kernel: ProductKernel) -> Iterator[Schedule]:
         return math.ceil(blocks / gpu.multiprocessors) * (penalty * (m * n + 48 * (m + n) + 1024))
 
     fitting = [(m, n) for m, n in MMA_SYNC_TILES if m * n * count <= 256 * 128]
-    for m, n in sorted(fitting, key=lambda tile: cycles(*tile)):
+    for m, n in cheapest_first(fitting, lambda tile: multiply_adds(*tile), Unit.FLOPS, kernel.step_flops):
         # Warps stall whenever they move to the next slot, so a slot has a long K if enough slots still fit.
         room = gpu.shared_bytes // (m + n * count)
         is_long = shape.size[first.k] * element_bytes >= 2 * LONG_K

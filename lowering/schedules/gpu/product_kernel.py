@@ -58,6 +58,13 @@ class ProductKernel:
         groups = contraction.own_axes(0), contraction.own_axes(1), contraction.stage.reduce
         return [shape.volume(axes) if all(map(shape.is_fixed, axes)) else None for axes in groups]
 
+    @property
+    def step_flops(self) -> float:
+        """The FLOPs of the whole GPU, if each multiprocessor does one multiply-add at each step along K."""
+        sides = self.shape.volume([self.m, self.products[-1].n])
+        steps = sum(self.shape.volume({self.m, p.n, *p.contraction.stage.reduce}) for p in self.products)
+        return 2 * self.gpu.multiprocessors * steps / sides
+
     def schedule(self, tiles: Tiles, **more: Any) -> Schedule:
         """Neighbouring blocks walk along the shorter side, so the longer operand is read from memory once."""
         shape, m = self.shape, self.m

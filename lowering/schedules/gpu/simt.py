@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 
 from stepwell.dialects.core.index import round_up
+from stepwell.dialects.core.remarks import Unit, cheapest_first
 from stepwell.dialects.loop.schedule import Schedule
 from stepwell.lowering.schedules.gpu.product_kernel import ProductKernel
 from stepwell.lowering.schedules.shape import Tiles, is_chain
@@ -26,11 +27,13 @@ def simt_candidates(kernel: ProductKernel) -> Iterator[Schedule]:
     elif shape.element_bytes * len(products) <= 4:
         sides += [(128, 64), (128, 128)]
 
-    def cycles(tiles: Tiles) -> float:
+    def multiply_adds(tiles: Tiles) -> float:
+        """The time of one step along K, counted in the multiply-adds of one multiprocessor."""
         waves = math.ceil(shape.tile_count(shape.free, tiles) / kernel.gpu.multiprocessors)
         return waves * (tiles[m] * tiles[n] + 24 * (tiles[m] + tiles[n]))
 
-    for own in sorted((tiles | {m: height, n: width} for height, width in sides), key=cycles):
+    options = (tiles | {m: height, n: width} for height, width in sides)
+    for own in cheapest_first(options, multiply_adds, Unit.FLOPS, kernel.step_flops):
         # A thread with few results spends its time reading shared memory.
         is_small = not is_chain(products) and own[m] * own[n] <= 64 * 32
         for warps in (4, 8) if is_small else (8, 4):

@@ -9,6 +9,7 @@ import math
 from collections.abc import Iterator
 
 from stepwell.dialects.core.index import Symbol, ceil_div
+from stepwell.dialects.core.remarks import Unit, cheapest_first
 from stepwell.dialects.loop.schedule import Schedule
 from stepwell.dialects.loop.windows import MOST_FILTERS, Window
 from stepwell.dialects.targets.gpu import CACHE_LINE_BYTES, WARPGROUP, Gpu
@@ -38,7 +39,7 @@ def window_candidates(shape: KernelShape, window: Window, gpu: Gpu) -> Iterator[
         if math.prod(extents) <= MOST_MULTIPLY_ADDS
     ]
     fitting = [tiling for tiling in tilings if tiling.registers() <= MOST_REGISTERS]
-    for tiling in sorted(fitting, key=lambda tiling: tiling.cycles(gpu)):
+    for tiling in cheapest_first(fitting, lambda tiling: tiling.cycles(gpu), Unit.CYCLES):
         yield tiling.schedule(gpu)
 
 
