@@ -75,8 +75,8 @@ def assign_layouts(kernel: Kernel) -> None:
         if any(4 * traffic[other] >= traffic[axis] > 0 for other in waiting):
             most = math.gcd(most, SECTOR_THREADS)
         digits = _thread_digits(free, most)
-        spread = run * math.prod(digit.size for digit in digits)
-        declarations[axis].layout = layout_of(registers(width(axis) // spread), *digits, registers(run))
+        covered = run * math.prod(digit.size for digit in digits)
+        declarations[axis].layout = layout_of(registers(width(axis) // covered), *digits, registers(run))
 
 
 def _contiguity(kernel: Kernel) -> tuple[Counter[Symbol], dict[Symbol, int]]:
