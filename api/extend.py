@@ -3,23 +3,28 @@
 An extension holds for what is compiled after it was registered. `torch.compiler.reset()` forgets the rest.
 """
 
+import functools
+import inspect
 import re
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Self
 
-from stepwell.dialects.core.errors import StepwellError
-from stepwell.dialects.core.ir import OPS, Op, kind_of
+from stepwell.dialects.core.errors import IRError, StepwellError
+from stepwell.dialects.core.ir import OPS, Op, Value, kind_of, no_such_op
 from stepwell.dialects.core.module import Module
 from stepwell.dialects.core.passes import Pass
 from stepwell.dialects.core.rewriter import Rules, remove_dead_code
+from stepwell.dialects.core.types import DType, Tensor
 from stepwell.dialects.graph.builder import GraphBuilder
+from stepwell.dialects.scalar.functions import Combiner
 from stepwell.dialects.scalar.ops import ScalarBuilder
 from stepwell.lowering import extensions
 from stepwell.lowering.pipeline import passes_of
 from stepwell.lowering.settings import LEVELS
+from stepwell.mistakes import UsersFunction
 from stepwell.text import reading  # noqa: F401  (it declares every op)
 
-__all__ = ["Extension", "compiler_pass", "decomposition", "lowering", "rewrite"]
+__all__ = ["Combiner", "DType", "Extension", "compiler_pass", "decomposition", "lowering", "rewrite"]
 
 _MOST_REWRITES = 100
 """For each op of a module."""
@@ -86,10 +91,19 @@ def compiler_pass(
     _require_level(level)
 
     def register(function: Callable[..., Any]) -> Extension:
-        declared = Pass(name or function.__name__.replace("_", "-"), function, _names(after), _names(before))
+        run = UsersFunction("pass", function)
+        declared = Pass(name or function.__name__.replace("_", "-"), run, _names(after), _names(before))
         return _add_pass(level, function, declared)
 
     return register
+
+
+def _values(users: UsersFunction, returned: object, declining: str) -> list[Value]:
+    listed: list[Any] = list(returned) if isinstance(returned, list | tuple) else [returned]
+    for wrong in (each for each in listed if not isinstance(each, Value)):
+        kind = "None" if wrong is None else f"a {type(wrong).__name__}"
+        raise users.mistake(f"it returned {kind}; return what the builder made, or {declining} to decline")
+    return listed
 
 
 def rewrite(
@@ -101,10 +115,14 @@ def rewrite(
 ) -> _Decorator:
     """Decorates `rule(op, builder)`, which gives the value that replaces one of the named ops, or None."""
     _require_level(level)
-    if unknown := [op for op in ops or [""] if op not in OPS]:
-        raise StepwellError(f"a rewrite names its ops as in text, such as 'mul', and {unknown[0]!r} is none")
+    if not ops:
+        raise StepwellError("a rewrite names the ops that it looks at, as in rewrite('graph', 'mul')")
+    for unknown in (op for op in ops if op not in OPS):
+        raise StepwellError(f"a rewrite names its ops as in text, and {no_such_op(str(unknown))}")
 
     def register(rule: Callable[..., Any]) -> Extension:
+        users = UsersFunction("rewrite", rule)
+
         def run(module: Module) -> None:
             rules = Rules(GraphBuilder if level == "graph" else ScalarBuilder)
             kinds = {kind_of(op) for op in ops}
@@ -113,9 +131,14 @@ def rewrite(
             @rules.rule(*kinds)
             def apply(op: Op, b: Any) -> Any:
                 nonlocal budget
-                replacement = rule(op, b) if op.name in ops else None
-                if replacement is not None:
-                    budget -= 1
+                replacement = users(op, b) if op.name in ops else None
+                if replacement is None or replacement is NotImplemented:
+                    return None
+                wanted = [result.type for result in op.results]
+                given = [x.type for x in _values(users, replacement, "None")]
+                if len(given) != len(wanted):
+                    raise users.mistake(f"it returned {given} in place of {wanted}")
+                budget -= 1
                 if budget < 0:
                     raise StepwellError(
                         f"the rewrite {declared.name} never ends, as it matches what it builds"
@@ -143,11 +166,45 @@ def _overloads(operator: object) -> list[Any]:
 
 
 def lowering(operator: object) -> _Decorator:
-    """Decorates `lower(builder, *arguments)`, which builds an operator's results from graph ops."""
+    """Decorates `lower(builder, *arguments)`, which builds an operator's results from graph ops.
+
+    It may return `NotImplemented`, and the op is then treated as it would be without this lowering.
+    """
     from stepwell.frontend.aten.table import USERS_LOWERINGS, Lowering
 
     overloads = _overloads(operator)
-    return lambda lower: Extension(lower, USERS_LOWERINGS, [(each, Lowering(lower)) for each in overloads])
+
+    def register(lower: Callable[..., Any]) -> Extension:
+        users = UsersFunction("lowering", lower)
+
+        @functools.wraps(lower)
+        def checked(b: Any, **arguments: Any) -> Any:
+            returned = users(b, **arguments)
+            return returned if returned is NotImplemented else _conformed(users, returned, b)
+
+        if not inspect.signature(lower).parameters:
+            raise users.mistake("it must take a builder, and then the operator's arguments")
+        return Extension(lower, USERS_LOWERINGS, [(each, Lowering(checked)) for each in overloads])
+
+    return register
+
+
+def _conformed(users: UsersFunction, returned: Any, b: Any) -> Any:
+    """A lowering's results, with the types that were traced. Those that are not used may be left out."""
+    has_several = isinstance(b.node.meta["val"], list | tuple)
+    if has_several != isinstance(returned, list | tuple):
+        wanted = f"a list of its {len(b.types)} results" if has_several else "its one result, and no list"
+        _values(users, returned, "NotImplemented")
+        raise users.mistake(f"{b.node.target} needs {wanted}")
+    results = list(returned) if has_several else [returned]
+    for position, (result, type) in enumerate(zip(results, b.types, strict=False)):
+        if isinstance(type, Tensor) and not (has_several and result is None):
+            (x,) = _values(users, [result], "NotImplemented")
+            try:
+                results[position] = b.conform(x, type)
+            except (IRError, AssertionError):
+                raise users.mistake(f"it returned {x.type}, and {b.node.target} gives {type}") from None
+    return results if has_several else results[0]
 
 
 def decomposition(operator: object) -> _Decorator:
@@ -155,4 +212,6 @@ def decomposition(operator: object) -> _Decorator:
     from stepwell.frontend.rewrites.overrides import USERS_DECOMPOSITIONS
 
     overloads = _overloads(operator)
-    return lambda rule: Extension(rule, USERS_DECOMPOSITIONS, [(each, rule) for each in overloads])
+    return lambda rule: Extension(
+        rule, USERS_DECOMPOSITIONS, [(each, UsersFunction("decomposition", rule)) for each in overloads]
+    )

@@ -38,7 +38,13 @@ from stepwell.frontend.rewrites.collectives import collective_decompositions
 from stepwell.frontend.rewrites.decompositions import decompositions
 from stepwell.frontend.rewrites.eager_strides import restoring_eager_strides
 from stepwell.frontend.rewrites.optimizers import optimizer_decompositions
-from stepwell.frontend.rewrites.overrides import decline, declines_attention, kept_whole, overridden
+from stepwell.frontend.rewrites.overrides import (
+    decline,
+    declines_attention,
+    kept_whole,
+    overridden,
+    prepare_for_declining,
+)
 from stepwell.frontend.rewrites.regions import inline_regions
 from stepwell.internals.dynamo import first_call_is_fake
 from stepwell.internals.modes import outside_tracing, seen_as_compiling, without_autocast
@@ -94,6 +100,7 @@ def _trace(graph: fx.GraphModule, example_inputs: Sequence[Any], options: Option
         )
     for aten in traced.graphs.values():
         decline(aten, declined)
+        prepare_for_declining(aten, table, declined)
     if inference := traced.graphs.get("inference"):
         seed_dropouts(inference.graph)
     return traced

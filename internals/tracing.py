@@ -142,6 +142,21 @@ def trace_alone(operator: Any, arguments: Sequence[Any]) -> fx.GraphModule:
         return make_fx(call, tracing_mode="fake")(*(x.detach() for x in arguments if isinstance(x, Tensor)))
 
 
+def trace_decomposed(node: fx.Node, decompositions: Decompositions) -> fx.GraphModule:
+    """What the decompositions make of one node of an ATen graph. It takes the node's input nodes."""
+
+    def call(*operands: Any) -> Any:
+        given = dict(zip(node.all_input_nodes, operands, strict=True))
+        args, kwargs = fx.map_arg((node.args, node.kwargs), given.__getitem__)
+        return node.target(*args, **kwargs)  # type: ignore[operator]
+
+    examples = [source.meta["val"] for source in node.all_input_nodes]
+    with detect_fake_mode(examples) or nullcontext(), torch.no_grad(), torch._C._DisableAutocast():
+        traced = make_fx(call, decompositions)(*examples)
+    traced.graph.eliminate_dead_code()
+    return traced
+
+
 def is_plain_call(graph: fx.GraphModule, inputs: Sequence[Any]) -> bool:
     """Whether the graph gets plain tensors and numbers, holds no weights, and is run by plain autograd."""
     kinds = Tensor, torch.nn.Parameter, FakeTensor, int, float, torch.SymInt

@@ -7,6 +7,7 @@ An op is a dataclass. Its annotations say which fields are operands (`Value`), w
 from __future__ import annotations
 
 import dataclasses
+import difflib
 import typing
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from enum import Enum
@@ -344,6 +345,13 @@ OPS: dict[str, Callable[..., Op]] = {}
 """The constructor for each op name in text."""
 
 
+def no_such_op(name: str) -> str:
+    """The message for an unknown name. Most often its dialect is missing, or is ATen's."""
+    bare = name.rpartition(".")[2]
+    close = [op for op in OPS if op.rpartition(".")[2] == bare] or difflib.get_close_matches(name, OPS, 1)
+    return f"`{name}` is not an op" + (f"; did you mean `{'` or `'.join(close)}`?" if close else "")
+
+
 def kind_of(name: str) -> Any:
     """The class behind an op's name. Several names may share one."""
     return getattr(OPS[name], "func", OPS[name])
@@ -422,7 +430,7 @@ class Builder:
         return self.insert(op).result
 
     def create(self, name: str, *fields: object, **named: object) -> Value:
-        """The result of a new op, given its name in text and its fields."""
+        """The result of any new op, given its name in text and its fields."""
         if name not in OPS:
-            raise IRError(f"`{name}` is not an op")
+            raise IRError(no_such_op(name))
         return self.emit(OPS[name](*fields, **named))

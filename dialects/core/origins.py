@@ -24,10 +24,12 @@ class Origin:
 class Source(Origin):
     """A line of a file. In Python, with the ATen `operator` that it led to."""
 
-    __slots__ = ("file", "line", "operator")
+    __slots__ = ("callers", "file", "line", "operator")
 
-    def __init__(self, file: str, line: int, operator: str = "") -> None:
+    def __init__(self, file: str, line: int, operator: str = "", callers: tuple[Source, ...] = ()) -> None:
         self.parents, self.name, self.file, self.line, self.operator = (), "", file, line, operator
+        self.callers = callers
+        """The lines whose calls led to this one, innermost first. Text does not keep them."""
 
     @property
     def location(self) -> str:

@@ -1,7 +1,6 @@
 """Text to IR. What is expected next always follows from the annotation of the field being read."""
 
 import dataclasses
-import difflib
 import json
 import re
 import types
@@ -15,7 +14,7 @@ from typing import Any, TypeVar
 from stepwell.dialects.core.collector import collecting_rarely
 from stepwell.dialects.core.errors import MALFORMED, IRError, malformed
 from stepwell.dialects.core.index import CALLS, Expr, Index, Symbol, lowest, terms_of
-from stepwell.dialects.core.ir import OPS, Block, Declared, Op, Value, kind_of
+from stepwell.dialects.core.ir import OPS, Block, Declared, Op, Value, kind_of, no_such_op
 from stepwell.dialects.core.masks import Bound
 from stepwell.dialects.core.module import Module
 from stepwell.dialects.core.syntax import FORMAT_VERSION, IDENTIFIER, braced_fields, is_optional
@@ -119,8 +118,7 @@ class Parser(Tokens):
         if name not in OPS:
             if not IDENTIFIER.fullmatch(name := name[:80]):
                 self.unexpected("an op")
-            close = "".join(f"; did you mean `{match}`?" for match in difflib.get_close_matches(name, OPS, 1))
-            self.fail(f"`{name}` is not an op{close}")
+            self.fail(no_such_op(name))
         construct, kind = OPS[name], kind_of(self.take())
         outer = self.scope
         if kind.has_region:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from stepwell.dialects.core.arrays import NUMPY, Array, convert
+from stepwell.dialects.core.errors import IRError
 from stepwell.dialects.core.index import Index, Symbol, evaluate
 from stepwell.dialects.core.ir import OPS, Builder, Declared, Effect, Op, Value, op
 from stepwell.dialects.core.masks import Mask, holds
@@ -82,7 +83,8 @@ class Apply(Elementwise):
         return self.function
 
     def infer(self) -> Type:
-        signature = FUNCTIONS[self.function]
+        if (signature := FUNCTIONS.get(self.function)) is None:
+            raise IRError(f"{self.function!r} is not a function; choose from {', '.join(sorted(FUNCTIONS))}")
         self.require(len(self.inputs) == signature.arity, f"takes {signature.arity} operands")
         data = self.inputs
         if self.function == "select":
@@ -208,15 +210,17 @@ class ScalarBuilder(Builder):
         return self.emit(Constant(value, Tile(dtype)))
 
     def apply(self, function: str, *inputs: Value | int | float) -> Value:
-        """Python numbers take the dtype of the last value among the inputs."""
+        """A function of the scalar dialect. Numbers take the dtype of the last value among the inputs."""
         like = next(value for value in reversed(inputs) if isinstance(value, Value))
         values = tuple(x if isinstance(x, Value) else self.constant(x, like.dtype, like) for x in inputs)
         return self.emit(Apply(values, function))
 
     def cast(self, x: Value, dtype: DType) -> Value:
+        """Floats round to nearest, and towards zero on their way to integers. Integers wrap."""
         return x if x.dtype is dtype else self.emit(Cast(x, dtype))
 
     def widen(self, x: Value) -> Value:
+        """Casts a float that is narrower than float32 to float32, as arithmetic is not defined on it."""
         return self.cast(x, x.dtype.widened)
 
     def combined_alone(self, combiner: Combiner, x: Value) -> Value:

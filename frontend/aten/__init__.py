@@ -16,6 +16,6 @@ from stepwell.frontend.aten import (  # noqa: F401  (importing a family fills th
     saved_tensors,
     views,
 )
-from stepwell.frontend.aten.table import LOWERINGS, lowering_of
+from stepwell.frontend.aten.table import LOWERINGS, lowering_of, lowerings_of
 
-__all__ = ["LOWERINGS", "lowering_of"]
+__all__ = ["LOWERINGS", "lowering_of", "lowerings_of"]

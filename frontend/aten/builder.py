@@ -91,10 +91,12 @@ class OpBuilder(GraphBuilder):
 
     @property
     def dtype(self) -> DType:
+        """Of the operator's first result."""
         return self.type.dtype
 
     @property
     def shape(self) -> Shape:
+        """Of the operator's first result."""
         return self.type.shape
 
     @property
@@ -155,6 +157,7 @@ class OpBuilder(GraphBuilder):
         self.check(self.equal(count, size), Fault.ASSERTION)
 
     def full(self, value: float, dtype: DType, shape: Sequence[Index] = ()) -> Value:
+        """The same number everywhere."""
         return self.emit(Constant(value, Tensor(dtype, tuple(shape), on_host=self.on_host)))
 
     def iota(self, size: Index, trailing: int = 0) -> Value:
@@ -198,27 +201,35 @@ class OpBuilder(GraphBuilder):
         )
 
     def add(self, left: Operand, right: Operand) -> Value:
+        """`left + right`."""
         return self.apply("add", left, right)
 
     def sub(self, left: Operand, right: Operand) -> Value:
+        """`left - right`."""
         return self.apply("sub", left, right)
 
     def mul(self, left: Operand, right: Operand) -> Value:
+        """`left * right`."""
         return self.apply("mul", left, right)
 
     def div(self, left: Operand, right: Operand) -> Value:
+        """`left / right`, in the operands' own dtype."""
         return self.apply("div", left, right)
 
     def less(self, left: Operand, right: Operand) -> Value:
+        """`left < right`."""
         return self.apply("lt", left, right)
 
     def equal(self, left: Operand, right: Operand) -> Value:
+        """`left == right`."""
         return self.apply("eq", left, right)
 
     def where(self, condition: Value, chosen: Operand, otherwise: Operand) -> Value:
+        """`chosen` where the condition holds, and else `otherwise`."""
         return self.apply("select", condition, chosen, otherwise)
 
     def is_nan(self, x: Value) -> Value:
+        """Whether each element is NaN."""
         return self.apply("ne", x, x)
 
     def scaled(self, x: Value, factor: Operand) -> Value:

@@ -19,6 +19,8 @@ FunctionT = TypeVar("FunctionT", bound=Callable[..., Any])
 
 DECLINED = "stepwell_declined"
 """The key, in a node's metadata, of a reason to leave it to ATen."""
+DECOMPOSED = "stepwell_decomposed"
+"""The key of the graph that stands in for a node, if a user's lowering kept it whole and then declines."""
 
 
 class Lowering:
@@ -40,7 +42,7 @@ class Lowering:
 
 LOWERINGS: dict[str, Lowering] = {}
 USERS_LOWERINGS: list[tuple[object, Lowering]] = []
-"""Overloads with their lowerings. These come ahead of ours, and the latest first."""
+"""Overloads with their lowerings."""
 
 
 def lowers(*operators: str) -> Callable[[FunctionT], FunctionT]:
@@ -60,7 +62,14 @@ def lowers(*operators: str) -> Callable[[FunctionT], FunctionT]:
 
 
 def lowering_of(operator: Any) -> Lowering | None:
+    """Our own."""
     if not is_functional(operator):
         return None
-    overload, users = str(operator), dict(USERS_LOWERINGS)
-    return users.get(operator) or LOWERINGS.get(overload) or LOWERINGS.get(overload.rpartition(".")[0])
+    overload = str(operator)
+    return LOWERINGS.get(overload) or LOWERINGS.get(overload.rpartition(".")[0])
+
+
+def lowerings_of(operator: Any) -> list[Lowering]:
+    """In the order to try them. A user's may return `NotImplemented`, which passes the op to the next."""
+    users = [lowering for overload, lowering in reversed(USERS_LOWERINGS) if overload == operator]
+    return [*users, *filter(None, [lowering_of(operator)])]

@@ -13,13 +13,14 @@ from stepwell.dialects.core.errors import IRError, StepwellError, explained
 from stepwell.dialects.core.module import Module
 from stepwell.dialects.core.printer import as_file, lines_of, source_comment
 from stepwell.frontend.diagnostics.scripts import script_of
+from stepwell.lowering.extensions import ExtensionFailed
 from stepwell.lowering.settings import Settings, machine_of
 
 _NOT_OURS = (MemoryError, OSError, torch.OutOfMemoryError)
 
 
 class CompilerCrashed(StepwellError):
-    """A fault of Stepwell's own, or of an extension."""
+    """A fault of Stepwell's own, or IR that an extension left broken."""
 
 
 @contextmanager
@@ -28,10 +29,12 @@ def _leaving(suffix: str, text: Callable[[], str], command: Callable[[str], list
         yield
     except Exception as error:
         # Broken IR comes from a pass. Any other error of ours already says what to do.
-        if isinstance(error, _NOT_OURS) or (
-            isinstance(error, StepwellError) and not isinstance(error, IRError)
-        ):
+        is_clear = isinstance(error, StepwellError) and not isinstance(error, IRError | ExtensionFailed)
+        if is_clear or isinstance(error, _NOT_OURS):
             raise
+        if isinstance(error, ExtensionFailed) and suffix == ".py":
+            # A script would lack the user's lowering. Dynamo drops notes, so they join the message.
+            raise ExtensionFailed(explained(error)) from error.__cause__
         try:
             (folder := cache.directory() / "crashes").mkdir(mode=0o700, parents=True, exist_ok=True)
             contents = text().encode(errors="backslashreplace")
@@ -41,6 +44,9 @@ def _leaving(suffix: str, text: Callable[[], str], command: Callable[[str], list
             advice = f"To repeat it: {shlex.join(command(str(path)))}"
         except Exception as unwritable:  # The first error is the one to report.
             advice = f"No reproducer could be written: {explained(unwritable)}"
+        if isinstance(error, ExtensionFailed):
+            loading = "Add --load with the file that registers the extension."
+            raise ExtensionFailed(f"{explained(error)}\n{advice}\n{loading}") from error.__cause__
         crash = CompilerCrashed(f"Stepwell failed to compile a graph: {explained(error)}\n{advice}")
         raise crash.with_traceback(error.__traceback__) from error
 

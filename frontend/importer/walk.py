@@ -18,10 +18,10 @@ from stepwell.dialects.graph.ops import Func, Update
 from stepwell.dialects.graph.tangents import tangent_sources
 from stepwell.dialects.host.ops import Call, Opaque
 from stepwell.dialects.scalar.ops import Constant
-from stepwell.frontend.aten import lowering_of
+from stepwell.frontend.aten import lowerings_of
 from stepwell.frontend.aten.builder import GraphState, OpBuilder, Unsupported
 from stepwell.frontend.aten.numbers import Symbolic
-from stepwell.frontend.aten.table import DECLINED
+from stepwell.frontend.aten.table import DECLINED, DECOMPOSED
 from stepwell.frontend.autograd.saved_tensors import DONATED
 from stepwell.frontend.calls.admission import ArgumentSpec
 from stepwell.frontend.calls.convention import Convention
@@ -200,8 +200,8 @@ class _Importer:
 
     def _lower(self, node: fx.Node, new_sizes: tuple[Symbol, ...]) -> Any:
         """Raises `Unsupported` if any result that is used cannot be built."""
-        lowering, example = lowering_of(node.target), example_of(node)
-        if lowering is None or DECLINED in node.meta:
+        lowerings, example = lowerings_of(node.target), example_of(node)
+        if not lowerings or DECLINED in node.meta:
             raise Unsupported(node.meta.get(DECLINED, "it has no lowering"))
         b = OpBuilder(self.state, node, new_sizes)
         is_list = isinstance(example, list | tuple)
@@ -215,7 +215,10 @@ class _Importer:
         is_empty = not is_list and wanted[0] and b.type.numel == 0
         if is_empty and not new_sizes and self.sizes.knows(example.storage_offset()):
             return b.full(0, b.dtype, b.shape)
-        returned = lowering(b, node)
+        attempts = (lowering(b, node) for lowering in lowerings)
+        returned = next((made for made in attempts if made is not NotImplemented), NotImplemented)
+        if returned is NotImplemented:
+            returned = self._decompose(node)
         if b.unread_sizes:
             raise Unsupported("the size of its result depends on data")
         made = list(returned) if is_list else [returned]
@@ -228,6 +231,18 @@ class _Importer:
             else:
                 results.append(b.conform(made[position], type))
         return results if is_list else results[0]
+
+    def _decompose(self, node: fx.Node) -> Any:
+        if DECOMPOSED not in node.meta:
+            raise Unsupported("an extension's lowering declined it")
+        *nodes, output = node.meta[DECOMPOSED].graph.nodes
+        operands = iter(node.all_input_nodes)
+        for each in nodes:
+            if each.op == "placeholder":
+                self.values[each] = self.values.get(next(operands))
+            else:
+                self._operation(each)
+        return fx.map_arg(output.args[0], self.values.__getitem__)
 
     def _call(self, node: fx.Node, name: str, new_sizes: tuple[Symbol, ...]) -> Any:
         arguments = CallArguments(self._in_python, self._pass_object)
@@ -256,7 +271,8 @@ class _Importer:
         if isinstance(value, Symbolic):
             b = OpBuilder(self.state, node, ())
             return self.memory.to_python(b.operand(value, value.dtype))
-        return self.memory.buffer(node) if isinstance(value, Value) else value
+        with importing(node):
+            return self.memory.buffer(node) if isinstance(value, Value) else value
 
     def _return(self, output: fx.Node) -> Convention:
         nodes = leaves(output.args[0])

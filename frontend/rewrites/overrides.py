@@ -7,9 +7,16 @@ import torch
 from torch import fx
 
 from stepwell.dialects.core.errors import StepwellError
-from stepwell.frontend.aten.table import DECLINED, USERS_LOWERINGS
+from stepwell.frontend.aten.table import DECLINED, DECOMPOSED, USERS_LOWERINGS, lowering_of
 from stepwell.frontend.rewrites.decompositions import ATTENTION_KERNELS
-from stepwell.internals.operators import Decompositions, is_composite, is_functional, overloads_of
+from stepwell.internals.operators import (
+    Decompositions,
+    anchored_operands,
+    is_composite,
+    is_functional,
+    overloads_of,
+)
+from stepwell.internals.tracing import trace_decomposed
 
 PRODUCTS = (
     *(
@@ -68,3 +75,21 @@ def decline(graph: fx.GraphModule, declined: Mapping[str, str]) -> None:
         for node in graph.graph.nodes:
             if node.op == "call_function" and node.target in reasons:
                 node.meta[DECLINED] = reasons[node.target]
+
+
+def prepare_for_declining(graph: fx.GraphModule, ours: Decompositions, declined: Mapping[str, str]) -> None:
+    """Traces the decompositions that users' lowerings displace. At import, guards would come too late."""
+    displaced, lowered = ours | dict(USERS_DECOMPOSITIONS), dict(USERS_LOWERINGS)
+    for node in graph.graph.nodes if lowered else ():
+        if node.target in lowered and node.target in displaced and lowering_of(node.target) is None:
+            traced = trace_decomposed(
+                node, overridden(ours, declined) | {node.target: displaced[node.target]}
+            )
+            parts = list(traced.graph.nodes)
+            # The importer gives this graph values only: no storage to address, and no constants.
+            if not any(p.op == "get_attr" or p.target is node.target or anchored_operands(p) for p in parts):
+                for part in parts:
+                    part.meta["stack_trace"] = node.meta.get("stack_trace")
+                decline(traced, declined)
+                prepare_for_declining(traced, ours, declined)
+                node.meta[DECOMPOSED] = traced

@@ -12,7 +12,7 @@ from pathlib import Path
 from types import ModuleType
 
 import pytest
-from support import dialects_page
+from support import builders_page, dialects_page
 
 from stepwell.lowering import extensions
 
@@ -69,8 +69,9 @@ def test_a_pages_code_runs(name, folder, command, capsys, monkeypatch):
     assert without_figures(page.read_text()) == without_figures(fresh), STALE
 
 
-def test_the_dialect_reference_follows_the_declarations():
-    page, fresh = DOCS / "dialects.md", dialects_page.page()
+@pytest.mark.parametrize(("name", "generator"), [("dialects", dialects_page), ("builders", builders_page)])
+def test_a_reference_follows_the_declarations(name, generator):
+    page, fresh = DOCS / f"{name}.md", generator.page()
     if UPDATE:
         page.write_text(fresh)
     assert page.read_text() == fresh, STALE
