@@ -18,7 +18,7 @@ from stepwell.dialects.core.ir import symbols_in
 from stepwell.dialects.core.masks import Bound, Mask, needed
 from stepwell.dialects.core.types import DType
 from stepwell.dialects.tile import ops as tile
-from stepwell.dialects.tile.accesses import NARROWEST_SQUARE, SHORT_STEPS, is_contiguous
+from stepwell.dialects.tile.accesses import NARROWEST_SQUARE, SHORT_STEPS, is_contiguous, window_of
 from stepwell.dialects.tile.layout import lane_count
 
 MOST_SINGLY = 128
@@ -187,6 +187,11 @@ class VectorAccesses(TileEmitter, ABC):
     def _load_one(self, op: tile.Load, point: Point, masked: bool) -> Register:
         across, lanes = self._across(op), self.lanes(op.axes)
         step = across and not self._is_data(op, across) and stride_along(op.offset, across)
+        if across and step is None and not masked and (window := window_of(op.offset, across, lanes)):
+            gaps = window[1]
+            if 0 < max(gaps) < 2 * lanes:
+                first = self._address(op, point, {across: gaps.index(0)}, ())
+                return self.code.picked(self._read(op, first, max(gaps) + 1), gaps)
         if across is None or step not in SHORT_STEPS:
             addresses = self._addresses(op, point, masked)
             return self.code.from_lanes(

@@ -80,6 +80,7 @@ class GpuArithmetic(Arithmetic):
     def __init__(self, code: Code, target: Gpu) -> None:
         super().__init__(code)
         self.target = target
+        self._before_rounding: dict[Register, Register] = {}
 
     def library(self, name: str, dtype: DType, *operands: Register) -> Register:
         suffix = "f" if dtype is DType.F32 else ""
@@ -102,10 +103,27 @@ class GpuArithmetic(Arithmetic):
             return super().float_extreme(function, a, b)
         return instruction(self.code, f"{function}.NaN.f32 $0, $1, $2;", a, b, results=[F32], pure=True)[0]
 
+    def integer_to_float(self, x: Register, source: DType, target: DType) -> Register:
+        """Converting a byte takes a slow unit. As the low bits of 2**23, it is a float32 already."""
+        if source not in (DType.I8, DType.U8) or target is not DType.F32:
+            return super().integer_to_float(x, source, target)
+        code, bias = self.code, 128 if source.is_signed else 0
+        bits = code.xor(code.zext(x, I32), I32(0x4B000000 + bias))
+        return code.fsub(code.bitcast(bits, F32), F32(2.0**23 + bias))
+
     def to_bfloat16(self, x: Register) -> Register:
         if not self.target.has(Feature.BFLOAT16):
             return super().to_bfloat16(x)
-        return self._unary("cvt.rn.bf16.f32", x, I16)
+        rounded = self._unary("cvt.rn.bf16.f32", x, I16)
+        self._before_rounding[rounded] = x
+        return rounded
+
+    def from_bfloat16(self, x: Register) -> Register:
+        """Rounding one number takes a slow unit. Rounded as the upper half of a pair, it is wide already."""
+        if (wide := self._before_rounding.get(x)) is None:
+            return super().from_bfloat16(x)
+        text = "cvt.rn.bf16x2.f32 $0, $1, 0f00000000;"
+        return self.code.bitcast(instruction(self.code, text, wide, results=[I32], pure=True)[0], F32)
 
     def float_to_integer(self, x: Register, bits: int) -> Register:
         return self._unary(f"cvt.rzi.s{bits}.{'f32' if x.type == F32 else 'f64'}", x, ir.IntType(bits))

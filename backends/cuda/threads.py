@@ -11,13 +11,14 @@ from stepwell.backends.cuda import ptx
 from stepwell.backends.llvm.code import I8, I32, Code, Register, memory_type
 from stepwell.backends.llvm.indices import Indices
 from stepwell.backends.llvm.tiles import Point, TileEmitter
-from stepwell.dialects.core.index import Index, Symbol
+from stepwell.dialects.core.index import Index, Symbol, constant_part
 from stepwell.dialects.core.ir import Op, Value
 from stepwell.dialects.core.masks import Mask
 from stepwell.dialects.core.types import DType
 from stepwell.dialects.gpu.ops import Wgmma, target_of
 from stepwell.dialects.scalar.functions import Combiner, Fault
 from stepwell.dialects.tile import ops as tile
+from stepwell.dialects.tile.accesses import window_of
 from stepwell.dialects.tile.layout import WARP, thread_bits, thread_position
 
 
@@ -94,7 +95,8 @@ class ThreadEmitter(TileEmitter):
         )
 
     def load(self, op: tile.Load) -> Sequence[Register]:
-        code, size, type = self.code, op.run * op.buffer.dtype.bytes, self.run_type(op.buffer.dtype, op.run)
+        code, count = self.code, op.window or op.run
+        size, type = count * op.buffer.dtype.bytes, self.run_type(op.buffer.dtype, count)
         zeros = ptx.to_words(code, ir.IntType(8 * size)(0), size)
 
         @cache  # the points of a sliding window overlap
@@ -107,10 +109,16 @@ class ThreadEmitter(TileEmitter):
                 code, ptx.instruction(code, text, address, updates=zeros, when=inside), type, size
             )
 
-        runs = self.runs(op.axes, op.along, op.run)
-        return self.unpacked(
-            op.result, [(run, load_run(*self.at((op.offset, op.bounds), run[0]))) for run in runs]
-        )
+        def loaded(run: list[Point]) -> Register:
+            offset, bounds = self.at((op.offset, op.bounds), run[0])
+            if not op.window:
+                return load_run(offset, bounds)
+            assert op.along is not None
+            start, gaps = window_of(op.offset, op.along, op.run) or (0, [])
+            lead = constant_part(start) % op.window
+            return code.picked(load_run(offset - gaps[0] - lead, bounds), [lead + gap for gap in gaps])
+
+        return self.unpacked(op.result, [(run, loaded(run)) for run in self.runs(op.axes, op.along, op.run)])
 
     def store(self, op: tile.Store) -> None:
         code, size, holder = self.code, op.run * op.buffer.dtype.bytes, self.is_first_holder(op.axes)

@@ -50,6 +50,14 @@ class Arithmetic(ABC):
         )
         return code.select(keep, a, b)
 
+    def integer_to_float(self, x: Register, source: DType, target: DType) -> Register:
+        convert = self.code.sitofp if source.is_signed else self.code.uitofp
+        return convert(x, shaped_like(x, register_type(target)))
+
+    def from_bfloat16(self, x: Register) -> Register:
+        code, bits = self.code, self.code.zext(x, shaped_like(x, I32))
+        return code.bitcast(code.shl(bits, number_like(bits, 16)), shaped_like(x, F32))
+
     def to_bfloat16(self, x: Register) -> Register:
         code, bits = self.code, self.code.bitcast(x, shaped_like(x, I32))
         odd = code.and_(code.lshr(bits, number_like(bits, 16)), number_like(bits, 1))
@@ -145,8 +153,7 @@ class Arithmetic(ABC):
         if DType.F32 not in (source, target) and (source.is_half or target.is_half):
             return self.cast(self.cast(x, source, DType.F32), DType.F32, target)
         if source is DType.BF16:
-            bits = code.zext(x, shaped_like(x, I32))
-            return code.bitcast(code.shl(bits, number_like(bits, 16)), shaped_like(x, F32))
+            return self.from_bfloat16(x)
         if target is DType.BF16:
             return self.to_bfloat16(x)
         if target is DType.BOOL:
@@ -156,7 +163,7 @@ class Arithmetic(ABC):
         if source.is_float:
             return code.trunc(self.float_to_integer(x, 64 if target in (DType.I64, DType.U8) else 32), type)
         if target.is_float:
-            return (code.sitofp if source.is_signed else code.uitofp)(x, type)
+            return self.integer_to_float(x, source, target)
         if target.bytes < source.bytes:
             return code.trunc(x, type)
         return (code.sext if source.is_signed else code.zext)(x, type)

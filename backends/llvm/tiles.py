@@ -218,7 +218,7 @@ class TileEmitter(ABC):
                 x = code.select(active, x, number_like(x, 0))
                 in_range = code.or_(*code.matched(in_range, code.not_(active)))
             valid.append(in_range)
-            self.indices.bind(self._bound_at(op.symbol, point), x)
+            self.indices.bind(self._bound_at(op.symbol, point) if op.x.axes else op.symbol, x)
         self.require(valid, Fault.INDEX)
 
     def require(self, conditions: list[Register], fault: Fault) -> None:

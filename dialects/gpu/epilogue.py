@@ -15,6 +15,7 @@ from stepwell.dialects.gpu.allocation import shared_budget
 from stepwell.dialects.gpu.swizzle import slot_bytes
 from stepwell.dialects.scalar.ops import Bind, Cast, Elementwise
 from stepwell.dialects.targets.gpu import WARPGROUP, registers_per_thread
+from stepwell.dialects.tile.accesses import gathered_axes
 from stepwell.dialects.tile.declining import Declined, declining
 from stepwell.dialects.tile.layout import WARP
 from stepwell.dialects.tile.ops import Axis, Broadcast, Copy, For, Kernel, Let, Load, Shared, Store, width
@@ -63,9 +64,10 @@ def _separate(kernel: Kernel) -> None:
     rounded, stores = _rounded_products(kernel), kernel.body.find(Store)
     if not rounded or not stores:
         raise Declined("the kernel stores no result of wgmma that is first rounded to 16 bits")
-    if kernel.body.find(Bind):
-        raise Declined("the kernel gathers or scatters")
     epilogue, axes = backward_slice(stores, short_of=set(rounded)), rounded[0].axes
+    bound = {bind.symbol for bind in kernel.body.find(Bind)}
+    if gathered_axes(kernel) or any(op.symbols & bound for op in epilogue):
+        raise Declined("the kernel gathers or scatters")
     if len(axes) != 2 or any(x.axes != axes for x in (*rounded, *(store.x for store in stores))):
         raise Declined("not every stored tile has the shape of the product")
     if not all(

@@ -12,7 +12,13 @@ from stepwell.dialects.core.types import DType, Tile
 from stepwell.dialects.gpu import ops as gpu
 from stepwell.dialects.scalar.functions import Combiner
 from stepwell.dialects.targets.gpu import Feature
-from stepwell.dialects.tile.accesses import gathered_axes, is_aligned_run, is_contiguous, longest_run
+from stepwell.dialects.tile.accesses import (
+    aligned_window,
+    gathered_axes,
+    is_aligned_run,
+    is_contiguous,
+    longest_run,
+)
 from stepwell.dialects.tile.layout import (
     WARP,
     Digit,
@@ -26,6 +32,8 @@ from stepwell.dialects.tile.layout import (
 from stepwell.dialects.tile.ops import Access, Axis, Dot, Kernel, Load, Scan, Sort, Store, width
 
 LONGEST_RUN = 8
+SMALL_TABLE = 2048
+"""So few elements stay in the L1 cache, where single loads cost little."""
 SECTOR_THREADS = 8
 """How many threads a contiguous axis takes before another contiguous axis of the same tile has its turn."""
 
@@ -137,6 +145,17 @@ def vectorise(kernel: Kernel) -> None:
         for axis, run in runs.items():
             if run > op.run:
                 op.along, op.run = axis, run
+        is_large = isinstance(op, Load) and kernel.hint(op.buffer.tensor.numel) > SMALL_TABLE
+        if isinstance(op, Load) and is_large and op.run == 1 and not op.symbols & gathered.keys():
+            _load_windows(op, held)
+
+
+def _load_windows(load: Load, held: dict[Symbol, int]) -> None:
+    """Packed weights repeat each element, and the parts of complex numbers skip every other."""
+    for axis in load.axes:
+        for run in (run for run in (8, 4, 2) if held[axis] % run == 0 and run > load.run):
+            if window := aligned_window(load, axis, run):
+                load.along, load.run, load.window = axis, run, window
 
 
 def share_windows(kernel: Kernel) -> None:

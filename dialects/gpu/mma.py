@@ -50,7 +50,9 @@ def _selection(kernel: Kernel, dots: list[Dot]) -> Callable[[Kernel, Dot], Value
             raise Declined(f"wgmma with {warps} warps needs a tile of {m} along M")
         return _as_wgmma
     if instruction is MMA_SYNC:
-        return partial(_as_mma, warps_across=_warps_across(dots, warps))
+        return partial(
+            _as_mma, warps_across=_warps_across(dots, warps, kernel.schedule.prologue_in_registers)
+        )
     if kernel.schedule.tf32 or any(dtype.is_half for dtype in dtypes):
         raise Declined(f"{target.name} has no instruction for {' with '.join(sorted(map(str, dtypes)))}")
     return _as_multiply_adds
@@ -80,17 +82,21 @@ def _as_wgmma(kernel: Kernel, dot: Dot) -> Value:
 
 def _left_factor(kernel: Kernel, dot: Dot) -> Value:
     """An accumulator already has the layout of a left operand, so in a chain it stays in registers."""
-    copy = dot.a.defined_by(Copy)
-    in_place = copy and {copy.rows, copy.columns} == set(axes_of(dot.a)) and kernel.layouts[dot.over[0]]
-    return copy.x if copy and in_place else dot.a
+    copy, (k,) = dot.a.defined_by(Copy), dot.over
+    if not copy or {copy.rows, copy.columns} != set(axes_of(dot.a)):
+        return dot.a
+    if kernel.schedule.prologue_in_registers and copy.x.dtype.is_half:
+        _fix_layout(kernel, k, threads(4, 1), registers(2))
+    return copy.x if kernel.layouts[k] else dot.a
 
 
-def _warps_across(dots: list[Dot], warps: int) -> int:
-    """How many warps divide N. Square warp tiles load the least, but a chain needs whole rows in a warp."""
+def _warps_across(dots: list[Dot], warps: int, has_prologue: bool) -> int:
+    """How many warps divide N. Square warp tiles load the least, but a chain needs whole rows in a warp,
+    and warps that share rows would each compute their prologue."""
     sides = [(width(m), width(n)) for m, n in dict.fromkeys(tuple(_sides(dot)) for dot in dots)]
     options = [
         across
-        for across in ((1, 2, 4, 8) if len(sides) == 1 else (1,))
+        for across in ((1, 2, 4, 8) if len(sides) == 1 and not has_prologue else (1,))
         if warps % across == 0
         and all(m * across % (MMA_SYNC.m * warps) == n % (MMA_SYNC.n * across) == 0 for m, n in sides)
     ]

@@ -97,7 +97,12 @@ def _arrive_after_copies(arrive: gpu.Arrive) -> int | None:
 
 def _make_asynchronous(write: gpu.Write) -> bool:
     load = write.x.defined_by(Load)
-    if not load or (load.along, load.run) != (write.along, write.run) or load.run * write.x.dtype.bytes < 4:
+    if (
+        not load
+        or load.window
+        or (load.along, load.run) != (write.along, write.run)
+        or load.run * write.x.dtype.bytes < 4
+    ):
         return False
     assert isinstance(write.row, Symbol)
     assert isinstance(write.column, Symbol)

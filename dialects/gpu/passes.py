@@ -13,6 +13,7 @@ from stepwell.dialects.gpu.mma import load_during_products, select_dots
 from stepwell.dialects.gpu.overlap import copy_asynchronously, overlap_products
 from stepwell.dialects.gpu.persistent import make_persistent
 from stepwell.dialects.gpu.pipeline import build_pipeline, copy_in_step
+from stepwell.dialects.gpu.prologue import stage_prologue
 from stepwell.dialects.gpu.sinking import sink_epilogue
 from stepwell.dialects.gpu.tma import fetch_with_tma, store_through_shared
 from stepwell.dialects.tile.ops import Kernel
@@ -29,7 +30,8 @@ PASSES = PassManager[Module](
         _pass("simplify-tiles", simplify),
         _pass("hoist-invariants", hoist_invariants, "simplify-tiles"),
         _pass("share-windows", share_windows, "simplify-tiles"),
-        _pass("fetch-with-tma", fetch_with_tma, "hoist-invariants"),
+        _pass("stage-prologue", stage_prologue, "hoist-invariants"),
+        _pass("fetch-with-tma", fetch_with_tma, "stage-prologue"),
         _pass("select-dots", select_dots, "fetch-with-tma", required=True),
         _pass("load-during-products", load_during_products, "select-dots"),
         _pass("stage-epilogue", separate_epilogue, "select-dots"),

@@ -15,11 +15,11 @@ from stepwell.dialects.core.slicing import backward_slice
 from stepwell.dialects.gpu import ops as gpu
 from stepwell.dialects.gpu.allocation import shared_budget
 from stepwell.dialects.gpu.swizzle import matrix_bytes, slot_bytes
+from stepwell.dialects.scalar.ops import Bind
 from stepwell.dialects.targets.gpu import WARPGROUP, Feature
-from stepwell.dialects.tile.accesses import gathered_axes
 from stepwell.dialects.tile.declining import decline
 from stepwell.dialects.tile.layout import WARP
-from stepwell.dialects.tile.ops import Copy, For, Kernel, Let
+from stepwell.dialects.tile.ops import Copy, For, Kernel, Let, axes_of
 from stepwell.dialects.tile.passes import simplify
 
 Transfer = Copy | gpu.Fetch
@@ -110,14 +110,21 @@ def _new_counter(kernel: Kernel, role: Block | None = None) -> Value:
 
 
 def _producer_slice(transfer: Transfer, kernel: Kernel) -> set[Op] | None:
-    """The ops that compute what a transfer copies, if a producer could run them in the consumer's stead."""
-    if isinstance(transfer, gpu.Fetch):
-        return set()
-    if {transfer.rows, transfer.columns} & {transfer.type.rows, transfer.type.columns}:
+    """The ops that compute what a transfer copies and how often, if a producer could run them as well."""
+    if isinstance(transfer, Copy) and {transfer.rows, transfer.columns} & set(axes_of(transfer.result)):
         return None  # It has the consumer's layout.
-    ops, gathered = backward_slice([transfer.x.op]), gathered_axes(kernel).keys()
+    named = {op.symbol: op for op in kernel.body.walk() if isinstance(op, Bind | Let)}
+
+    def naming(op: Op) -> list[Op]:
+        return [named[symbol] for symbol in op.symbols if symbol in named]
+
+    roots = [op for each in (transfer, *transfer.ancestors()) for op in naming(each)]
+    ops = backward_slice([*roots, transfer.x.op if isinstance(transfer, Copy) else None], implicit=naming)
     arguments = {x for op in (transfer, *ops) for x in op.operands if x.op is None}
-    is_pure = all(op.effect is Effect.NONE and not op.symbols & gathered for op in ops)
+    is_pure = all(
+        op.effect is Effect.NONE or isinstance(op, Let) or (isinstance(op, Bind) and not op.x.axes)
+        for op in ops
+    )
     return ops if is_pure and arguments <= set(kernel.body.arguments) else None
 
 
@@ -131,7 +138,7 @@ def _end_of_use(transfers: Sequence[Transfer]) -> Op:
     """The op after which the transfers' slots are free. Products that follow each other end together."""
     last = _users_in_block(transfers)[-1]
     end = op = next(iter(last.result.users)) if isinstance(last, gpu.Wgmma) else last
-    if isinstance(last, For | gpu.Mma) and isinstance(last.next, gpu.Fence):
+    if isinstance(last, For | gpu.Mma | gpu.Read) and isinstance(last.next, gpu.Fence):
         return last.next
     while isinstance(op, gpu.Wgmma | gpu.WgmmaResult | gpu.Accumulator | gpu.Fetch) and op.next:
         end, op = op if isinstance(op, gpu.WgmmaResult) else end, op.next
@@ -167,6 +174,9 @@ def _self_fed_loop(kernel: Kernel, cycling: list[Transfer], stages: int) -> For 
         return None
     if not isinstance(loop, For) or any(each.parent is not loop.body for each in cycling):
         decline(kernel, "self_fed", "the operands are loaded in more than one loop")
+        return None
+    if any(not bind.x.axes for bind in loop.body.find(Bind)):
+        decline(kernel, "self_fed", "an address depends on data that each step loads")
         return None
     return loop
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
-from stepwell.dialects.core.index import Index, Symbol, stride_along, symbols_of
+from stepwell.dialects.core.index import Index, Symbol, calls_in, stride_along, symbols_of
 from stepwell.dialects.core.ir import Op, Value, symbols_in
 from stepwell.dialects.core.slicing import backward_slice
 from stepwell.dialects.host.ops import Program
@@ -159,7 +159,9 @@ def factor_loads(nest: Nest, program: Program) -> Iterator[tuple[Load, list[Symb
                 contraction.k_axis(program.hint),
                 *(own if len(own) == 1 and not contraction.stage.tf32 else ()),
             ]
-            if contraction.is_product:
-                yield from (
-                    (op, usable) for op in cone(contraction.stage, [factor.value.op]) if isinstance(op, Load)
-                )
+            ops = cone(contraction.stage, [factor.value.op]) if contraction.is_product else []
+            is_computed = any(isinstance(op, Apply) for op in ops)
+            for load in (op for op in ops if isinstance(op, Load)):
+                # What a prologue reads once for several steps along K is packed, or is a group's scale.
+                if not (is_computed and any(usable[0] in call.symbols for call in calls_in(load.offset))):
+                    yield load, usable

@@ -42,6 +42,8 @@ class Schedule:
     self_fed: bool = False
     """GPU: whether the consumer warps issue their own copies, which saves a producer warp's registers."""
 
+    prologue_in_registers: bool = False
+    """GPU: whether the consumer warps compute the factor that has the `rows`, and multiply it from there."""
     rolled: dict[str, int] = field(default_factory=dict)
     """CPU: the axes to strip-mine, as their tiles outgrow the registers, and each one's strip length."""
 

@@ -1,8 +1,17 @@
 """When neighbouring positions of a tile are neighbours in memory."""
 
-from stepwell.dialects.core.index import Index, Symbol, is_multiple, recombine, substitute, symbols_of
+from stepwell.dialects.core.index import (
+    Index,
+    Symbol,
+    constant_part,
+    is_multiple,
+    recombine,
+    stride_along,
+    substitute,
+    symbols_of,
+)
 from stepwell.dialects.scalar.ops import Bind
-from stepwell.dialects.tile.ops import Access, Kernel, width
+from stepwell.dialects.tile.ops import Access, Kernel, Load, width
 
 SHORT_STEPS = (-1, 2, 3, 4)
 """A CPU loads lanes that lie this far apart as one stretch of memory, and picks them from it."""
@@ -11,8 +20,11 @@ NARROWEST_SQUARE = 4
 
 
 def gathered_axes(kernel: Kernel) -> dict[Symbol, tuple[Symbol, ...]]:
-    """For each symbol that holds data, the tile axes along which it varies."""
-    return {bind.symbol: bind.x.axes for bind in kernel.body.find(Bind)}
+    """For each symbol that holds data which varies within a tile, the axes along which it does.
+
+    Any other bound symbol is uniform, and may stand wherever a loop's counter may.
+    """
+    return {bind.symbol: bind.x.axes for bind in kernel.body.find(Bind) if bind.x.axes}
 
 
 def _in_runs(index: Index, axis: Symbol, run: int) -> tuple[Index, Symbol]:
@@ -25,6 +37,22 @@ def run_start(index: Index, axis: Symbol, run: int) -> Index | None:
     """The first value of `index` in each run along the axis, if it counts up by one from there."""
     in_runs, position = _in_runs(index, axis, run)
     return None if position in symbols_of(in_runs - position) else in_runs - position
+
+
+def repeats_along(index: Index, axis: Symbol) -> int | None:
+    """The `n` for which `index` moves along the axis as `axis // n` does, if there is one."""
+    counts = (n for n in (1, 2, 4, 8, 16, 32) if width(axis) % n == 0)
+    return next((n for n in counts if axis not in symbols_of(recombine(index - axis // n))), None)
+
+
+def window_of(index: Index, axis: Symbol, run: int) -> tuple[Index, list[int]] | None:
+    """For an index that steps unevenly: its least value in each run, and how far each position is from it."""
+    if stride_along(index, axis) is not None or width(axis) % run:
+        return None
+    in_runs, position = _in_runs(index, axis, run)
+    places = [recombine(substitute(in_runs, {position: n})) for n in range(run)]
+    gaps = [gap for place in places if isinstance(gap := place - places[0], int)]
+    return (places[0] + min(gaps), [gap - min(gaps) for gap in gaps]) if len(gaps) == run else None
 
 
 def is_contiguous(access: Access, axis: Symbol, run: int, gathered: dict[Symbol, tuple[Symbol, ...]]) -> bool:
@@ -40,21 +68,38 @@ def is_aligned_run(index: Index, axis: Symbol, run: int) -> bool:
 def longest_run(access: Access, axis: Symbol, most: int, gathered: dict[Symbol, tuple[Symbol, ...]]) -> int:
     """The longest runs, of at most 16 bytes, that are aligned and that no bound cuts through."""
 
+    run = min(most & -most, 16 // access.buffer.dtype.bytes)
+    while run > 1:
+        whole = is_contiguous(access, axis, run, gathered) and is_aligned_run(access.offset, axis, run)
+        if whole and _masks_whole_runs(access, axis, run):
+            break
+        run //= 2
+    return run
+
+
+def _masks_whole_runs(access: Access, axis: Symbol, run: int) -> bool:
     def is_constant(index: Index) -> bool:
         in_runs, position = _in_runs(index, axis, run)
         return position not in symbols_of(in_runs)
 
-    run = min(most & -most, 16 // access.buffer.dtype.bytes)
-    while run > 1:
-        whole = is_contiguous(access, axis, run, gathered) and is_aligned_run(access.offset, axis, run)
-        if whole and all(
-            is_constant(bound.limit)
-            and (
-                is_constant(bound.index)
-                or (is_aligned_run(bound.index, axis, run) and is_multiple(bound.limit, run))
-            )
-            for bound in access.bounds
-        ):
-            break
-        run //= 2
-    return run
+    return all(
+        is_constant(bound.limit)
+        and (
+            is_constant(bound.index)
+            or (is_aligned_run(bound.index, axis, run) and is_multiple(bound.limit, run))
+        )
+        for bound in access.bounds
+    )
+
+
+def aligned_window(load: Load, axis: Symbol, run: int) -> int | None:
+    """How many aligned elements, of at most 16 bytes, hold a run that repeats some or skips others."""
+    found = window_of(load.offset, axis, run)
+    if found is None or not _masks_whole_runs(load, axis, run):
+        return None
+    start, gaps = found
+    count = 1 << max(gaps).bit_length()
+    lead = constant_part(start) % count
+    is_inside = is_multiple(load.buffer.tensor.span, count) and lead + max(gaps) < count
+    fits = 1 < count <= 16 // load.buffer.dtype.bytes
+    return count if fits and is_inside and is_multiple(start - lead, count) else None

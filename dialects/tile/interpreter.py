@@ -65,7 +65,8 @@ class Interpreter:
             case Elementwise():
                 return spread(op.evaluate(self.symbols, *operands), op.result.axes)
             case Bind():
-                self.symbols[op.symbol] = op.evaluate(self.symbols, *operands)
+                bound = op.evaluate(self.symbols, *operands)
+                self.symbols[op.symbol] = bound if op.x.axes else bound.item()
             case Check():
                 op.evaluate(self.symbols, *operands)
             case tile.Let(symbol, index):
@@ -130,9 +131,11 @@ class Interpreter:
             for x in (offset, active)
         )
         taken = offset[active[:, 0]]
-        if np.any(active != active[:, :1]) or np.any(
-            taken != taken[:, :1] // access.run * access.run + np.arange(access.run)
-        ):
+        if isinstance(access, tile.Load) and access.window:
+            strays = taken // access.window != taken[:, :1] // access.window
+        else:
+            strays = taken != taken[:, :1] // access.run * access.run + np.arange(access.run)
+        if np.any(active != active[:, :1]) or np.any(strays):
             raise points.KernelMisbehaved(
                 f"{access.name} moves runs of {access.run} that are not whole and aligned"
             )

@@ -151,6 +151,8 @@ class Load(Access):
 
     type: Tile
     edges: Mask = ()
+    window: int | None = field(default=None, kw_only=True)
+    """If set, a run's positions are not neighbours, but all lie among this many aligned elements."""
 
     @property
     def bounds(self) -> Mask:

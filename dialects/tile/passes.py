@@ -7,10 +7,11 @@ from stepwell.dialects.core.masks import needed
 from stepwell.dialects.core.passes import on_each
 from stepwell.dialects.core.rewriter import Rules
 from stepwell.dialects.scalar.functions import Combiner
-from stepwell.dialects.scalar.ops import Masked, ScalarBuilder, constant_of
+from stepwell.dialects.scalar.ops import Bind, Masked, ScalarBuilder, constant_of
 from stepwell.dialects.scalar.passes import clean_up
 from stepwell.dialects.tile.layout import register_positions
 from stepwell.dialects.tile.ops import Axis, Dot, For, Kernel, Load, Reduce, Store, width
+from stepwell.dialects.tile.whole_numbers import skip_exact_roundings
 
 _masks = Rules(ScalarBuilder)
 
@@ -33,6 +34,7 @@ def on_kernels(run: Callable[[Kernel], None], on_cpu: bool) -> Callable[[Block],
 
 def simplify(kernel: Kernel) -> None:
     _masks(kernel.body)
+    skip_exact_roundings(kernel.body)
     clean_up(kernel.body)
     remove_unused_axes(kernel)
 
@@ -58,9 +60,12 @@ def hoist_invariants(kernel: Kernel) -> None:
         for op in loop.body:
             if _is_movable(op, written) and not op.symbols & varying and all(map(is_outside, op.operands)):
                 loop.parent.insert(op, loop)
+                varying -= set(op.declared)
 
 
 def _is_movable(op: Op, written: set[Value]) -> bool:
+    if isinstance(op, Bind):
+        return not op.x.axes
     return op.effect is Effect.NONE and not (isinstance(op, Load) and op.buffer in written)
 
 

@@ -141,6 +141,8 @@ class Body(ScalarBuilder):
                 return self._placed(x, dim, index[dim] - start, step, index, mask, otherwise)
             case Concat(parts, dim):
                 joined, position = self.constant(0, value.dtype), index[dim]
+                if dim == value.rank - 1 and all(part.shape[dim] == 1 for part in parts):
+                    return self._interleaved(parts, index, mask)
                 for part in parts:
                     joined = self._placed(part, dim, position, 1, index, mask, joined)
                     position -= part.shape[dim]
@@ -156,6 +158,16 @@ class Body(ScalarBuilder):
         inside = needed([Bound(distance // step, x.shape[dim]), Bound(distance % step, 1)])
         element = self.element(x, (*index[:dim], distance // step, *index[dim + 1 :]), needed(mask + inside))
         return self.emit(Masked(element, otherwise, Tile(x.dtype), inside))
+
+    def _interleaved(self, parts: Sequence[Value], index: Shape, mask: Mask) -> Value:
+        """Neighbours read every part anyway. Without masks of their own, the parts share their loads."""
+        *row, position = index
+        if isinstance(position, int) and 0 <= position < len(parts):
+            return self.element(parts[position], (*row, 0), mask)
+        *others, joined = (self.element(part, (*row, 0), mask) for part in parts)
+        for n, element in reversed(list(enumerate(others))):
+            joined = self.emit(Masked(element, joined, Tile(joined.dtype), needed([Bound(position, n + 1)])))
+        return joined
 
     def picked(self, op: Indexing, index: Shape, mask: Mask = ()) -> Shape:
         """The index into `op.x` for one point of the op's domain."""

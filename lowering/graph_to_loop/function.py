@@ -45,7 +45,7 @@ class _Lowering:
         self.updates: list[tuple[Value, Value]] = []
 
     def run(self) -> Program:
-        stored = values_to_store(self.func)
+        stored = values_to_store(self.func, self.on_gpu)
         for op in self.func.body:
             if not is_inlinable(op) or op.result in stored:
                 with lowering(op):

@@ -12,6 +12,7 @@ from stepwell.dialects.graph.ops import Func, Materialize, Update
 from stepwell.dialects.loop.fusion.legality import LONG_ROW
 from stepwell.dialects.scalar.functions import FUNCTIONS
 from stepwell.dialects.scalar.ops import Apply, Cast, Constant, Elementwise, IndexValue
+from stepwell.lowering.graph_to_loop.prologues import plan_prologues
 
 _CHEAP_FUNCTIONS = {name for name, signature in FUNCTIONS.items() if DType.I32 in signature.dtypes} - {
     "div",
@@ -77,7 +78,7 @@ def _narrows_a_contraction(op: Op, expression: _Expression) -> bool:
     return narrows and any(source.op and reused_operands(source.op) for source in expression.sources)
 
 
-def values_to_store(func: Func) -> set[Value]:
+def values_to_store(func: Func, on_gpu: bool) -> set[Value]:
     def size(value: Value) -> int:
         return func.hint(value.tensor.numel)
 
@@ -106,6 +107,7 @@ def values_to_store(func: Func) -> set[Value]:
                 reads[operand] += 1
 
     stored: set[Value] = set()
+    prologues, factors = plan_prologues(func, on_gpu)
     expressions: dict[Value, _Expression] = {}
     for op in func.body:
         if not is_inlinable(op):
@@ -135,7 +137,7 @@ def values_to_store(func: Func) -> set[Value]:
             or (len(value.users) > 1 and any(isinstance(user, Materialize) for user in value.users))
         )
         is_unwieldy = expression.depth > _DEEPEST_EXPRESSION or expression.index_copies > _MOST_INDEX_COPIES
-        if (worth_storing and not is_free(op)) or is_unwieldy:
+        if (worth_storing and not is_free(op) and value not in prologues) or is_unwieldy or value in factors:
             stored.add(value)
         else:
             expressions[value] = expression

@@ -409,7 +409,8 @@ class _Tiler:
         axes = [axis for axis in stage.declared if axis in factor.axes and axis in scope.coordinates]
         shared = self.schedule.rows is not None and contraction.has_reuse and len(axes) == 2
         ops = cone(stage, [factor.value.op])
-        if shared and not any(source.combiner for source in stages_behind(ops)):
+        in_place = self.schedule.prologue_in_registers and self.schedule.rows in (axis.name for axis in axes)
+        if shared and not in_place and not any(source.combiner for source in stages_behind(ops)):
             # On its way to shared memory the factor is free to take a layout that suits its loads.
             scope = replace(
                 scope, coordinates={**scope.coordinates, **{a: self.new_tile_axis(a) for a in axes}}

@@ -92,7 +92,7 @@ class KernelShape:
         ranked = self.contiguous.most_common()
         return [axis for axis, volume in ranked if 4 * volume >= ranked[0][1]]
 
-    def products(self) -> tuple[Symbol, list[Product]] | None:
+    def products(self, wanted: Symbol | None = None) -> tuple[Symbol, list[Product]] | None:
         """The kernel's M axis and its products, if every contraction reuses both of its factors."""
         contractions = reusing_contractions(self.stages)
         if not contractions or not all(contraction.is_product for contraction in contractions):
@@ -100,7 +100,7 @@ class KernelShape:
         last = contractions[-1]
         candidates = [max(last.own_axes(side), key=self.size.__getitem__) for side in (0, 1)]
         # Accumulators hold neighbours along N, so N should be the axis along which stores are contiguous.
-        for m in sorted(candidates, key=self._stored_contiguously):
+        for m in [wanted] if wanted else sorted(candidates, key=self._stored_contiguously):
             found = [self._as_product(contraction, m) for contraction in contractions]
             if m in self.free and all(m in stage.parallel for stage in self.combining) and all(found):
                 return m, [product for product in found if product]

@@ -12,6 +12,7 @@ from stepwell.dialects.loop.analysis import (
     as_contraction,
     sharing_a_loop,
 )
+from stepwell.dialects.loop.compressed import DECODED_COLUMNS, DECODING_WARPGROUPS, compressed_axis
 from stepwell.dialects.loop.costs import STORED_BYTES, ProductSize
 from stepwell.dialects.loop.dead_code import remove_dead_stages
 from stepwell.dialects.loop.fusion.driver import fuse_with_readers
@@ -19,10 +20,13 @@ from stepwell.dialects.loop.ops import Nest, Stage, stages_of
 from stepwell.dialects.loop.transforms.parts import PART_ALIGNMENT, Parts, split_in_parts
 from stepwell.dialects.loop.windows import as_window
 from stepwell.dialects.scalar.ops import ScalarBuilder
+from stepwell.dialects.targets.gpu import WGMMA
 
 PRODUCT_TILE = 128
 SHORTEST_K, LAUNCH_CYCLES = 256, 3200
 MOST_PARTS = 16
+SHORTEST_DECODED = 512
+"""The least K in a part of a product with a compressed factor."""
 
 
 def split_products(program: Program, multiprocessors: int) -> None:
@@ -39,9 +43,14 @@ def split_products(program: Program, multiprocessors: int) -> None:
         if as_window(stages_of(nest.body), program.hint):
             continue
         stage = first.stage
-        axis, finest = _finest_split(first, program)
-        if (parts := _best_parts(first, len(group), finest.number, program, multiprocessors)) > 1:
-            split_in_parts(nest, group, axis, [], finest._replace(number=parts), program)
+        axis, parts = _finest_split(first, program)
+        if (rows := compressed_axis(group, program.hint)) and stage.reduce == (axis,):
+            parts = _parts_to_decode(first, rows, len(group), program, multiprocessors)
+        else:
+            number = _best_parts(first, len(group), parts.number, program, multiprocessors)
+            parts = parts._replace(number=number)
+        if parts.number > 1:
+            split_in_parts(nest, group, axis, [], parts, program)
             remove_dead_stages(nest.body)
             for each in group if axis not in stage.reduce else ():
                 _unroll_sum(each)
@@ -58,6 +67,21 @@ def _finest_split(contraction: Contraction, program: Program) -> tuple[Symbol, P
     splits = [(longest, Parts(min(sizes[longest] // PART_ALIGNMENT, most), PART_ALIGNMENT))]
     splits += [(axis, Parts(min(size, most), 1)) for axis, size in sizes.items() if axis is not tiled]
     return max(splits, key=lambda split: split[1].number)
+
+
+def _parts_to_decode(
+    contraction: Contraction, rows: Symbol, count: int, program: Program, multiprocessors: int
+) -> Parts:
+    """Decoding is work for every multiprocessor. Equal parts are best, as they need no mask."""
+    stage, side = contraction.stage, 1 if rows in contraction.own_axes(0) else 0
+    columns, points, k = (
+        max(program.hint(product(axis.size for axis in axes)), 1)
+        for axes in (contraction.own_axes(side), stage.parallel, stage.reduce)
+    )
+    warpgroups = ceil_div(points, columns * WGMMA.m) * ceil_div(count * columns, DECODED_COLUMNS)
+    most = min(DECODING_WARPGROUPS * multiprocessors // warpgroups, k // SHORTEST_DECODED, MOST_PARTS)
+    even = (n for n in range(most, most // 2, -1) if k % (n * SHORTEST_K) == 0)
+    return Parts(next(even, most), SHORTEST_K)
 
 
 def _best_parts(

@@ -10,6 +10,7 @@ from stepwell.dialects.loop.schedule import Schedule
 from stepwell.dialects.loop.windows import as_window
 from stepwell.dialects.targets.gpu import WGMMA, Gpu
 from stepwell.lowering.schedules.gpu.chain import chain_candidates
+from stepwell.lowering.schedules.gpu.mixed_input import for_compressed_rows, mixed_input_candidates
 from stepwell.lowering.schedules.gpu.product import mma_sync_candidates, wgmma_candidates
 from stepwell.lowering.schedules.gpu.product_kernel import ProductKernel
 from stepwell.lowering.schedules.gpu.scatters import scatter_candidates
@@ -27,13 +28,15 @@ def gpu_candidates(shape: KernelShape, gpu: Gpu) -> Iterator[Schedule]:
         return window_candidates(shape, window, gpu)
     found = shape.products()
     if not found or not _tiles_are_matrices(shape, found[1]):
-        return chain(scatter_candidates(shape, gpu), streaming_candidates(shape, gpu))
+        streaming = list(streaming_candidates(shape, gpu))
+        return chain(scatter_candidates(shape, gpu), for_compressed_rows(shape, gpu, streaming[0]), streaming)
     kernel = ProductKernel(shape, *found, gpu)
     if kernel.instruction is None:
         return simt_candidates(kernel)
     if is_chain(kernel.products):
         return chain_candidates(kernel)
-    return wgmma_candidates(kernel) if kernel.instruction is WGMMA else mma_sync_candidates(kernel)
+    usual = wgmma_candidates(kernel) if kernel.instruction is WGMMA else mma_sync_candidates(kernel)
+    return chain(mixed_input_candidates(shape, gpu), usual)
 
 
 def _tiles_are_matrices(shape: KernelShape, products: list[Product]) -> bool:
