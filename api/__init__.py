@@ -15,6 +15,10 @@ if typing.TYPE_CHECKING:
     from collections.abc import Callable, Mapping, Sequence
     from contextlib import AbstractContextManager
 
+    import torch
+    from torch.export import ExportedProgram
+
+    from stepwell.backends.exported.model import LoadedModel
     from stepwell.debugging.finder import Diagnosis
     from stepwell.dialects.core.module import Module
     from stepwell.report import Report
@@ -23,12 +27,50 @@ __all__ = [
     "StepwellError",
     "__version__",
     "diagnose",
+    "export",
     "inspect",
+    "load",
     "parse",
     "register_with_accelerate",
     "watch",
 ]
 __version__ = "0.1.0"
+
+
+def export(
+    model: Callable[..., typing.Any] | ExportedProgram,
+    args: Sequence[typing.Any] | None,
+    path: str | os.PathLike[str],
+    kwargs: Mapping[str, typing.Any] | None = None,
+    dynamic_shapes: typing.Any = None,
+    target: str = "auto",
+    options: Mapping[str, typing.Any] | None = None,
+) -> None:
+    """Compile `model(*args, **kwargs)` for inference, and save it with its weights in one file for `load`.
+
+    `dynamic_shapes` is that of `torch.export.export`, and `options` are those of `torch.compile`. A GPU's
+    `target` needs no GPU. An `ExportedProgram` has its own inputs, so its `args` may be None.
+    """
+    from stepwell.frontend.export.exporting import export_model
+
+    export_model(model, args, path, kwargs, dynamic_shapes, target, options)
+
+
+def load(
+    path: str | os.PathLike[str],
+    *,
+    device: str | int | torch.device | None = None,
+    weights: str | os.PathLike[str] | Mapping[str, torch.Tensor] | None = None,
+    recompile: bool = True,
+) -> LoadedModel:
+    """The model that `export` saved. It holds machine code, so load only a file that you trust.
+
+    `weights`, a safetensors file or a `state_dict`, replace those in the file. If its code does not suit this
+    machine or this Stepwell, its graph is compiled again, or without `recompile` that is an error.
+    """
+    from stepwell.backends.exported.model import load_model
+
+    return load_model(path, device, weights, recompile)
 
 
 def inspect(

@@ -56,7 +56,7 @@ def cap() -> int:
 
 
 @cache
-def _compiler_version() -> str:
+def compiler_version() -> str:
     """A digest of all of the compiler's source, so that editing a pass needs no new version number."""
     digest, specs = hashlib.sha256(llvmlite.__version__.encode()), map(find_spec, PACKAGES)
     folders = [Path(folder) for spec in specs if spec for folder in spec.submodule_search_locations or ()]
@@ -96,7 +96,7 @@ class Section:
     def key_of(self, *parts: str) -> str:
         """`parts` are all that the entry depends on, apart from the compiler itself."""
         return hashlib.sha256(
-            repr(("" if self.precious else _compiler_version(), *parts)).encode()
+            repr(("" if self.precious else compiler_version(), *parts)).encode()
         ).hexdigest()
 
     def read(self, key: str) -> bytes | None:

@@ -83,7 +83,7 @@ def _resave(forward: fx.GraphModule, backward: fx.GraphModule, first_saved: int)
     bundle_saved(forward, backward, first_saved)
 
 
-def _trace(graph: fx.GraphModule, example_inputs: Sequence[Any], options: Options) -> Traced:
+def trace(graph: fx.GraphModule, example_inputs: Sequence[Any], options: Options) -> Traced:
     declined = options.declined(graph)
     _rewrite_before_autograd(graph, declined)
     table = (
@@ -153,7 +153,7 @@ def aten_backend(options: Options, compile_aten: Callable[[fx.GraphModule, str],
     """A backend that stops at graphs of ATen ops, and gives each to `compile_aten` with its kind."""
 
     def stepwell(graph: fx.GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
-        traced = _trace(graph, example_inputs, options)
+        traced = trace(graph, example_inputs, options)
         if traced.boundary and (saving := traced.boundary.saving):
             traced.boundary = replace(traced.boundary, saving=replace(saving, takes_missing_tangents=False))
         graphs = traced.graphs.items()
@@ -191,7 +191,7 @@ class _Compiler:
         nodes = len(graph.graph.nodes) * (3 if trains else 1)
         with warming_up(nodes, any(getattr(x, "is_cuda", False) for x in inputs)):
             with entry.noting_restarts() if entry else nullcontext():
-                traced = _trace(graph, inputs, self.options)
+                traced = trace(graph, inputs, self.options)
             importers = {kind: _importer(aten, kind) for kind, aten in traced.graphs.items()}
             calls = {kind: self._imported_when_needed(kind, each) for kind, each in importers.items()}
             if entry and traced.boundary:

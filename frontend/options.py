@@ -7,13 +7,14 @@ from typing import Any, Self
 import torch
 from torch import fx
 
+from stepwell.backends.compile.driver import targets_for
 from stepwell.dialects.core.errors import StepwellError
-from stepwell.dialects.targets.gpu import GPUS, gpus_for
+from stepwell.dialects.targets.gpu import GPUS
 from stepwell.frontend.rewrites.overrides import PRODUCTS, operators_named
 from stepwell.internals.operators import is_composite, overridden_operators
 from stepwell.internals.tensors import dynamo_example_of, leaves
 from stepwell.lowering.schedules.overrides import check_pins
-from stepwell.lowering.settings import EMULATORS, TARGETS, Settings, gpu_of
+from stepwell.lowering.settings import TARGETS, Settings, gpu_of
 
 TUNING_MODES = ("max-autotune", "max-autotune-no-cudagraphs")
 MODES = ("default", "lite", "reduce-overhead", *TUNING_MODES)
@@ -67,7 +68,7 @@ class Options:
 
     def settings(self, device: torch.device) -> Settings:
         """How to compile a graph whose tensors are on `device`."""
-        fitting = _targets_for(device)
+        fitting = targets_for(device)
         # A model on a GPU may have small graphs on the CPU, such as those that draw masks.
         is_aside = device.type == "cpu" and self.target in GPUS and torch.cuda.is_initialized()
         target = fitting[0] if self.target == "auto" or is_aside else self.target
@@ -95,19 +96,3 @@ class Options:
 
     def settings_for(self, target: str, device: str = "cpu") -> Settings:
         return Settings(target, device, self.skip_passes, self.autotune, self.schedules, self.line_info)
-
-
-def _targets_for(device: torch.device) -> tuple[str, ...]:
-    """The targets that run on `device`, the best first."""
-    if device.type == "cpu":
-        return "cpu", *EMULATORS
-    if device.type != "cuda":
-        raise StepwellError(f"Stepwell compiles for CPUs and NVIDIA GPUs, and the tensors are on {device}")
-    major, minor = torch.cuda.get_device_capability(device)
-    if not (gpus := gpus_for((major, minor))):
-        oldest = ".".join(map(str, min(gpu.capability for gpu in GPUS.values())))
-        raise StepwellError(
-            f"{device} has compute capability {major}.{minor}, and Stepwell needs {oldest} or later; "
-            "move the model to the CPU or to a newer GPU"
-        )
-    return tuple(gpu.name for gpu in gpus)

@@ -1,7 +1,6 @@
 """The parts of an `autograd.Function` that AOTAutograd's own wrappers use."""
 
 from collections.abc import Callable, Sequence
-from operator import attrgetter
 from types import SimpleNamespace
 from typing import Any
 
@@ -10,9 +9,6 @@ from torch._functorch._aot_autograd.functional_utils import gen_alias_from_base
 
 from stepwell.dialects.core.errors import StepwellError
 from stepwell.internals.boundary import OutputView
-
-version_of: Callable[[torch.Tensor], int] = attrgetter("_version")
-"""How often a tensor has been updated in place. An inference tensor keeps no count, and raises."""
 
 
 def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:

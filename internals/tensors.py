@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import cache
+from operator import attrgetter
 from typing import Any, TypeAlias
 
 import torch
@@ -23,6 +24,9 @@ reinterpret: Callable[[torch.Tensor, tuple[int, ...], tuple[int, ...], int], tor
     _bindings._reinterpret_tensor
 )
 """The same memory with another shape and strides, starting the given number of elements further on."""
+
+version_of: Callable[[torch.Tensor], int] = attrgetter("_version")
+"""How often a tensor has been updated in place. An inference tensor keeps no count, and raises."""
 
 DATA_POINTER_FUNCTION: int = _bindings._torchinductor_pyobject_tensor_data_ptr
 """The address of `void *data_ptr(PyObject *tensor)`."""

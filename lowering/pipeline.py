@@ -53,10 +53,13 @@ def passes_of(level: str, target: str = DEFAULT_GPU, gpu: Gpu | None = None) -> 
     return PassManager(level, [*extensions.PASSES[level], *own.passes.values(), *more])
 
 
+def skippable_passes() -> set[str]:
+    managers = (passes_of(level, target) for level in LEVELS for target in ("cpu", *GPUS))
+    return {each.name for manager in managers for each in manager.passes.values() if not each.required}
+
+
 def check_skippable(names: Collection[str]) -> None:
-    managers = (passes_of(level, target) for level in LEVELS for target in ("cpu", *GPUS) if names)
-    every = (each for manager in managers for each in manager.passes.values())
-    optional = {each.name for each in every if not each.required}
+    optional = skippable_passes() if names else set()
     if unknown := sorted(set(names) - optional):
         raise StepwellError(
             f"cannot skip {', '.join(unknown)}; the passes that can be are {', '.join(sorted(optional))}"

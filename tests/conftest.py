@@ -11,8 +11,8 @@ def pytest_addoption(parser):
 
 @pytest.fixture(autouse=True)
 def auto_target(request, monkeypatch):
-    usual, first = options._targets_for, request.config.getoption("--auto-target")
-    monkeypatch.setattr(options, "_targets_for", lambda d: tuple(sorted(usual(d), key=lambda t: t != first)))
+    usual, first = options.targets_for, request.config.getoption("--auto-target")
+    monkeypatch.setattr(options, "targets_for", lambda d: tuple(sorted(usual(d), key=lambda t: t != first)))
 
 
 @pytest.fixture(scope="session", autouse=True)

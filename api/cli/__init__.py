@@ -210,6 +210,26 @@ def opt_command(
     raise typer.Exit(0 if agrees else 1)
 
 
+@app.command("export")
+def export_command(
+    program: Annotated[
+        Path, typer.Argument(exists=True, dir_okay=False, help="A .pt2 file from torch.export.save.")
+    ],
+    output: Annotated[
+        Path | None,
+        typer.Option("--output", "-o", help="The file to write.", show_default="the program's, as .stepwell"),
+    ] = None,
+    target: Annotated[
+        Target | None, typer.Option(help="The machine to compile for.", show_default="that of the weights")
+    ] = None,
+) -> None:
+    """Compile a program from torch.export for stepwell.load. Options come from STEPWELL_OPTIONS."""
+    with _plain_errors():
+        from stepwell.cli.export import run
+
+        run(program, output or program.with_suffix(".stepwell"), target.value if target else "auto")
+
+
 @app.command("run", context_settings={"allow_interspersed_args": False})
 def run_script(
     script: Annotated[Path, typer.Argument(exists=True, dir_okay=False, help="A Python script.")],

@@ -19,13 +19,13 @@ from stepwell.backends.runtime import interpreted
 from stepwell.backends.runtime.host_program import load_program
 from stepwell.backends.runtime.segment import Run, Segment
 from stepwell.backends.tuning.search import tune
-from stepwell.dialects.core.errors import IRError
+from stepwell.dialects.core.errors import IRError, StepwellError
 from stepwell.dialects.core.function import Function
 from stepwell.dialects.core.module import Module
 from stepwell.dialects.graph.interpreter import interpret
 from stepwell.dialects.graph.ops import Func
 from stepwell.dialects.host.ops import Entry, Program
-from stepwell.dialects.targets.gpu import GPUS, Capability
+from stepwell.dialects.targets.gpu import GPUS, Capability, gpus_for
 from stepwell.dialects.tile.ops import Kernel
 from stepwell.lowering import extensions
 from stepwell.lowering.pipeline import Pipeline
@@ -96,20 +96,29 @@ def compile_module(
         lower_module(module, settings, observer)
         return interpret_module(module)
     device = torch.device(settings.device)
-    if device.type == "cuda":
+    binaries = build_module(module, settings, capability_of(device), observer)
+    return load_module(module, binaries, device, intercept)
+
+
+def build_module(
+    module: Module, settings: Settings, capability: Capability, observer: Observer | None = None
+) -> dict[str, Binary]:
+    """Lower a module in place to a host program and its kernels, and give their code. This needs no GPU."""
+    device = torch.device(settings.device)
+    if settings.target in GPUS:
         require_numba_cuda()
     pipeline = _pipeline(module, settings, observer)
     pipeline.to_loops(module)
     if settings.autotune and device.type == "cuda":
-        compile_all = partial(compile_kernels, settings=pipeline.settings, capability=capability_of(device))
+        compile_all = partial(compile_kernels, settings=pipeline.settings, capability=capability)
         pipeline.step(module, "loop", "autotune", lambda module: tune(module, pipeline.settings, compile_all))
     if extensions.reach_tiles():
         pipeline.to_tiles(module)  # Neither the workers nor the cache know the user's passes.
     with pipeline.observer.around("machine", "code", module) if pipeline.observer else nullcontext():
-        binaries = compile_kernels(module, pipeline.settings, capability_of(device))
+        binaries = compile_kernels(module, pipeline.settings, capability)
     if pipeline.observer:
         _lower_kernels(module, pipeline)
-    return load_module(module, binaries, device, intercept)
+    return binaries
 
 
 def compile_ahead(module: Module, settings: Settings) -> None:
@@ -138,3 +147,19 @@ def load_module(
     program = _entry(module)
     assert isinstance(program, Program)
     return load_program(program, device, partial(intercept, load_segment) if intercept else load_segment)
+
+
+def targets_for(device: torch.device) -> tuple[str, ...]:
+    """The targets that run on `device`, the best first."""
+    if device.type == "cpu":
+        return "cpu", *EMULATORS
+    if device.type != "cuda":
+        raise StepwellError(f"Stepwell compiles for CPUs and NVIDIA GPUs, and the tensors are on {device}")
+    major, minor = torch.cuda.get_device_capability(device)
+    if not (gpus := gpus_for((major, minor))):
+        oldest = ".".join(map(str, min(gpu.capability for gpu in GPUS.values())))
+        raise StepwellError(
+            f"{device} has compute capability {major}.{minor}, and Stepwell needs {oldest} or later; "
+            "move the model to the CPU or to a newer GPU"
+        )
+    return tuple(gpu.name for gpu in gpus)

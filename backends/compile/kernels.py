@@ -56,7 +56,7 @@ def _compile(source: str, settings: Settings, capability: Capability) -> Binary:
     stores = [op.buffer for op in kernel.body.find(tile.Store)]
     stores += [gpu.mapped_buffer(op.map) for op in kernel.body.find(gpu.TmaStore)]
     return Binary(
-        machine.compile_glue(launcher.emit_launcher(kernel)),
+        machine.compile_glue(launcher.emit_launcher(kernel), is_portable=True),
         toolchain.assemble(text, capability),
         shared_bytes(kernel),
         bool(kernel.body.find(gpu.AwaitPrevious)),

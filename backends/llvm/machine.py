@@ -58,10 +58,16 @@ def compile_kernel(text: str) -> bytes:
         return bytes(host_machine().emit_object(module))
 
 
-def compile_glue(module: ir.Module) -> bytes:
+def any_machine(level: int = 3) -> Any:
+    """Its code runs on every CPU of this architecture."""
+    return target_machine(llvm.get_process_triple(), "", "", level)
+
+
+def compile_glue(module: ir.Module, is_portable: bool = False) -> bytes:
     """An object file of code that only passes arguments on, and is not worth optimising."""
     with LOCK:
-        return bytes(host_machine(level=0).emit_object(parse(str(module), host_machine(level=0))))
+        target = (any_machine if is_portable else host_machine)(level=0)
+        return bytes(target.emit_object(parse(str(module), target)))
 
 
 class Library:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from stepwell.internals.autograd import version_of
+from stepwell.internals.tensors import version_of
 
 
 class _Entry(NamedTuple):
@@ -46,7 +46,8 @@ class KeptBuffers:
         versions = list(map(version_of, compress(weights, have_versions)))
         addresses = list(map(torch.Tensor.data_ptr, weights))
         self._entries[key] = _Entry(addresses, have_versions, versions, buffers)
-        _told_of_fused_steps().add(self)
+        if any(isinstance(weight, torch.nn.Parameter) for weight in weights):
+            _told_of_fused_steps().add(self)
 
     def outdate(self, changed: set[int]) -> None:
         """Have the next call fold again, if it takes a weight with one of these ids."""

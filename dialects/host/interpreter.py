@@ -1,8 +1,8 @@
 """Running `host.call`.
 
 Its `arguments` are the text of a Python argument list, which is parsed and never executed. It holds
-literals, lists, tuples, `inf`, `nan`, `complex(a, b)`, `device("cpu")`, constants such as `torch.float32`,
-`input[n]` for an operand and `size[n]` for one of the op's sizes.
+literals, lists, tuples, `inf`, `nan`, `complex(a, b)`, `device("cpu")`, `operator("aten.neg.default")`,
+constants such as `torch.float32`, `input[n]` for an operand and `size[n]` for one of the op's sizes.
 
 The op's results are the leaves of what the operator returns. A symbol that it `binds` takes its value
 from the first size or stride of a result that is just that symbol, or else from a result that is a number.
@@ -35,6 +35,15 @@ def part_of(bundle: torch.Tensor, offset: Index, type: Tensor, symbols: dict[Sym
     return elements.as_strided(shape, strides)
 
 
+def _operator(name: str) -> Any:
+    try:
+        return reduce(getattr, name.split("."), torch.ops)
+    except AttributeError:
+        raise StepwellError(
+            f"this process has no operator {name}; first import the library that defines it"
+        ) from None
+
+
 def _leaves(returned: Any) -> list[Any]:
     if isinstance(returned, list | tuple):
         return [leaf for part in returned for leaf in _leaves(part)]
@@ -62,6 +71,8 @@ def _constant(node: ast.expr) -> Any:
             return -_constant(operand)
         case ast.Call(ast.Name("device" | "complex" as name), parts):
             return (torch.device if name == "device" else complex)(*map(_constant, parts))
+        case ast.Call(ast.Name("operator"), [ast.Constant(str(name))]):
+            return _operator(name)
         case ast.Attribute(ast.Name("torch"), name) if isinstance(
             getattr(torch, name, None), torch.dtype | torch.layout | torch.memory_format
         ):
@@ -74,7 +85,7 @@ class Caller:
 
     def __init__(self, call: Call) -> None:
         self.call = call
-        self.operator: Any = reduce(getattr, call.target.split("."), torch.ops)
+        self.operator = _operator(call.target)
         parsed = ast.parse(f"f({call.arguments})", mode="eval").body
         assert isinstance(parsed, ast.Call)
         self.positional = [_argument(node) for node in parsed.args]

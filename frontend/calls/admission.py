@@ -15,18 +15,16 @@ from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 from itertools import combinations
-from types import SimpleNamespace
 from typing import Any, NamedTuple, NoReturn
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from stepwell.backends.runtime.addresses import address_reader
-from stepwell.dialects.core.arrays import span_of
+from stepwell.backends.runtime.overlaps import extent, lie_apart, overlap
+from stepwell.backends.runtime.picking import picker
 from stepwell.dialects.core.errors import StepwellError
 from stepwell.dialects.core.index import Index, Symbol, evaluate
-from stepwell.frontend.calls.picking import picker
 from stepwell.internals.boundary import Assumptions
 from stepwell.internals.guards import guard_weights_too
 from stepwell.internals.symbols import traced_value
@@ -106,7 +104,7 @@ class Fitter:
             if arguments[position].data_ptr() % 16:
                 arguments[position] = arguments[position].clone()
         for spec in self._updated:
-            if any(_overlap(arguments[spec.position], arguments[n]) for n in spec.apart_from or ()):
+            if any(overlap(arguments[spec.position], arguments[n]) for n in spec.apart_from or ()):
                 raise StepwellError(
                     "the backward pass updates a tensor that shares memory with another of its inputs, "
                     "which it did not when it was compiled; pass a clone of one of them"
@@ -177,37 +175,6 @@ def _fitted(x: Any, wanted: _Wanted) -> Any:
     return copy
 
 
-def _extent(x: Tensor) -> tuple[int, int]:
-    start = x.data_ptr()
-    return start, start + (x.nbytes if x.is_contiguous() else span_of(x) * x.itemsize)
-
-
-def _overlap(first: Tensor, second: Tensor | None) -> bool:
-    """Whether any byte belongs to both. NumPy solves that from the addresses, and reads no memory."""
-    if second is None:
-        return False
-    (start, end), (other_start, other_end) = _extent(first), _extent(second)
-    if max(start, other_start) >= min(end, other_end):
-        return False
-
-    def outline(x: Tensor) -> Any:
-        strides = tuple(stride * x.itemsize for stride in x.stride())
-        where = {"data": (x.data_ptr(), True), "shape": tuple(x.shape), "strides": strides}
-        interface = {"version": 3, "typestr": f"|V{x.itemsize}", **where}
-        return np.asarray(SimpleNamespace(__array_interface__=interface))
-
-    return bool(np.shares_memory(outline(first), outline(second)))
-
-
-def _lie_apart(tensors: Sequence[Tensor]) -> bool:
-    reached = 0
-    for start, end in sorted(map(_extent, tensors)):
-        if start < min(reached, end):
-            return False
-        reached = max(reached, end)
-    return True
-
-
 def _concrete(number: Any) -> Any:
     """DDP compiles the parts of a graph on fake inputs."""
     return traced_value(number) if isinstance(number, torch.SymInt) else number
@@ -265,7 +232,7 @@ class _Variants:
         if self._updated:
             addresses = self._addresses(tuple(tensors)), *self._numbers(inputs)
             if addresses not in self._separate:
-                if not _lie_apart(tensors):
+                if not lie_apart(tensors):
                     self._require_traceable(tensors)
                     sharing = self._sharing(inputs, tensors)
                 if sharing is None:
@@ -296,12 +263,12 @@ class _Variants:
 
     def _require_traceable(self, tensors: Sequence[Tensor]) -> None:
         merged = {pair for group in _merged(tensors, self._updated) for pair in combinations(group, 2)}
-        extents = list(map(_extent, tensors))
+        extents = list(map(extent, tensors))
         for position in self._updated:
             start, end = extents[position]
             for other in (n for n, (low, high) in enumerate(extents) if low < end and start < high):
                 pair = min(position, other), max(position, other)
-                if other != position and pair not in merged and _overlap(tensors[position], tensors[other]):
+                if other != position and pair not in merged and overlap(tensors[position], tensors[other]):
                     _refuse_overlap("torch does not know them as views of one tensor")
 
     def _other(self, arrangement: Hashable, inputs: Sequence[Any]) -> Call:

@@ -6,9 +6,9 @@ from typing import Any
 
 from stepwell.backends.compile.driver import Executable
 from stepwell.backends.runtime.host_program import Donation
-from stepwell.dialects.core.index import Symbol
+from stepwell.backends.runtime.picking import picker
 from stepwell.frontend.calls.admission import ArgumentSpec, Fitter
-from stepwell.frontend.calls.picking import picker
+from stepwell.frontend.values.sizes import Computed
 from stepwell.internals.tracing import BoxedCall
 
 
@@ -17,7 +17,7 @@ class Convention:
     """How the arguments and results of AOTAutograd's graph map to those of our function."""
 
     read_sizes: Callable[[Sequence[Any]], tuple[int, ...]]
-    symbols: tuple[Symbol, ...]
+    sizes: Computed
     specs: tuple[ArgumentSpec, ...]
     is_guarded: bool
     """Whether Dynamo's guards have checked the arguments. They never check those of a backward graph."""
@@ -33,7 +33,7 @@ class Convention:
     def wrap(self, executable: Executable) -> BoxedCall:
         read_sizes, constants, literals, twins = self.read_sizes, self.constants, self.literals, self.twins
         pick_inputs, pick_outputs = picker(self.inputs), picker(self.outputs)
-        fitter = Fitter(self.specs, self.symbols, self.is_guarded)
+        fitter = Fitter(self.specs, self.sizes.symbols, self.is_guarded)
 
         def run(arguments: list[Any]) -> Sequence[Any]:
             sizes = read_sizes(arguments)

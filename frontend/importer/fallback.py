@@ -12,6 +12,7 @@ from torch import fx
 from stepwell.dialects.core.errors import StepwellError
 from stepwell.dialects.core.index import Expr, Index
 from stepwell.dialects.core.ir import Value
+from stepwell.internals.operators import operator_name
 
 _LOGGER = logging.getLogger("stepwell")
 
@@ -81,4 +82,6 @@ class CallArguments:
                 return f"complex({self._text(argument.real)}, {self._text(argument.imag)})"
             case torch.device():
                 return f"device({str(argument)!r})"
+        if name := operator_name(argument):
+            return f"operator({name!r})"
         return self._text(self._pass_object(argument))

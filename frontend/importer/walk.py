@@ -291,7 +291,7 @@ class _Importer:
         specs = tuple(self._specs())
         return Convention(
             self.sizes.reader(),
-            tuple(self.sizes.parameters),
+            self.sizes.computed(),
             specs,
             self.kind != "backward",
             self.constants,

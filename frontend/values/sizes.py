@@ -66,7 +66,7 @@ def _stride_of(argument: int, dim: int, arguments: Sequence[torch.Tensor]) -> in
 
 
 @dataclass(frozen=True, eq=False)
-class _Computed:
+class Computed:
     """What Python works out from the sizes that a call reads."""
 
     read: tuple[Any, ...]
@@ -77,7 +77,7 @@ class _Computed:
 
 
 @lru_cache(maxsize=4096)
-def _with_derived(computed: _Computed, *read: int) -> tuple[int, ...]:
+def _with_derived(computed: Computed, *read: int) -> tuple[int, ...]:
     given = dict(zip(computed.read, map(sympy.Integer, read), strict=True)) if computed.derived else {}
     sizes = (*read, *(int(expression.xreplace(given)) for expression in computed.derived))
     values = dict(zip(computed.symbols, sizes, strict=True))
@@ -90,7 +90,7 @@ def _with_derived(computed: _Computed, *read: int) -> tuple[int, ...]:
     return sizes
 
 
-def _read(readers: Sequence[Reader], computed: _Computed | None, arguments: Sequence[Any]) -> tuple[int, ...]:
+def _read(readers: Sequence[Reader], computed: Computed | None, arguments: Sequence[Any]) -> tuple[int, ...]:
     sizes = [reader(arguments) for reader in readers]
     return _with_derived(computed, *sizes) if computed else tuple(sizes)
 
@@ -104,8 +104,8 @@ def _is_short_sum(expression: Any) -> bool:
 class Sizes:
     """The symbols of one graph. Translating a size never adds a guard."""
 
-    def __init__(self, inputs: Sequence[Any], examples: Iterable[Any]) -> None:
-        """`examples` has every tensor of the graph."""
+    def __init__(self, inputs: Sequence[Any], examples: Iterable[Any], may_wrap: bool = True) -> None:
+        """`examples` has every tensor of the graph. Indices that only Python evaluates do not wrap."""
         self.parameters: list[Symbol] = []
         """What the function takes: the sizes that are read, and then those that are derived from them."""
         self.hints: dict[str, int] = {}
@@ -129,7 +129,8 @@ class Sizes:
                 self._add_parameter(expression, traced_value(number))
         tensors = (example for example in examples if isinstance(example, torch.Tensor)) if found else ()
         numbers = {expression_of(n) for x in tensors for n in _ints_in(x) if isinstance(n, torch.SymInt)}
-        self._unbounded = set(self._readers).difference(*(number.free_symbols for number in numbers))
+        ints = set(self._readers if may_wrap else ())
+        self._unbounded = ints.difference(*(number.free_symbols for number in numbers))
         """The int arguments that size no tensor, such as a seed or a time stamp."""
 
     def index(self, number: Any) -> Index:
@@ -193,9 +194,13 @@ class Sizes:
 
     def reader(self) -> Callable[[Sequence[Any]], tuple[int, ...]]:
         """From the arguments of a call to the values of `parameters`. The graph cache pickles it."""
-        read, derived, limited = tuple(self._readers), tuple(self._derived), tuple(self._limited.items())
-        computed = _Computed(read, derived, tuple(self.parameters), limited) if derived or limited else None
+        computed = self.computed() if self._derived or self._limited else None
         return partial(_read, list(self._readers.values()), computed)
+
+    def computed(self) -> Computed:
+        return Computed(
+            tuple(self._readers), tuple(self._derived), tuple(self.parameters), tuple(self._limited.items())
+        )
 
     def _declare(self, expression: Any) -> Symbol:
         low = lower_bound(expression, self._witness)
@@ -260,20 +265,20 @@ class Sizes:
     def _first_that_holds(self, cases: Sequence[Any]) -> Index | None:
         result: Index = 0
         for value, condition in reversed(cases):
-            if (holds := self._indicator(condition)) is None:
+            if (holds := self.indicator(condition)) is None:
                 return None
             result += holds * (self.index(value) - result)
         return result
 
-    def _indicator(self, condition: Any) -> Index | None:
-        """1 where the condition holds, and else 0."""
+    def indicator(self, condition: Any) -> Index | None:
+        """1 where the condition holds, and else 0. None if no index can tell."""
         if condition.is_Relational and all(side.is_integer for side in condition.args):
             gap = self.index(condition.lhs - condition.rhs)
             above, below = (minimum(maximum(distance, 0), 1) for distance in (gap, -gap))
             cases = {">": above, "<": below, ">=": 1 - below, "<=": 1 - above, "!=": above + below}
             return cases.get(condition.rel_op, 1 - above - below)
         if isinstance(condition, sympy.And | sympy.Or):
-            parts = [part for part in map(self._indicator, condition.args) if part is not None]
+            parts = [part for part in map(self.indicator, condition.args) if part is not None]
             if len(parts) == len(condition.args):
                 return reduce(minimum if isinstance(condition, sympy.And) else maximum, parts)
         return 1 if condition is sympy.true else None

@@ -139,7 +139,7 @@ for n in list(range(60)) * 5:
 def test_an_upgrade_compiles_again_and_keeps_tuning(compilations, monkeypatch):
     run(torch.sin, 40)
     TUNING.write(TUNING.key_of("product"), b"fastest")
-    monkeypatch.setattr(cache, "_compiler_version", lambda: "the next release")
+    monkeypatch.setattr(cache, "compiler_version", lambda: "the next release")
     run(torch.sin, 40)
     assert (len(compilations), TUNING.read(TUNING.key_of("product"))) == (2, b"fastest")
 
@@ -206,7 +206,7 @@ def test_an_edit_in_any_package_is_a_miss(folder, tmp_path, monkeypatch):
         shutil.copytree(root / name, tmp_path / name, ignore=shutil.ignore_patterns("__pycache__"))
     specs = {name: SimpleNamespace(submodule_search_locations=[tmp_path / f]) for name, f in folders.items()}
     monkeypatch.setattr(cache, "find_spec", specs.get)
-    monkeypatch.setattr(cache, "_compiler_version", cache._compiler_version.__wrapped__)
+    monkeypatch.setattr(cache, "compiler_version", cache.compiler_version.__wrapped__)
     packages = [file.parent for name in folders.values() for file in (tmp_path / name).rglob("__init__.py")]
     assert len(packages) > 30
     for package in packages:

@@ -37,6 +37,6 @@ def test_an_overlap_that_goes_unnoticed_is_caught(monkeypatch):
     program = (Input((8,), torch.float32),) * 2, ("v0 = x0.add_(1)", "v1 = x1 * 2"), ("v1",)
     usage = Usage((Call(*program), Call(*program, overlap=(0, 1, 4))))
     assert check_usage(usage)
-    monkeypatch.setattr(admission, "_lie_apart", lambda tensors: True)
+    monkeypatch.setattr(admission, "lie_apart", lambda tensors: True)
     with pytest.raises(AssertionError, match="in call 1, v1 has an error"):
         check_usage(usage)

@@ -1,0 +1,1 @@
+"""Exported models: the `.stepwell` file, and running one. Nothing here imports Dynamo."""

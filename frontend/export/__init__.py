@@ -1,0 +1,1 @@
+"""From a model, through `torch.export`, to a `.stepwell` file."""
