@@ -8,7 +8,7 @@ from torch import Tensor
 SEED_ARGUMENTS = (1 << 62, [2])
 """What `randint` is given to draw a key and a first counter."""
 
-COMPUTING = ("attention", "attention_backward", "dropout", "softmax_statistics")
+COMPUTING = ("attention", "attention_backward", "dropout", "normalize", "softmax_statistics")
 """Those that may end up in a graph that torch runs."""
 
 _ATTENTION = (
@@ -17,10 +17,14 @@ _ATTENTION = (
 )
 
 
-def _attention_results(query: Tensor, key: Tensor, value: Tensor, *_: Any) -> tuple[Tensor, Tensor, Tensor]:
+def _attention_results(
+    query: Tensor, key: Tensor, value: Tensor, *more: Any
+) -> tuple[Tensor, Tensor, Tensor]:
     rows, wide = query.shape[:-1], torch.promote_types(query.dtype, torch.float32)
     log_mass, peak = (query.new_empty(rows, dtype=wide) for _ in range(2))
-    return query.new_empty((*rows, value.shape[-1])), log_mass, peak
+    order = more[5] if more[5:] and more[5] else tuple(range(query.dim()))
+    output = torch.empty_permuted((*rows, value.shape[-1]), order, dtype=query.dtype, device=query.device)
+    return output, log_mass, peak
 
 
 def _save_attention(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
@@ -40,7 +44,8 @@ def _attention_gradients(*arguments: Any) -> list[Tensor]:
 
 
 # Row `i` sees the keys up to `i + last_visible`. A weight is `exp(score - peak - log_mass)`.
-torch.library.define("stepwell::attention", f"({_ATTENTION}) -> (Tensor, Tensor, Tensor)")
+# `order` lists the result's dimensions as they lie in memory, outermost first.
+torch.library.define("stepwell::attention", f"({_ATTENTION}, int[]? order=None) -> (Tensor, Tensor, Tensor)")
 torch.library.register_fake("stepwell::attention", _attention_results)
 torch.library.register_autograd(
     "stepwell::attention", _differentiate_attention, setup_context=_save_attention
@@ -61,6 +66,13 @@ def _statistics(x: Tensor, dim: int) -> tuple[Tensor, Tensor]:
 # For float32 or float64. The log-softmax is `x - peak - log_mass`, and the results are `log_mass, peak`.
 torch.library.define("stepwell::softmax_statistics", "(Tensor x, int dim) -> (Tensor, Tensor)")
 torch.library.register_fake("stepwell::softmax_statistics", _statistics)
+
+# The result of a "layer", "group" or "batch" norm, from its statistics.
+torch.library.define(
+    "stepwell::normalize",
+    "(Tensor x, Tensor mean, Tensor rstd, Tensor? weight, Tensor? bias, str kind) -> Tensor",
+)
+torch.library.register_fake("stepwell::normalize", lambda x, *_: torch.empty_like(x))
 
 torch.library.define("stepwell::dropout", "(Tensor x, Tensor seed, int stream, float p) -> Tensor")
 torch.library.register_fake("stepwell::dropout", lambda x, *_: torch.empty_like(x))

@@ -160,6 +160,22 @@ def batch_norm(
     )
 
 
+@lowers("stepwell:normalize")
+def normalize(
+    b: OpBuilder, x: Value, mean: Value, rstd: Value, weight: Value | None, bias: Value | None, kind: str
+) -> Value:
+    if kind == "group":
+        x = _grouped(b, x, mean.shape[1])
+        ones = (1,) * (x.rank - 3)
+        statistics, parameters = (*x.shape[:2], 1, *ones), (*x.shape[1:3], *ones)
+    elif kind == "batch":
+        statistics = parameters = _per_channel(x)[0]
+    else:
+        statistics, parameters = mean.shape, (weight or bias or x).shape
+    standard = _standardized(b, x, *_statistics(b, x, mean, rstd, statistics))
+    return b.reshape(_affine(b, standard, weight, bias, parameters), b.shape)
+
+
 @lowers("native_batch_norm_backward")
 def batch_norm_backward(
     b: OpBuilder,

@@ -33,12 +33,15 @@ class _Sliding:
         most = ceil_div(size + 2 * self.padding, self.dilation)
         return replace(self, taps=most) if is_less(most, self.taps) else self
 
-    def windows(self, b: OpBuilder, x: Value, dim: int, count: Index, fill: float) -> Value:
-        """`x` with `[count, taps]` in the place of `dim`."""
+    def padded(self, b: OpBuilder, x: Value, dim: int, count: Index, fill: float) -> Value:
         reach = (count - 1) * self.stride + (self.taps - 1) * self.dilation + 1
         overhang = reach - x.shape[dim]
         if self.padding != 0 or not (isinstance(overhang, int) and overhang <= 0):
-            x = b.pad(x, dim, self.padding, reach, fill=fill)
+            return b.pad(x, dim, self.padding, reach, fill=fill)
+        return x
+
+    def windows(self, b: OpBuilder, x: Value, dim: int, count: Index, fill: float) -> Value:
+        """`x`, which is padded, with `[count, taps]` in the place of `dim`."""
         return b.emit(Slice(x, dim, 0, (count, self.taps), (self.stride, self.dilation)))
 
     @property
@@ -99,6 +102,10 @@ def _sliding(
 def _windows(b: OpBuilder, x: Value, geometry: Geometry, shape: Shape, fill: float) -> tuple[Value, range]:
     """The elements that each point of `shape` pools, and the dimensions along which they lie."""
     first = x.rank - len(geometry)
+    # All padding comes first. If a pad gets a buffer, that should not hold overlapping windows.
+    for position, along in enumerate(geometry):
+        if isinstance(along, _Sliding):
+            x = along.padded(b, x, first + position, shape[position - len(geometry)], fill)
     for position in reversed(range(len(geometry))):
         x = geometry[position].windows(b, x, first + position, shape[position - len(geometry)], fill)
     return x, range(first + 1, x.rank, 2)

@@ -12,7 +12,9 @@ from torch import fx
 from torch.utils.checkpoint import CheckpointPolicy
 
 from stepwell.frontend.autograd.losses import open_log_softmaxes
-from stepwell.frontend.autograd.pooling import narrow_saved_positions
+from stepwell.frontend.autograd.norms import open_norms
+from stepwell.frontend.autograd.pooling import forget_pooled_inputs, narrow_saved_positions
+from stepwell.frontend.autograd.recomputing import mark_recomputed
 from stepwell.frontend.autograd.saved_tensors import donate_saved
 from stepwell.frontend.autograd.snapshots import save_snapshots
 from stepwell.frontend.operators import SEED_ARGUMENTS
@@ -33,6 +35,9 @@ def partition(
         if "recompute" in node.meta and torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()):
             # Under checkpointing, saving a seed or a draw is simpler than replaying torch's generator.
             node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+    open_norms(joint.graph, whole)
+    forget_pooled_inputs(joint.graph, whole)
+    mark_recomputed(joint.graph, more["num_fwd_outputs"], whole)
     joint.recompile()
     forward, backward = stock_partition(joint, joint_inputs, **more)
     save_snapshots(forward, backward, more["num_fwd_outputs"])

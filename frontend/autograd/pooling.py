@@ -1,11 +1,14 @@
-"""Saving the positions of a max pool's maxima in as few bytes as hold them. ATen gives them eight each."""
+"""What a pool saves: nothing of its input, and the positions of maxima in as few bytes as hold them."""
 
 import math
+from collections.abc import Collection
+from typing import Any
 
 import torch
 from torch import fx
 
 from stepwell.frontend.values.memory import example_of
+from stepwell.frontend.values.strides import memory_order
 from stepwell.internals.tensors import leaves
 from stepwell.internals.tracing import fill_in_examples
 
@@ -17,6 +20,28 @@ _RANKS = {
     aten.adaptive_max_pool2d_backward.default: 2,
     aten.adaptive_max_pool3d_backward.default: 3,
 }
+_AVERAGES = (
+    aten.avg_pool2d_backward.default,
+    aten.avg_pool3d_backward.default,
+    aten._adaptive_avg_pool2d_backward.default,
+    aten._adaptive_avg_pool3d_backward.default,
+)
+
+
+def forget_pooled_inputs(joint: fx.Graph, whole: Collection[Any]) -> None:
+    """A pool's gradient takes the input only for its sizes and strides, so an empty tensor will do."""
+    for node in [n for n in joint.nodes if n.target in (*_RANKS, *_AVERAGES) and n.target not in whole]:
+        grad, x = node.args[:2]
+        with joint.inserting_before(node):
+            sizes = [
+                size if isinstance(size, int) else joint.call_function(aten.sym_size.int, (x, dim))
+                for dim, size in enumerate(example_of(x).shape)
+            ]
+            order = memory_order(example_of(x))
+            empty = joint.call_function(aten.new_empty.default, (grad, [sizes[dim] for dim in order]))
+            inverse = [order.index(dim) for dim in range(len(order))]
+            node.update_arg(1, joint.call_function(aten.permute.default, (empty, inverse)))
+    fill_in_examples(joint)
 
 
 def _narrow_dtype(argument: fx.Node) -> torch.dtype | None:

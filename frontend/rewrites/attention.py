@@ -47,9 +47,8 @@ def _like(example: Tensor, is_updated: bool) -> Callable[..., Tensor]:
             *(own(x.to(dtype)) for x in (query, key, value)),
             None if attn_mask is None else own(attn_mask),
         )
-        output = own(
-            torch.ops.stepwell.attention(*operands, 0 if is_causal else None, scale, dropout_p, seed)[0]
-        )
+        last_visible = 0 if is_causal else None
+        output = own(torch.ops.stepwell.attention(*operands, last_visible, scale, dropout_p, seed, order)[0])
         width = output.size(-1)
         if is_padded:
             output = torch.nn.functional.pad(output, (0, -width % _PADDING))
