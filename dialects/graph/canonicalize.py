@@ -72,6 +72,15 @@ def compute_before_broadcast(op: Elementwise, b: GraphBuilder) -> Value | None:
     return b.broadcast(_repeat(op, b, smaller), op.result.shape)
 
 
+@canonicalize.rule(Cast)
+def round_before_reshape(op: Cast, b: GraphBuilder) -> Value | None:
+    """Autocast rounds a linear layer's input after flattening it. In its first shape, it joins a norm."""
+    reshape = op.x.defined_by(Reshape)
+    if reshape and reshape.x.defined_by(Apply) and op.dtype.bytes < op.x.dtype.bytes:
+        return b.reshape(_repeat(op, b, {op.x: reshape.x}), op.result.shape)
+    return None
+
+
 @canonicalize.rule(Reshape, Broadcast)
 def drop_same_shape(op: View, b: GraphBuilder) -> Value | None:
     return op.x if op.x.shape == op.result.shape else None

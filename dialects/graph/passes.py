@@ -15,6 +15,7 @@ from stepwell.dialects.graph.one_hot import compare_positions
 from stepwell.dialects.graph.ops import Func
 from stepwell.dialects.graph.positions import fold_positions
 from stepwell.dialects.graph.scans import split_scans
+from stepwell.dialects.graph.sharing import share_buffers
 from stepwell.dialects.graph.sorting.expand import expand_sorts
 
 
@@ -49,6 +50,7 @@ PASSES: PassManager[Module] = PassManager(
         ),
         Pass("cse", _on_functions(merge_common_subexpressions), after=("fold-positions",)),
         Pass("dead-code", _on_functions(remove_dead_code), after=("cse",)),
+        Pass("share-buffers", _on_functions(share_buffers, remove_dead_code), after=("dead-code",)),
     ],
 )
 
