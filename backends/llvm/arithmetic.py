@@ -3,7 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 
-from stepwell.backends.llvm import approximations
+from stepwell.backends.llvm import approximations, float8
 from stepwell.backends.llvm.code import F32, I16, I32, Code, Register, number_like, register_type, shaped_like
 from stepwell.dialects.core.types import DType
 from stepwell.dialects.scalar.functions import PHILOX_KEY_STEP, PHILOX_MULTIPLIER, PHILOX_ROUNDS
@@ -15,6 +15,7 @@ _INTEGER_INSTRUCTIONS = {
 }
 _ON_BOOLS = {"add": "or", "max": "or", "mul": "and", "min": "and"}
 _INTRINSICS = {"abs": "fabs", **{n: n for n in ("sqrt", "fma", "floor", "ceil", "trunc", "rint", "copysign")}}
+_BY_WAY_OF_I64 = DType.I64, DType.U32, DType.U8
 _COMPARISONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<="}
 
 
@@ -150,20 +151,30 @@ class Arithmetic(ABC):
         code, type = self.code, shaped_like(x, register_type(target))
         if source is target:
             return x
-        if DType.F32 not in (source, target) and (source.is_half or target.is_half):
+        if DType.F32 not in (source, target) and (source.is_narrow or target.is_narrow):
             return self.cast(self.cast(x, source, DType.F32), DType.F32, target)
         if source is DType.BF16:
             return self.from_bfloat16(x)
         if target is DType.BF16:
             return self.to_bfloat16(x)
+        if source in float8.DTYPES:
+            return float8.widened(code, x, source)
+        if target in float8.DTYPES:
+            return float8.rounded(code, x, target)
         if target is DType.BOOL:
             return self.apply("ne", source, x, number_like(x, 0))
         if source.is_float and target.is_float:
             return (code.fpext if target.bytes > source.bytes else code.fptrunc)(x, type)
+        if source.is_float and target is DType.U64:
+            is_large = code.fcmp_ordered(">=", x, number_like(x, 2.0**63))
+            rest = self.float_to_integer(code.select(is_large, code.fsub(x, number_like(x, 2.0**63)), x), 64)
+            return code.select(is_large, code.xor(rest, number_like(rest, -(2**63))), rest)
         if source.is_float:
-            return code.trunc(self.float_to_integer(x, 64 if target in (DType.I64, DType.U8) else 32), type)
+            return code.trunc(self.float_to_integer(x, 64 if target in _BY_WAY_OF_I64 else 32), type)
         if target.is_float:
             return self.integer_to_float(x, source, target)
+        if target.bytes == source.bytes and source is not DType.BOOL:
+            return x
         if target.bytes < source.bytes:
             return code.trunc(x, type)
         return (code.sext if source.is_signed else code.zext)(x, type)

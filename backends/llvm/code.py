@@ -20,7 +20,7 @@ _FLOATS = {DType.F16: ir.HalfType(), DType.F32: F32, DType.F64: F64}
 
 
 def memory_type(dtype: DType) -> Any:
-    """A bfloat16 is handled as its bits."""
+    """A bfloat16 or an 8-bit float is handled as its bits."""
     return _FLOATS.get(dtype) or ir.IntType(8 * dtype.bytes)
 
 

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from stepwell.backends.llvm.arithmetic import Arithmetic
-from stepwell.backends.llvm.code import I16, Code, Register, number_like, register_type, shaped_like
+from stepwell.backends.llvm.code import Code, Register, number_like, register_type, shaped_like
 from stepwell.backends.llvm.indices import Indices
 from stepwell.backends.llvm.lines import locate
 from stepwell.dialects.core.arrays import convert
@@ -169,8 +169,8 @@ class TileEmitter(ABC):
         operands = [self.register(operand, point) for operand in op.operands]
         dtype = op.result.dtype
         match op:
-            case scalar.Constant(number) if dtype is DType.BF16:
-                return I16(convert(number, dtype).view("int16").item())
+            case scalar.Constant(number) if dtype.is_narrow and dtype is not DType.F16:
+                return register_type(dtype)(convert(number, dtype).view(f"i{dtype.bytes}").item())
             case scalar.Constant(number):
                 return register_type(dtype)(number)
             case scalar.IndexValue(index):

@@ -24,7 +24,7 @@ def _span(type: Tensor, sizes: Mapping[Symbol, int]) -> int:
 
 
 def flat_memory(tensor: Any) -> Array:
-    return np.lib.stride_tricks.as_strided(from_torch(tensor), [span_of(tensor)], [tensor.itemsize])
+    return from_torch(tensor.detach().as_strided([span_of(tensor)], [1]))
 
 
 def run_kernel(kernel: Function, sizes: Sequence[int], memory: Sequence[Array]) -> None:

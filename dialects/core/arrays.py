@@ -4,51 +4,43 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
-from stepwell.dialects.core.types import DType
+from stepwell.dialects.core.types import LARGEST_E4M3, SIGNED, DType
 
 if TYPE_CHECKING:
     import torch
 
 Array: TypeAlias = np.ndarray[Any, Any]
 
-DTYPE_NAMES = {
-    DType.BOOL: "bool",
-    DType.U8: "uint8",
-    DType.I8: "int8",
-    DType.I16: "int16",
-    DType.I32: "int32",
-    DType.I64: "int64",
-    DType.F16: "float16",
-    DType.BF16: "bfloat16",
-    DType.F32: "float32",
-    DType.F64: "float64",
-}
-"""The name of each dtype in both NumPy and torch."""
+DTYPE_NAMES = {dtype: dtype.long_name for dtype in DType}
+_FROM_ML_DTYPES = {dtype.long_name: dtype for dtype in (DType.BF16, DType.F8E4M3, DType.F8E5M2)}
 
 
 class _NumpyTypes(dict[DType, np.dtype[Any]]):
     def __missing__(self, dtype: DType) -> np.dtype[Any]:
-        """Importing bfloat16 takes as long as loading a whole model's kernels from the cache."""
+        """Importing ml_dtypes takes as long as loading a whole model's kernels from the cache."""
+        if dtype.long_name not in _FROM_ML_DTYPES:
+            return self.setdefault(dtype, np.dtype(dtype.long_name))
         import ml_dtypes
 
-        return self.setdefault(dtype, np.dtype(ml_dtypes.bfloat16))
+        return self.setdefault(dtype, np.dtype(getattr(ml_dtypes, dtype.long_name)))
 
 
-NUMPY = _NumpyTypes({dtype: np.dtype(name) for dtype, name in DTYPE_NAMES.items() if dtype is not DType.BF16})
-
-
-def _is_bfloat16(array: Array) -> bool:
-    return str(array.dtype.type.__name__) == "bfloat16"
+NUMPY = _NumpyTypes()
 
 
 def convert(array: Any, dtype: DType) -> Array:
-    """A cast as torch does it: to 16-bit floats by way of float32, to narrow integers by way of int64."""
+    """A cast as torch does it: to narrow floats by way of float32, to narrow integers by way of int64."""
     source = np.asarray(array)
     with np.errstate(all="ignore"):
-        if dtype.is_half or _is_bfloat16(source):
+        if dtype.is_narrow or source.dtype.type.__name__ in _FROM_ML_DTYPES:
             source = source.astype(np.float32)
+        if dtype is DType.F8E4M3:
+            source = np.asarray(source.clip(-LARGEST_E4M3, LARGEST_E4M3))
         if source.dtype.kind == "f" and not dtype.is_float and dtype is not DType.BOOL:
-            source = source.astype(np.int64)
+            signed = source.astype(np.int64)
+            if dtype is DType.U64:
+                return np.where(source >= 2.0**63, source.astype(np.uint64), signed.astype(np.uint64))
+            source = signed
         return source.astype(NUMPY[dtype])
 
 
@@ -69,8 +61,8 @@ def from_torch(tensor: "torch.Tensor") -> Array:
     """The tensor's memory as an array."""
     import torch
 
-    if tensor.dtype is torch.bfloat16:
-        return tensor.detach().view(torch.int16).numpy().view(NUMPY[DType.BF16])
+    if dtype := _FROM_ML_DTYPES.get(str(tensor.dtype).removeprefix("torch.")):
+        return tensor.detach().view(getattr(torch, SIGNED[dtype.bytes].long_name)).numpy().view(NUMPY[dtype])
     return tensor.detach().numpy()
 
 
@@ -79,6 +71,6 @@ def to_torch(array: Any) -> "torch.Tensor":
     import torch
 
     copy = np.array(array, order="C")
-    if _is_bfloat16(copy):
-        return torch.from_numpy(copy.view(np.int16)).view(torch.bfloat16)
+    if dtype := _FROM_ML_DTYPES.get(copy.dtype.type.__name__):
+        return torch.from_numpy(copy.view(NUMPY[SIGNED[dtype.bytes]])).view(getattr(torch, dtype.long_name))
     return torch.from_numpy(copy)

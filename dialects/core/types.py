@@ -13,22 +13,38 @@ Shape: TypeAlias = tuple[Index, ...]
 
 
 class DType(Enum):
-    BOOL = "bool"
-    U8 = "u8"
-    I8 = "i8"
-    I16 = "i16"
-    I32 = "i32"
-    I64 = "i64"
-    F16 = "f16"
-    BF16 = "bf16"
-    F32 = "f32"
-    F64 = "f64"
+    """A row has the name in text, the name in torch and NumPy, the bytes, and a float's exponent bits."""
 
-    def __init__(self, text: str) -> None:
-        self.bytes = 1 if text == "bool" else int(text.lstrip("uibf")) // 8
-        self.is_float = "f" in text
+    BOOL = "bool", "bool", 1
+    U8 = "u8", "uint8", 1
+    U16 = "u16", "uint16", 2
+    U32 = "u32", "uint32", 4
+    U64 = "u64", "uint64", 8
+    I8 = "i8", "int8", 1
+    I16 = "i16", "int16", 2
+    I32 = "i32", "int32", 4
+    I64 = "i64", "int64", 8
+    F8E4M3 = "f8e4m3", "float8_e4m3fn", 1, 4
+    F8E5M2 = "f8e5m2", "float8_e5m2", 1, 5
+    F16 = "f16", "float16", 2, 5
+    BF16 = "bf16", "bfloat16", 2, 8
+    F32 = "f32", "float32", 4, 8
+    F64 = "f64", "float64", 8, 11
+
+    def __new__(cls, text: str, *_: object) -> DType:
+        member = object.__new__(cls)
+        member._value_ = text
+        return member
+
+    def __init__(self, text: str, long_name: str, size: int, exponent_bits: int = 0) -> None:
+        self.long_name, self.bytes, self.exponent_bits = long_name, size, exponent_bits
+        self.is_float = exponent_bits > 0
         self.is_signed = text.startswith("i")
-        self.is_half = self.is_float and self.bytes == 2
+        self.is_narrow = self.is_float and size < 4
+        """Whether it is a float that is only for storage. Arithmetic widens it."""
+        self.is_half = self.is_float and size == 2
+        """Whether it is a 16-bit float, which the tensor cores multiply."""
+        self.fraction_bits = 8 * size - 1 - exponent_bits if self.is_float else 0
 
     def __repr__(self) -> str:
         return str(self.value)
@@ -37,8 +53,15 @@ class DType(Enum):
 
     @property
     def widened(self) -> DType:
-        """The type that arithmetic on this one is done in: 16-bit floats are only for storage."""
-        return DType.F32 if self.is_half else self
+        """The type that arithmetic on this one is done in."""
+        return DType.F32 if self.is_narrow else self
+
+
+SIGNED = {dtype.bytes: dtype for dtype in DType if dtype.is_signed}
+"""The signed integer of each width in bytes."""
+
+LARGEST_E4M3 = 448.0
+"""That float has no infinity, so a cast to it saturates here."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from stepwell.dialects.core.arrays import NUMPY, Array, with_more_digits
-from stepwell.dialects.core.index import Index
+from stepwell.dialects.core.index import Index, ceil_div
 from stepwell.dialects.core.ir import Value, op
 from stepwell.dialects.core.types import DType, Tensor
 from stepwell.dialects.graph.ops import Sizes, TensorOp, concrete
@@ -35,7 +35,7 @@ class Reduce(TensorOp):
 
     def infer(self) -> Tensor:
         self.require_dims(self.dims, self.x.rank)
-        self.require(not self.x.dtype.is_half, "takes 16-bit floats only once widened")
+        self.require(not self.x.dtype.is_narrow, "takes narrow floats only once widened")
         return _collapsed(self.x, self.dims)
 
     def evaluate(self, sizes: Sizes, *operands: Array) -> Any:
@@ -53,7 +53,7 @@ class Scan(TensorOp):
 
     def infer(self) -> Tensor:
         self.require_dims([self.dim], self.x.rank)
-        self.require(not self.x.dtype.is_half, "takes 16-bit floats only once widened")
+        self.require(not self.x.dtype.is_narrow, "takes narrow floats only once widened")
         return self.x.tensor.with_shape(self.x.shape)
 
     def evaluate(self, sizes: Sizes, *operands: Array) -> Any:
@@ -129,16 +129,14 @@ def _softmax(x: Array, dim: int, empty_rows_are_zero: bool) -> tuple[Array, Arra
     return weights / mass, np.log(mass), peak
 
 
-@op("graph.matmul")
-class Matmul(TensorOp):
-    """`[..., m, k] @ [..., k, n]`, with equal leading sizes. 16-bit floats give float32."""
+@op("")
+class MatrixProduct(TensorOp):
+    """An op over `[..., m, k] @ [..., k, n]`, with equal leading sizes."""
 
     a: Value
     b: Value
-    tf32: bool = False
-    """Whether float32 operands may be rounded to TF32."""
 
-    def infer(self) -> Tensor:
+    def product_type(self) -> Tensor:
         a, b = self.a.shape, self.b.shape
         self.require(
             len(a) == len(b) >= 2 and a[:-2] == b[:-2] and a[-1] == b[-2], f"cannot multiply {a} by {b}"
@@ -146,8 +144,48 @@ class Matmul(TensorOp):
         self.require(self.a.dtype is self.b.dtype, "its operands differ in dtype")
         return self.a.tensor.with_shape((*a[:-1], b[-1])).with_dtype(self.a.dtype.widened)
 
+
+@op("graph.matmul")
+class Matmul(MatrixProduct):
+    """`[..., m, k] @ [..., k, n]`, with equal leading sizes. 16-bit floats give float32."""
+
+    tf32: bool = False
+    """Whether float32 operands may be rounded to TF32."""
+
+    def infer(self) -> Tensor:
+        return self.product_type()
+
     def evaluate(self, sizes: Sizes, *operands: Array) -> Any:
         return _exact(operands[0], self.a) @ _exact(operands[1], self.b)
+
+
+@op("graph.block_matmul", "$a, $b to $dtype", "scales $scales")
+class BlockMatmul(MatrixProduct):
+    """A product that is summed one `block` of K at a time. Each block's sum is cast to `dtype`, multiplied
+    by its `scales`, which are `[..., blocks, m, n]`, and added to the others.
+
+    Short sums of small whole numbers are exact in float32, so this also multiplies integers as floats.
+    """
+
+    block: int
+    dtype: DType
+    scales: Value | None = None
+
+    def infer(self) -> Tensor:
+        type = self.product_type().with_dtype(self.dtype)
+        self.require(self.block > 0 and not self.dtype.is_narrow, "needs a positive block and a wide dtype")
+        shape = (*type.shape[:-2], ceil_div(self.a.shape[-1], self.block), *type.shape[-2:])
+        fits = self.scales is None or (self.scales.dtype, self.scales.shape) == (self.dtype, shape)
+        self.require(fits, f"needs scales of {type.with_shape(shape)}")
+        return type
+
+    def evaluate(self, sizes: Sizes, *operands: Array) -> Any:
+        a, b = _exact(operands[0], self.a), _exact(operands[1], self.b)
+        total = _exact(np.zeros(concrete(self.result.shape, sizes), NUMPY[self.dtype]), self.result)
+        for n, start in enumerate(range(0, a.shape[-1], self.block)):
+            part = a[..., start : start + self.block] @ b[..., start : start + self.block, :]
+            total += part.astype(total.dtype) * (operands[2][..., n, :, :] if self.scales else 1)
+        return total
 
 
 @op("graph.convolution")

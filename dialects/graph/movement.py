@@ -240,7 +240,9 @@ class Scatter(Indexing):
 
     def infer(self) -> Tensor:
         self.require((self.updates.dtype, self.updates.shape) == (self.x.dtype, self.domain), "bad updates")
-        self.require(not (self.combiner and self.x.dtype.is_half), "combines 16-bit floats only once widened")
+        self.require(
+            not (self.combiner and self.x.dtype.is_narrow), "combines narrow floats only once widened"
+        )
         return self.x.tensor.with_shape(self.x.shape)
 
     def evaluate(self, sizes: Sizes, *operands: Array) -> Array:

@@ -91,7 +91,7 @@ class Stage(Op):
         self.require(self.reduce or not self.mask, "only a reduction takes a mask")
         self.require(len(values := yielded(self.body)) <= 1, "yields at most one value")
         self.require(
-            not self.combiner or (values and not values[0].dtype.is_half), "must yield a widened value"
+            not self.combiner or (values and not values[0].dtype.is_narrow), "must yield a widened value"
         )
         if self.sorts:
             fits = (

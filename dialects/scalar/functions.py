@@ -1,7 +1,7 @@
 """The functions of elements: what each accepts, and its reference semantics.
 
-No function but `select` takes 16-bit floats. Arithmetic on them is a cast, the function in float32 and
-a cast back, so every rounding is visible in the IR.
+No function but `select` takes 16-bit or 8-bit floats. Arithmetic on them is a cast, the function in float32
+and a cast back, so every rounding is visible in the IR.
 """
 
 import math

@@ -7,6 +7,7 @@ from stepwell.dialects.core.arrays import convert
 from stepwell.dialects.core.ir import Block, Value
 from stepwell.dialects.core.rewriter import Rules, merge_common_subexpressions, remove_dead_code
 from stepwell.dialects.core.types import DType, Tensor
+from stepwell.dialects.scalar.functions import FLOATS
 from stepwell.dialects.scalar.ops import (
     Apply,
     Bitcast,
@@ -73,13 +74,16 @@ def fold_select(op: Apply, b: ScalarBuilder) -> Value | None:
 
 @fold.rule(Cast)
 def skip_exact_cast(op: Cast, b: ScalarBuilder) -> Value | None:
-    """A cast up loses nothing, so a cast that follows it may start from its operand."""
+    """A cast up loses nothing, so a cast that follows it may start from its operand.
+
+    A cast up to 16 bits stays, as a factor's dtype is what chooses the tensor cores.
+    """
     if op.x.dtype is op.dtype:
         return op.x
     inner = op.x.defined_by(Cast)
-    if inner and inner.x.dtype.is_float and inner.dtype.is_float and inner.x.dtype.bytes < inner.dtype.bytes:
-        return b.cast(inner.x, op.dtype)
-    return None
+    if not inner or not (inner.x.dtype.is_float and inner.dtype in FLOATS):
+        return None
+    return b.cast(inner.x, op.dtype) if inner.x.dtype.bytes < inner.dtype.bytes else None
 
 
 @fold.rule(Masked)

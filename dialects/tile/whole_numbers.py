@@ -1,4 +1,4 @@
-"""Skipping the rounding of small whole numbers to 16 bits, which changes nothing.
+"""Skipping the rounding of 8-bit floats and small whole numbers to 16 bits, which changes nothing.
 
 Decoding a quantised weight is mostly such roundings. They must stay until a kernel is tiled, because a
 factor's dtype is what chooses the tensor cores.
@@ -39,7 +39,10 @@ def _range(x: Value) -> tuple[float, float]:
 
 def _unrounded(x: Value) -> Value | None:
     rounding = x.defined_by(Cast)
-    return rounding.x if rounding and x.dtype.is_half and math.isfinite(_range(x)[1]) else None
+    if not rounding or not x.dtype.is_half:
+        return None
+    is_float8 = rounding.x.dtype.is_float and rounding.x.dtype.bytes == 1
+    return rounding.x if is_float8 or math.isfinite(_range(x)[1]) else None
 
 
 @skip_exact_roundings.rule(Cast)

@@ -11,6 +11,7 @@ from stepwell.frontend.aten import (  # noqa: F401  (importing a family fills th
     ordering,
     pointwise,
     pooling,
+    quantized,
     random,
     reductions,
     saved_tensors,

@@ -1,8 +1,9 @@
 """What a lowering builds with: the graph builder, plus what eager knows about the op at hand."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import reduce
+from functools import cache, reduce
 from typing import Any, TypeAlias
 
 import torch
@@ -40,6 +41,15 @@ class GraphState:
     seeds: dict[bool, Value] = field(default_factory=dict)
     """The random seeds drawn so far, by whether they are `on_host`."""
     draws: int = 0
+
+
+_LARGEST_ROUNDED_TO_E4M3 = 464.0
+
+
+@cache
+def _overflows_to_nan() -> bool:
+    """Whether eager's cast to float8_e4m3fn does, as in torch 2.11. Later releases saturate."""
+    return bool(torch.tensor(1e3, device="cpu").to(torch.float8_e4m3fn).float().isnan())
 
 
 def _dtype_of(operand: Operand) -> DType:
@@ -137,6 +147,12 @@ class OpBuilder(GraphBuilder):
             if size != 1 and self.memory.sizes.differed(size, wanted):
                 raise AssertionError(f"{x.type} does not broadcast to {list(shape)}")
         return super().broadcast(x, shape)
+
+    def cast(self, x: Value, dtype: DType) -> Value:
+        if dtype is DType.F8E4M3 and x.dtype is not dtype and _overflows_to_nan():
+            x = super().cast(x, DType.F32)
+            x = self.where(self.less(_LARGEST_ROUNDED_TO_E4M3, self.apply("abs", x)), math.nan, x)
+        return super().cast(x, dtype)
 
     def conform(self, x: Value, type: Type) -> Value:
         assert isinstance(type, Tensor)

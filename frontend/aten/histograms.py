@@ -59,7 +59,7 @@ def histc(b: OpBuilder, x: Value, bins: Index, least: Number, most: Number) -> V
     """Elements outside the range, and NaNs, count for nothing."""
     if not (isinstance(least, int | float) and isinstance(most, int | float)):
         raise Unsupported("its range is symbolic")
-    if x.dtype.is_half or least > most or not math.isfinite(most - least):
+    if x.dtype.is_narrow or least > most or not math.isfinite(most - least):
         raise Unsupported("it takes 16-bit floats, or its range is not valid")
     if x.tensor.numel == 0:
         return b.full(0, b.dtype)

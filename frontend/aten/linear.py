@@ -24,11 +24,6 @@ def product(b: OpBuilder, left: Value, right: Value) -> Value:
     return b.reshape(b.matmul(left, right), b.shape)
 
 
-@lowers("_int_mm")
-def widening_product(b: OpBuilder, left: Value, right: Value) -> Value:
-    return product(b, b.cast(left, DType.I32), b.cast(right, DType.I32))
-
-
 @lowers("addmm", "baddbmm", "addmv")
 def add_product(
     b: OpBuilder, bias: Value, left: Value, right: Value, *, beta: Number, alpha: Number

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from stepwell.dialects.core.index import Index, ceil_div, highest
 from stepwell.dialects.core.ir import Value
-from stepwell.dialects.core.types import DType
+from stepwell.dialects.core.types import SIGNED, DType
 from stepwell.dialects.graph.algebra import Scan
 from stepwell.dialects.graph.sorting.ops import ArgSort
 from stepwell.dialects.scalar.functions import Combiner, Fault
@@ -28,12 +28,13 @@ _WORTH_GROUPING, _SMALLEST_GROUP = range(3, _SHORT_ROW + 1), 4
 def sort_keys(b: OpBuilder, x: Value, descending: bool) -> Value:
     """Signed integers in the wanted order. All NaNs are equal and largest, and the two zeros are equal."""
     if x.dtype.is_float:
-        dtype = {2: DType.I16, 4: DType.I32, 8: DType.I64}[x.dtype.bytes]
+        dtype = SIGNED[x.dtype.bytes]
         bits, largest = b.emit(Bitcast(x, dtype)), Combiner.MIN.identity(dtype)
         size = b.apply("and", bits, largest)
         x = b.where(b.is_nan(b.widen(x)), largest, b.where(b.less(bits, 0), b.apply("neg", size), size))
     elif not x.dtype.is_signed:
-        x = b.apply("xor", b.cast(x, DType.I8), -128)
+        dtype = SIGNED[x.dtype.bytes]
+        x = b.apply("xor", b.cast(x, dtype), Combiner.MAX.identity(dtype))
     return b.apply("not", x) if descending else x
 
 

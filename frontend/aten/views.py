@@ -1,11 +1,12 @@
 """Ops that rearrange elements. Whether eager shares memory for them is decided in `values/memory.py`."""
 
 from collections.abc import Sequence
+from functools import partial, reduce
 from itertools import accumulate
 
 from stepwell.dialects.core.index import Index, ceil_div, highest, lowest, maximum, minimum
 from stepwell.dialects.core.ir import Value
-from stepwell.dialects.core.types import DType, Shape
+from stepwell.dialects.core.types import SIGNED, DType, Shape
 from stepwell.dialects.graph.movement import Gather, Scatter, Slice
 from stepwell.dialects.scalar.ops import Bitcast
 from stepwell.frontend.aten.builder import Number, OpBuilder, Operand, Unsupported, dim_of, static
@@ -31,9 +32,22 @@ def reshape(b: OpBuilder, x: Value) -> Value:
 
 @lowers("view.dtype")
 def reinterpret(b: OpBuilder, x: Value) -> Value:
-    if x.dtype.bytes != b.dtype.bytes or DType.BOOL in (x.dtype, b.dtype):
-        raise Unsupported("it changes the width of an element")
-    return b.emit(Bitcast(x, b.dtype))
+    """Between two widths, the first of the narrow elements is the low end of the wide one."""
+    if DType.BOOL in (x.dtype, b.dtype):
+        raise Unsupported("it reads the bytes of bools")
+    source, target = x.dtype.bytes, b.dtype.bytes
+    if source == target:
+        return b.emit(Bitcast(x, b.dtype))
+    bits, wide = b.emit(Bitcast(x, SIGNED[source])), SIGNED[max(source, target)]
+    if source > target:
+        shifts = b.cast(b.mul(b.iota(source // target), 8 * target), wide)
+        bits = b.cast(b.apply("shr", b.unsqueeze(bits, x.rank), shifts), SIGNED[target])
+    else:
+        count, mask = target // source, 256**source - 1
+        parts = b.apply("and", b.cast(b.reshape(bits, (*b.shape, count)), wide), mask)
+        placed = (b.apply("shl", b.select(parts, x.rank, n), 8 * source * n) for n in range(count))
+        bits = reduce(partial(b.apply, "or"), placed)
+    return b.emit(Bitcast(b.reshape(bits, b.shape), b.dtype))
 
 
 @lowers("as_strided")

@@ -7,7 +7,7 @@ the prologue reads less than storing it would write: quantised weights, or a few
 from functools import partial
 
 from stepwell.dialects.core.ir import Op, Value
-from stepwell.dialects.graph.algebra import Matmul
+from stepwell.dialects.graph.algebra import MatrixProduct
 from stepwell.dialects.graph.canonicalize import before_broadcast
 from stepwell.dialects.graph.movement import Concat, Gather, Iota, View
 from stepwell.dialects.graph.ops import Func
@@ -32,7 +32,7 @@ def _size(value: Value, func: Func) -> int:
 def plan_prologues(func: Func, on_gpu: bool) -> tuple[set[Value], set[Value]]:
     """The values that must not be stored, and the operands that must be although they are only widened."""
     inlined, stored = set[Value](), set[Value]()
-    for product in func.body.find(Matmul):
+    for product in func.body.find(MatrixProduct):
         m, n = func.hint(product.a.shape[-2]), func.hint(product.b.shape[-1])
         for operand, own, reuse in ((product.a, m, n), (product.b, n, m)):
             factor = _behind_views(operand)
@@ -55,7 +55,7 @@ def _behind_views(x: Value) -> Value:
     return x
 
 
-def _prologue(factor: Value, product: Matmul) -> set[Value]:
+def _prologue(factor: Value, product: MatrixProduct) -> set[Value]:
     """The factor and the values behind it, as far as only the product needs them."""
     found: set[Value] = set()
     own: set[Op] = {product}

@@ -10,13 +10,14 @@ from functools import partial, singledispatch
 import numpy as np
 
 from stepwell.dialects.core.arrays import NUMPY
-from stepwell.dialects.core.index import Index, Symbol, product
+from stepwell.dialects.core.index import Index, Symbol, ceil_div, minimum, product
 from stepwell.dialects.core.ir import Op, Value
 from stepwell.dialects.core.masks import Bound, Mask, needed
 from stepwell.dialects.core.types import DType, Shape, Tile
 from stepwell.dialects.graph.algebra import (
     Attention,
     AttentionGradient,
+    BlockMatmul,
     Convolution,
     Matmul,
     Moments,
@@ -198,6 +199,28 @@ def _matmul(op: Matmul, nest: NestBuilder) -> Results:
         return _times(b, b.element(op.a, (*batch, i, k)), b.element(op.b, (*batch, k, j)))
 
     return [(index, nest.reduce(Combiner.ADD, index, [k], term, tf32=op.tf32))]
+
+
+@build_stages.register
+def _block_matmul(op: BlockMatmul, nest: NestBuilder) -> Results:
+    *batch, i, j = index = nest.axes(op.result.shape)
+    length = op.a.shape[-1]
+    block, step = nest.axes((ceil_div(length, op.block), minimum(length, op.block)), "k")
+    k = op.block * block + step
+    inside = needed([Bound(k, length)])
+
+    def factor(b: Body, x: Value, at: Shape) -> Value:
+        return b.emit(Masked(b.element(x, at, inside), b.constant(0, x.dtype), Tile(x.dtype), inside))
+
+    def term(b: Body) -> Value:
+        return _times(b, factor(b, op.a, (*batch, i, k)), factor(b, op.b, (*batch, k, j)))
+
+    def scaled(b: Body) -> Value:
+        x = b.cast(b.read(partial_sum), op.dtype)
+        return b.apply("mul", x, b.element(op.scales, (*batch, block, i, j))) if op.scales else x
+
+    partial_sum = nest.reduce(Combiner.ADD, (*index, block), [step], term)
+    return [(index, nest.reduce(Combiner.ADD, index, [block], scaled))]
 
 
 @build_stages.register

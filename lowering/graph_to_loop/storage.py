@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from stepwell.dialects.core.index import symbols_of
 from stepwell.dialects.core.ir import Op, Value
 from stepwell.dialects.core.types import DType, index_over
-from stepwell.dialects.graph.algebra import AttentionGradient, Convolution, Matmul, Scored
+from stepwell.dialects.graph.algebra import AttentionGradient, Convolution, MatrixProduct, Scored
 from stepwell.dialects.graph.movement import Concat, Gather, Iota, Pad, Reshape, Scatter, View
 from stepwell.dialects.graph.ops import Func, Materialize, Update
 from stepwell.dialects.loop.fusion.legality import LONG_ROW
@@ -68,7 +68,9 @@ def _index_copies(op: Op) -> int:
 
 def reused_operands(op: Op) -> list[Value]:
     """The operands of which a contraction reads each element many times."""
-    factors = op.operands[:3] if isinstance(op, Matmul | Convolution | Scored) else []
+    if isinstance(op, MatrixProduct):
+        return [op.a, op.b]
+    factors = op.operands[:3] if isinstance(op, Convolution | Scored) else []
     return [*factors, op.grad] if isinstance(op, AttentionGradient) else factors
 
 

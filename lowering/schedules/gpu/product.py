@@ -32,6 +32,7 @@ MMA_SYNC_TILES = (
 def wgmma_candidates(kernel: ProductKernel) -> Iterator[Schedule]:
     shape, first, count = kernel.shape, kernel.products[0], len(kernel.products)
     precise, multiprocessors = first.contraction.stage.precise, kernel.gpu.multiprocessors
+    has_two_sums = precise or kernel.sums_blocks
     longest_k = 32 if kernel.uses_tf32 else 64
     k_unit = longest_k if precise else 16
     k_tiles = {p.k: min(round_up(shape.size[p.k], k_unit), longest_k) for p in kernel.products}
@@ -48,14 +49,14 @@ def wgmma_candidates(kernel: ProductKernel) -> Iterator[Schedule]:
         shape.tile_count(first.contraction.stage.reduce, k_tiles) * k_tiles[first.k] * 64 // longest_k,
         shape.volume(axis for axis in shape.free if axis not in (kernel.m, first.n)),
         count,
-        precise,
+        has_two_sums,
         epilogue=sum(len(list(stage.body)) for stage in shape.stages if not stage.reduce),
         stored_bytes=sum(store.x.dtype.bytes for store in stores if not has_aligned_rows(store)),
         loaded_bytes=sum(buffer.dtype.bytes for buffer in {load.buffer for load in loads}),
         result_bytes=sum(store.x.dtype.bytes for store in stores),
     )
     stores_halves = all(store.x.dtype.is_half for store in stores)
-    can_hand_over = not precise and _rounds_before_storing(kernel) and (stores_halves or size.k < DEEP_K)
+    can_hand_over = not has_two_sums and _rounds_before_storing(kernel) and (stores_halves or size.k < DEEP_K)
     options: list[tuple[int, int, bool]] = []
     for m, n in itertools.product((WGMMA.m, 2 * WGMMA.m), size.widths):
         options.append((m, n, False))
@@ -116,7 +117,9 @@ def mma_sync_candidates(kernel: ProductKernel) -> Iterator[Schedule]:
             penalty = 1 + REFILL_K / k
         return math.ceil(blocks / gpu.multiprocessors) * (penalty * (m * n + 48 * (m + n) + 1024))
 
-    fitting = [(m, n) for m, n in MMA_SYNC_TILES if m * n * count <= 256 * 128]
+    fitting = [
+        (m, n) for m, n in MMA_SYNC_TILES if m * n * count <= (128 * 96 if kernel.sums_blocks else 256 * 128)
+    ]
     for m, n in cheapest_first(fitting, lambda tile: multiply_adds(*tile), Unit.FLOPS, kernel.step_flops):
         # Warps stall whenever they move to the next slot, so a slot has a long K if enough slots still fit.
         room = gpu.shared_bytes // (m + n * count)

@@ -38,6 +38,13 @@ class ProductKernel:
         return self.gpu.matrix_instruction(dtypes, self.uses_tf32)
 
     @property
+    def sums_blocks(self) -> bool:
+        """Whether a product's results are summed again, in a second accumulator."""
+        return any(
+            s.reduce not in [p.contraction.stage.reduce for p in self.products] for s in self.shape.combining
+        )
+
+    @property
     def uses_tf32(self) -> bool:
         """Small products stay exact, as they gain nothing and eager mostly leaves them so.
 
