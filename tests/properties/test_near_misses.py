@@ -27,6 +27,7 @@ PROGRAMS = {
         dtype=torch.float64,
     ),
     "causal attention": program(f"{ATTENTION}(x0, x1, x2, is_causal=True)", *[(1, 2, 3, 5)] * 3),
+    "two keys with a bias": program(f"{ATTENTION}(x0, x1, x2, x3)", *[(2, 1, 2, 16)] * 3, (1, 2)),
     "two layers": program(
         "F.linear(F.layer_norm(F.linear(x0, x1).softmax(1), (8,)), x2)", (5, 36), (8, 36), (8, 8)
     ),

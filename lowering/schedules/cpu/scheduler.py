@@ -44,13 +44,18 @@ def cpu_candidates(shape: KernelShape, cpu: Cpu) -> Iterator[Schedule]:
     if found and is_chain(found[1]):
         for tiles, strips in chained_products(shape, *found, lanes, cpu):
             yield _completed(shape, found, cpu, _Tiling([found[0]], tiles, strips=strips))
-    elif found and min(shape.size[found[0]], shape.size[found[1][0].n]) >= FEWEST_ROWS:
+    elif found and _tiles_as_a_product(shape, found[0], found[1][0].n):
         rows, columns = found[0], found[1][0].n
         for tiles, blocks in one_product(shape, rows, columns, lanes, cpu):
             yield _completed(shape, found, cpu, _Tiling([columns], tiles, reusing_rows=rows, blocks=blocks))
     else:
         looped = [a for a in shape.free if a not in shape.rows and not _is_combined_along(shape, a)]
         yield _completed(shape, found, cpu, _Tiling(*_streaming(shape, lanes, looped), looped=looped))
+
+
+def _tiles_as_a_product(shape: KernelShape, m: Symbol, n: Symbol) -> bool:
+    """However thin, a product whose N is reduced later must round as the chains that recompute it do."""
+    return min(shape.size[m], shape.size[n]) >= FEWEST_ROWS or n in shape.reduced
 
 
 class _Tiling(NamedTuple):
