@@ -19,6 +19,8 @@ class Cost:
     dtype: DType
     """What most of the arithmetic is done in."""
     tf32: bool
+    is_masked: bool = False
+    """Whether it may skip some of its FLOPs."""
 
 
 def cost_of(kernel: Kernel) -> Cost:
@@ -37,7 +39,8 @@ def cost_of(kernel: Kernel) -> Cost:
         count += points(stage.declared) if stage.combiner and stage.result.dtype.is_float else 0
         flops[_dtype_of(stage, applied)] += count
     tf32 = bool(kernel.schedule and kernel.schedule.tf32)
-    return Cost(touched.total(), flops.total(), flops.most_common(1)[0][0], tf32)
+    is_masked = any(stage.mask for stage in stages_of(kernel.body))
+    return Cost(touched.total(), flops.total(), flops.most_common(1)[0][0], tf32, is_masked)
 
 
 def _dtype_of(stage: Stage, applied: list[Apply]) -> DType:

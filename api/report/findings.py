@@ -6,10 +6,11 @@ from typing import TYPE_CHECKING
 
 from stepwell.backends.cuda.resources import Resources, can_assemble
 from stepwell.report.recording import Recording
-from stepwell.report.records import Buffer, Event, Fusion, Kernel, Step
+from stepwell.report.records import Buffer, Event, Fusion, Kernel, Separation, Step
 
 if TYPE_CHECKING:
     from stepwell.frontend.importer.fallback import Fallback
+    from stepwell.report.roofline import Rooflines
 
 
 class Findings:
@@ -28,25 +29,34 @@ class Findings:
         """In the order of their first launches."""
         graphs = self._recording.graphs
         launches = sum((graph.launches for graph in graphs), Counter[str]())
-        return tuple(self._kernel(name, count) for name, count in launches.items())
+        rooflines = self._recording.rooflines()
+        return tuple(self._kernel(name, count, rooflines) for name, count in launches.items())
 
-    def _kernel(self, name: str, launches: int) -> Kernel:
+    def _kernel(self, name: str, launches: int, rooflines: "Rooflines | None") -> Kernel:
         graphs = [graph for graph in self._recording.graphs if name in graph.kernels]
         every, stopwatch = [graph.kernels[name] for graph in graphs], self._recording.stopwatch
         cost, seconds = every[0].cost, stopwatch.seconds.get(name) if stopwatch else None
+        roofline = rooflines.of(name) if rooflines and seconds and cost.bytes else None
+        estimate = next((each.estimate for each in every[0].candidates if each.chosen), None)
+        estimated = rooflines.in_seconds(name, estimate) if rooflines and seconds and estimate else None
+        splits = (split for graph in graphs for split in graph.decisions.splits.get(name, ()))
         return Kernel(
-            name,
-            launches,
-            every[0].schedule,
-            cost.bytes,
-            cost.flops,
-            tuple(dict.fromkeys(operator for facts in every for operator in facts.operators)),
-            tuple(dict.fromkeys(source for facts in every for source in facts.sources)),
-            name in graphs[0].cached,
-            seconds,
-            stopwatch.roofline(name, cost) if stopwatch and seconds and cost.bytes else None,
-            tuple(dict.fromkeys(every[0].declined)),
-            partial(self._resources, name, every[0].schedule["target"]),
+            name=name,
+            launches=launches,
+            schedule=every[0].schedule,
+            bytes=cost.bytes,
+            flops=cost.flops,
+            operators=tuple(dict.fromkeys(operator for facts in every for operator in facts.operators)),
+            sources=tuple(dict.fromkeys(source for facts in every for source in facts.sources)),
+            cached=name in graphs[0].cached,
+            seconds=seconds,
+            roofline_seconds=roofline.seconds if roofline else None,
+            declined=tuple(dict.fromkeys(every[0].declined)),
+            candidates=tuple(every[0].candidates),
+            splits=tuple(dict.fromkeys(splits)),
+            estimated_seconds=estimated,
+            bound=roofline.bound if roofline else None,
+            _resources=partial(self._resources, name, every[0].schedule["target"]),
         )
 
     def _resources(self, name: str, target: str) -> Resources | None:
@@ -62,7 +72,11 @@ class Findings:
 
     @property
     def fusions(self) -> tuple[Fusion, ...]:
-        return tuple(fusion for graph in self._recording.graphs for fusion in graph.fusions)
+        return tuple(fusion for graph in self._recording.graphs for fusion in graph.decisions.fusions)
+
+    @property
+    def separations(self) -> tuple[Separation, ...]:
+        return tuple(each for graph in self._recording.graphs for each in graph.decisions.separations)
 
     @property
     def buffers(self) -> tuple[Buffer, ...]:

@@ -9,23 +9,25 @@ from typing import Any, NamedTuple
 
 import networkx as nx
 
-from stepwell.dialects.core.ancestry import adopt_orphans, origin_within
+from stepwell.dialects.core.ancestry import adopt_orphans
 from stepwell.dialects.core.ir import Op
 from stepwell.dialects.core.module import Module
-from stepwell.dialects.core.origins import Origin, joined, lineage, sources
+from stepwell.dialects.core.origins import Origin
 from stepwell.dialects.core.printer import lines_of
 from stepwell.dialects.core.remarks import Remark, listening
 from stepwell.dialects.core.types import DType
 from stepwell.dialects.graph.ops import Func
 from stepwell.dialects.host.ops import Launch, Program
 from stepwell.dialects.loop.ops import Kernel
-from stepwell.dialects.scalar.ops import Apply, Bind
 from stepwell.dialects.tile.ops import Kernel as TileKernel
-from stepwell.lowering.settings import Observer, Settings
-from stepwell.report import plans
+from stepwell.lowering.settings import Observer, Settings, gpu_of
 from stepwell.report.costs import Cost, cost_of
-from stepwell.report.records import Buffer, Fusion, Step
+from stepwell.report.decisions import Decisions
+from stepwell.report.plans import Plan
+from stepwell.report.records import Buffer, Candidate, Step
+from stepwell.report.schedules import candidates
 from stepwell.report.snapshots import Camera, Snapshot, label_of
+from stepwell.report.work import location, locations, operators, work_in
 
 
 class Row(NamedTuple):
@@ -41,36 +43,8 @@ class KernelFacts:
     cost: Cost
     operators: list[str]
     sources: list[str]
+    candidates: list[Candidate] = field(default_factory=list)
     declined: list[str] = field(default_factory=list)
-
-
-def _arithmetic_in(op: Op) -> list[Op]:
-    ops = op.region.walk() if op.region else ()
-    return [each for each in ops if isinstance(each, Apply | Bind) or getattr(each, "combiner", None)]
-
-
-def _work_in(op: Op) -> Origin | None:
-    """Loads and casts count only where there is no arithmetic, as they would name every view."""
-    return joined(each.origin for each in _arithmetic_in(op)) or origin_within(op)
-
-
-def _operators(op: Op) -> list[str]:
-    """In ATen's words, or for a graph that was read from a file in those of the graph dialect."""
-    origin = _work_in(op)
-    names = [source.operator.rpartition(".")[0].removeprefix("aten.") for source in sources(origin)]
-    if not any(names):
-        names = [each.name.removeprefix("graph.") for each in lineage(origin)]
-        names += [each.name for each in _arithmetic_in(op) if isinstance(each, Apply)]
-    return list(dict.fromkeys(filter(None, names)))
-
-
-def _described(nest: Op) -> str:
-    operators = ", ".join(_operators(nest))
-    return operators if _arithmetic_in(nest) else f"a copy or cast ({operators})".removesuffix(" ()")
-
-
-def _locations(origin: Origin | None) -> list[str]:
-    return list(dict.fromkeys(source.location for source in sources(origin) if source.file))
 
 
 class Recorder(Observer):
@@ -78,8 +52,9 @@ class Recorder(Observer):
 
     def __init__(self, name: str, settings: Settings) -> None:
         self.name, self.settings = name, settings
+        self.gpu = settings.gpu or gpu_of(settings.target)
         self.steps: list[Step] = []
-        self.fusions: list[Fusion] = []
+        self.decisions = Decisions(name)
         self.rows: dict[str, dict[str, list[Row]]] = {}
         """For each level, the last lines of each function by its label."""
         self.kernels: dict[str, KernelFacts] = {}
@@ -107,6 +82,8 @@ class Recorder(Observer):
 
     def changed(self, level: str, step: str, module: Module) -> None:
         assert self._camera is not None
+        if level == "loop":
+            self.decisions.note_new_nests(step, module)
         before = self._camera.latest
         self.steps.append(Step(self.name, level, step, self._seconds, before, self._camera.take(module)))
 
@@ -126,11 +103,8 @@ class Recorder(Observer):
             facts = self.kernels.get(label_of(remark.ops[0]))
             if facts and self._step not in ("code", "autotune"):
                 facts.declined.append(remark.reason)
-        elif remark.topic in ("fused", "refused"):
-            first, second = map(_described, remark.ops)
-            source = next(iter(_locations(_work_in(remark.ops[1]))), "")
-            refusal = remark.reason if remark.topic == "refused" else None
-            self.fusions.append(Fusion(self.name, self._step, first, second, source, refusal))
+        elif remark.topic != "estimated":
+            self.decisions.note(self._step, remark)
         self._seconds -= time.perf_counter() - started
 
     def _close(self, level: str, module: Module) -> None:
@@ -154,7 +128,7 @@ class Recorder(Observer):
             nodes: dict[Op | None, tuple[str, int]] = {}
             for op in function.body:
                 nodes[op] = node = (function.label, len(nodes))
-                self.ops.add_node(node, name=op.name, source=next(iter(_locations(op.origin)), ""))
+                self.ops.add_node(node, name=op.name, source=location(op.origin))
                 for x in op.operands:
                     if x.op is not None:
                         self.ops.add_edge(nodes[x.op], node, type=str(x.type))
@@ -162,13 +136,17 @@ class Recorder(Observer):
     def _note_program(self, module: Module) -> None:
         kernels = {op.label: op for op in module if isinstance(op, Kernel)}
         for label, kernel in kernels.items():
-            work, schedule = _work_in(kernel), asdict(kernel.schedule) if kernel.schedule else {}
-            self.kernels[label] = KernelFacts(schedule, cost_of(kernel), _operators(kernel), _locations(work))
+            schedule = asdict(kernel.schedule) if kernel.schedule else {}
+            facts = KernelFacts(schedule, cost_of(kernel), operators(kernel), locations(work_in(kernel)))
+            facts.candidates += candidates(kernel, None if schedule.get("target") == "cpu" else self.gpu)
+            self.kernels[label] = facts
         for tiled in module.find(TileKernel):  # It came from a file, and its tiles no longer tell its cost.
             self.kernels[tiled.label] = KernelFacts(
                 asdict(tiled.schedule), Cost(0, 0, DType.F32, False), [], []
             )
         for program in module.find(Program):
             self.launches.update(launch.kernel for launch in program.body.find(Launch))
-            self.buffers += plans.buffers(program)
-            self.dataflow.update(plans.dataflow(program, kernels))
+            plan = Plan(program, kernels)
+            self.buffers += plan.buffers()
+            self.dataflow.update(plan.dataflow())
+            self.decisions.conclude(plan)

@@ -17,6 +17,7 @@ from stepwell.report.recorder import Recorder, Row
 if TYPE_CHECKING:
     from stepwell.frontend.importer.fallback import Fallback
     from stepwell.report.dynamo import DynamoLog
+    from stepwell.report.roofline import Rooflines
     from stepwell.report.timing import Stopwatch
 
 _COMMENTS = {"llvm": ";", "ptx": "//"}
@@ -61,6 +62,14 @@ class Recording:
         yield (recorder := Recorder(entries[0].label if entries else "kernels", settings))
         recorder.finish(module)
         self.graphs.append(recorder)
+
+    def rooflines(self) -> "Rooflines | None":
+        if self.stopwatch is None:
+            return None
+        from stepwell.report.roofline import Rooflines  # Only timing needs torch.
+
+        costs = {name: facts.cost for graph in self.graphs for name, facts in graph.kernels.items()}
+        return Rooflines(self.stopwatch, costs)
 
     def rows(self, level: str) -> dict[str, list[list[Row]]]:
         """Each function's last lines at "graph", "loop" or "tile", once for each graph that has it."""

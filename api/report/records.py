@@ -4,7 +4,31 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 from stepwell.backends.cuda.resources import Resources
+from stepwell.dialects.core.remarks import Estimate
 from stepwell.report.snapshots import Snapshot, hunks
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """A schedule that a kernel might have."""
+
+    schedule: Mapping[str, object] = field(hash=False)
+    tile: Mapping[str, int] = field(hash=False)
+    """A product's axes are labelled M, N and K, and the others have their names in the IR."""
+    blocks: int
+    """The output tiles of one launch on a GPU, and its tasks on a CPU."""
+    estimate: Estimate | None
+    """None if the scheduler orders its candidates by rules, and has no cost model."""
+    chosen: bool
+
+
+@dataclass(frozen=True)
+class Split:
+    """What a pass made of splitting a kernel's reduction into parts."""
+
+    step: str
+    reason: str
+    estimates: Mapping[str, Estimate] = field(hash=False)
 
 
 @dataclass(frozen=True)
@@ -26,7 +50,24 @@ class Kernel:
     """What its bytes or its FLOPs would take at the device's peak, whichever is longer."""
     declined: tuple[str, ...]
     """What its schedule asks for and a pass did not do, each with the reason."""
+    candidates: tuple[Candidate, ...]
+    splits: tuple[Split, ...]
+    estimated_seconds: float | None
+    """The cost model's estimate, at the measured device's speed."""
+    bound: str | None
+    """What sets the roofline: "memory", "compute", or "launch" if either would take less than one."""
     _resources: Callable[[], Resources | None] = field(repr=False, compare=False)
+
+    @property
+    def tile(self) -> Mapping[str, int]:
+        return next((candidate.tile for candidate in self.candidates if candidate.chosen), {})
+
+    @property
+    def lost_seconds(self) -> float | None:
+        """By how much all its launches together exceed their rooflines."""
+        if self.seconds is None or self.roofline_seconds is None:
+            return None
+        return self.launches * max(self.seconds - self.roofline_seconds, 0)
 
     @property
     def registers(self) -> int | None:
@@ -73,6 +114,24 @@ class Fusion:
     """The line where the second starts."""
     refusal: str | None
     """Why they stay apart, if they do."""
+    kernels: tuple[str, str] = ("", "")
+    """The kernels that the two ended in."""
+    final: bool = True
+    """False for a refusal that a later fusion overturned, or that its pass later judged again."""
+
+
+@dataclass(frozen=True)
+class Separation:
+    """Why two kernels are not one. They run one after the other, share a buffer, or were compared."""
+
+    graph: str
+    first: str
+    second: str
+    feeds: bool
+    """Whether the second reads what the first writes."""
+    reasons: tuple[tuple[str, str], ...]
+    """Each pass's name with its last word on them. The name is empty if no pass compared them."""
+    times: int
 
 
 @dataclass(frozen=True)
@@ -85,6 +144,13 @@ class Buffer:
     offset: int
     lifetime: tuple[int, int]
     """The first and the last launch or call of ATen that use it, counted through the graph."""
+    name: str
+    """In the host program's text."""
+    holder: str
+    """The name of the arena or of the bundle of saved tensors that it is a part of, if any."""
+    writer: str
+    """The kernel or the ATen operator that first writes it."""
+    source: str
 
 
 @dataclass(frozen=True)

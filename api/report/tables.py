@@ -15,7 +15,7 @@ from rich.table import Table
 from stepwell.report.findings import Findings
 from stepwell.report.records import Kernel
 
-SLOWEST_STEPS = 5
+SLOWEST_STEPS, WORST_KERNELS = 5, 10
 WIDTH = 120
 
 NOTHING_COMPILED = (
@@ -38,8 +38,30 @@ def _count(number: float) -> str:
 
 
 def _tile(kernel: Kernel) -> str:
-    tile = kernel.schedule.get("tile")
-    return "x".join(map(str, tile.values())) if isinstance(tile, dict) else ""
+    return " ".join(f"{label}={extent}" for label, extent in kernel.tile.items())
+
+
+def _microseconds(seconds: float | None) -> str | None:
+    return None if seconds is None else f"{seconds * 1e6:.1f} us"
+
+
+def _losses(kernels: Sequence[Kernel]) -> Section:
+    worst = sorted((k for k in kernels if k.lost_seconds), key=lambda k: -(k.lost_seconds or 0))[
+        :WORST_KERNELS
+    ]
+    rows = [
+        (
+            k.name,
+            *map(_microseconds, (k.lost_seconds, k.seconds, k.roofline_seconds, k.estimated_seconds)),
+            k.bound,
+        )
+        for k in worst
+    ]
+    return Section(
+        "Furthest from their rooflines",
+        ("kernel", ">lost in all", ">time", ">roofline", ">estimate", "bound"),
+        rows,
+    )
 
 
 def _kernels(kernels: Sequence[Kernel]) -> Section:
@@ -51,7 +73,7 @@ def _kernels(kernels: Sequence[Kernel]) -> Section:
         ">FLOPs": [_count(k.flops) for k in kernels],
         ">registers": [k.registers for k in kernels],
         ">spills": [k.spills for k in kernels],
-        ">time": [k.seconds and f"{k.seconds * 1e6:.1f} us" for k in kernels],
+        ">time": [_microseconds(k.seconds) for k in kernels],
         ">of roofline": [
             k.seconds and k.roofline_seconds and f"{k.roofline_seconds / k.seconds:.0%}" for k in kernels
         ],
@@ -79,14 +101,14 @@ def _facts(report: Findings, targets: Sequence[str]) -> Iterator[str]:
         yield f"time in kernels: {seconds * 1e6:.1f} us, each timed alone"
     if any(step.level == "machine" for step in report.steps):
         yield f"cache hits: {sum(1 for kernel in kernels if kernel.cached)} of {len(kernels)} kernels"
-    refusals = sum(1 for fusion in report.fusions if fusion.refusal is not None)
-    yield f"fusions: {len(report.fusions) - refusals} (refused: {refusals})"
+    refused = Counter(fusion.refusal is not None for fusion in report.fusions if fusion.final)
+    yield f"fusions: {refused[False]} (refused: {refused[True]})"
     yield f"scratch memory: {decimal(scratch_bytes(report))}, for {decimal(in_arenas)} of buffers"
     yield f"fallbacks: {len(report.fallbacks)}"
 
 
 def _sections(report: Findings) -> list[Section]:
-    refusals = Counter(fusion.refusal for fusion in report.fusions if fusion.refusal)
+    refusals = Counter(fusion.refusal for fusion in report.fusions if fusion.refusal and fusion.final)
     declined = Counter(reason for kernel in report.kernels for reason in kernel.declined)
     seconds = defaultdict[str, float](float)
     for step in report.steps:
@@ -99,6 +121,7 @@ def _sections(report: Findings) -> list[Section]:
     }
     sections = [
         _kernels(report.kernels),
+        _losses(report.kernels),
         Section("Refused fusions", (">times", "reason"), [(n, why) for why, n in refusals.most_common()]),
         Section(
             "Declined by passes", (">kernels", "reason"), [(n, why) for why, n in declined.most_common()]
@@ -140,7 +163,7 @@ def as_text(report: Findings, targets: Sequence[str]) -> str:
     for title, columns, rows in _sections(report):
         table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=0, safe_box=True)
         for name in columns:
-            wraps = name in ("source", "reason")
+            wraps = name in ("source", "reason", "tile")
             justify: Literal["left", "right"] = "right" if name.startswith(">") else "left"
             table.add_column(name.lstrip(">"), justify=justify, no_wrap=not wraps, overflow="fold")
         for row in rows:

@@ -1,9 +1,9 @@
-"""Timing each kernel alone, on the data of a real call, against the peaks of its device."""
+"""Timing each kernel alone, on the data of a real call."""
 
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,12 +12,9 @@ from stepwell.backends.compile.driver import Executable, LoadSegment, compile_mo
 from stepwell.backends.runtime.segment import Run, Segment
 from stepwell.dialects.core.arrays import span_of
 from stepwell.dialects.core.module import Module
-from stepwell.dialects.core.types import DType
-from stepwell.dialects.host.interpreter import TORCH
 from stepwell.dialects.host.ops import Launch
 from stepwell.dialects.loop.ops import Kernel, Load, Store
 from stepwell.lowering.settings import Observer, Settings
-from stepwell.report.costs import Cost
 
 REPEATS = 8
 ROUNDS = 3
@@ -61,21 +58,6 @@ def fastest(
         return best(on_gpu)
 
 
-@cache
-def _bytes_per_second(device: torch.device) -> float:
-    source, target = torch.zeros(2, 1 << 27, dtype=torch.uint8, device=device)
-    return 2 * int(source.numel()) / fastest([partial(target.copy_, source)] * 2, device, lambda: None)
-
-
-@cache
-def _flops_per_second(device: torch.device, dtype: DType, tf32: bool) -> float:
-    if tf32:  # Tensor cores take TF32 at half their rate for 16 bits.
-        return _flops_per_second(device, DType.F16, False) / 2
-    n, dtype = (4096, dtype) if device.type == "cuda" else (512, dtype.widened)
-    a, b, out = torch.ones(3, n, n, dtype=TORCH[dtype], device=device)
-    return 2 * n * n * n / fastest([partial(torch.mm, a, b, out=out)] * 2, device, lambda: None)
-
-
 def _copy(tensor: torch.Tensor) -> tuple[torch.Tensor, Callable[[], object]]:
     """A tensor with the same strides, and what makes its values those of `tensor`."""
     source = tensor.detach().as_strided([span_of(tensor)], [1])
@@ -104,7 +86,7 @@ class _Updates(Observer):
 class Stopwatch:
     def __init__(self) -> None:
         self.seconds: dict[str, float] = {}
-        self._devices: dict[str, torch.device] = {}
+        self.devices: dict[str, torch.device] = {}
         self._updates = _Updates()
 
     def compile(self, module: Module, settings: Settings) -> Executable:
@@ -112,13 +94,6 @@ class Stopwatch:
         # Without arenas, a launch can be a segment by itself.
         settings = replace(settings, skip_passes=settings.skip_passes | {"plan-memory"})
         return compile_module(module, settings, self._updates, self._load)
-
-    def roofline(self, kernel: str, cost: Cost) -> float:
-        """The peaks are what torch's own copy and matmul reach on the device."""
-        device = self._devices[kernel]
-        with torch.no_grad(), torch.autocast(device.type, enabled=False):
-            rates = _bytes_per_second(device), _flops_per_second(device, cost.dtype, cost.tf32)
-        return max(cost.bytes / rates[0], cost.flops / rates[1])
 
     def _load(self, load: LoadSegment, segment: Segment) -> Run:
         parts = [(part := Segment([launch]), load(part)) for launch in segment.launches]
@@ -144,7 +119,7 @@ class Stopwatch:
         wholes = list(map(part.whole_of, launch.buffers))  # A saved tensor may be part of a bundle.
         copies = [{wholes[n]: _copy(held[wholes[n]]) for n in positions} for _ in range(REPEATS)]
         calls = [partial(run, [own[b][0] if b in own else held[b] for b in part.buffers]) for own in copies]
-        device = self._devices[launch.kernel] = held[wholes[0]].device
+        device = self.devices[launch.kernel] = held[wholes[0]].device
         self.seconds[launch.kernel] = fastest(
             calls, device, lambda: [refill() for own in copies for _, refill in own.values()]
         )

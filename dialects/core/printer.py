@@ -45,6 +45,13 @@ def lines_of(op: Op) -> list[Line]:
     return printer.lines
 
 
+def names_in(op: Op) -> dict[Value, str]:
+    """What a top-level op's text calls each value."""
+    printer = _Printer()
+    printer.op(op, "")
+    return printer.names
+
+
 def source_comment(origin: Origin | None) -> str:
     """Names an op's first source, in a form from which the parser restores it."""
     source = next((source for source in sources(origin) if source.file), None)

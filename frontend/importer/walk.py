@@ -271,8 +271,7 @@ class _Importer:
         if isinstance(value, Symbolic):
             b = OpBuilder(self.state, node, ())
             return self.memory.to_python(b.operand(value, value.dtype))
-        with importing(node):
-            return self.memory.buffer(node) if isinstance(value, Value) else value
+        return self.memory.buffer(node) if isinstance(value, Value) else value
 
     def _return(self, output: fx.Node) -> Convention:
         nodes = leaves(output.args[0])

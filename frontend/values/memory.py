@@ -20,6 +20,7 @@ from stepwell.dialects.graph.ops import Materialize
 from stepwell.dialects.host.interpreter import TORCH
 from stepwell.dialects.host.ops import Alias, Call, Opaque, is_in_memory
 from stepwell.dialects.scalar.ops import Constant, Elementwise, IndexValue
+from stepwell.frontend.locations import importing
 from stepwell.frontend.values.sizes import Sizes
 from stepwell.internals.symbols import expression_of
 from stepwell.internals.tensors import leaves, share_storage
@@ -81,7 +82,9 @@ class Memory:
         if node not in self.buffers:
             type = self.type_of(example_of(node))
             assert isinstance(type, Tensor), f"only ATen makes opaque values such as {node}"
-            self.buffers[node] = self.alias(node) or self._builder.emit(Materialize(self.values[node], type))
+            with importing(node):
+                stored = self.alias(node) or self._builder.emit(Materialize(self.values[node], type))
+            self.buffers[node] = stored
         return self.buffers[node]
 
     def alias(self, node: fx.Node) -> Value | None:

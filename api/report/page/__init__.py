@@ -12,7 +12,12 @@ from stepwell.report.findings import Findings
 from stepwell.report.page.contents import contents
 from stepwell.report.recording import Recording
 
-_SCRIPTS = ("common.js", "code.js", "tables.js", "pictures.js", "main.js")
+_SCRIPTS = (
+    *("dom", "format", "syntax", "address", "matches", "lines", "splitter", "table"),
+    *("lineage", "pane", "code", "kernels", "choices", "lanes", "graph"),
+    *("passes", "fusion", "memory", "events", "main"),
+)
+"""They are joined into one module in this order, which starts with what the tabs share."""
 
 
 def _compressed(name: str, data: object) -> str:
@@ -26,7 +31,7 @@ def save(report: Findings, recording: Recording, path: str | os.PathLike[str]) -
 
     diffs = [step.diff() for step in report.steps]
     data = _compressed("data", contents(report, recording, diffs)) + _compressed("diffs", diffs)
-    script = f'<script type="module">\n{"".join(map(read, _SCRIPTS))}</script>'
+    script = '<script type="module">\n' + "".join(read(f"{name}.js") for name in _SCRIPTS) + "</script>"
     page = read("page.html").replace("<!-- style -->", f"<style>\n{read('page.css')}</style>")
     try:
         Path(path).expanduser().write_text(page.replace("<!-- scripts -->", data + script), encoding="utf-8")

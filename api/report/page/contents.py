@@ -4,28 +4,36 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
-import networkx as nx
-
+from stepwell.dialects.core.printer import as_file
+from stepwell.dialects.targets.cpu import host_cpu
 from stepwell.report.findings import Findings
 from stepwell.report.page.panes import panes_of
+from stepwell.report.recorder import Recorder
 from stepwell.report.recording import Recording
 from stepwell.report.records import Kernel
 from stepwell.report.tables import NOTHING_COMPILED, scratch_bytes
 
-
-def _kernel(kernel: Kernel) -> dict[str, Any]:
-    public = {name: held for name, held in vars(kernel).items() if not name.startswith("_")}
-    return public | {"registers": kernel.registers, "spills": kernel.spills}
+_PROPERTIES = ("registers", "spills", "tile", "lost_seconds")
 
 
-def _picture(dataflow: "nx.DiGraph[tuple[str, int]]") -> dict[str, Any]:
-    """Each node stands just above its first user, so work on weights does not pile up at the top."""
-    rank = {node: n for n, nodes in enumerate(nx.topological_generations(dataflow)) for node in nodes}
-    for node in reversed(list(dataflow)):
-        rank[node] = min((rank[user] - 1 for user in dataflow[node]), default=rank[node])
+def _kernel(kernel: Kernel, recording: Recording) -> dict[str, Any]:
+    gpu = next(graph.gpu for graph in recording.graphs if kernel.name in graph.kernels)
+    names = [*(name for name in vars(kernel) if not name.startswith("_")), *_PROPERTIES]
+    return {name: getattr(kernel, name) for name in names} | {
+        "candidates": list(map(asdict, kernel.candidates)),
+        "splits": list(map(asdict, kernel.splits)),
+        "cores": gpu.multiprocessors if gpu and kernel.schedule["target"] != "cpu" else host_cpu().cores,
+    }
+
+
+def _graph(graph: Recorder) -> dict[str, Any]:
+    """Launches go by their positions in the program."""
     return {
-        "nodes": [{**fields, "rank": rank[node]} for node, fields in dataflow.nodes(data=True)],
-        "edges": [(edge[0][1], edge[1][1], dataflow.edges[edge]["type"]) for edge in dataflow.edges],
+        "name": graph.name,
+        "nodes": [fields for _, fields in graph.dataflow.nodes(data=True)],
+        "edges": [
+            (first[1], second[1], held["buffers"]) for first, second, held in graph.dataflow.edges(data=True)
+        ],
     }
 
 
@@ -47,12 +55,14 @@ def contents(report: Findings, recording: Recording, diffs: Sequence[str]) -> di
     return {
         "targets": recording.targets,
         "notice": "" if report.graphs else NOTHING_COMPILED,
+        "preamble": as_file([]) + "\n",
         "panes": [vars(pane) for pane in panes],
         "locations": locations,
-        "kernels": list(map(_kernel, report.kernels)),
-        "graphs": [{"name": graph.name, **_picture(graph.dataflow)} for graph in recording.graphs],
+        "kernels": [_kernel(kernel, recording) for kernel in report.kernels],
+        "graphs": list(map(_graph, recording.graphs)),
         "steps": steps,
         "fusions": list(map(asdict, report.fusions)),
+        "separations": list(map(asdict, report.separations)),
         "buffers": list(map(asdict, report.buffers)),
         "scratch": scratch_bytes(report),
         "events": fallbacks

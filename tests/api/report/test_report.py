@@ -71,6 +71,75 @@ def test_fusions_and_refusals(report):
     assert refused.refusal and refused.source == f"{__file__}:{network.__code__.co_firstlineno + 2}"
 
 
+def reasons_by_pair(report):
+    def stem(name):
+        return name.rpartition("_")[0]
+
+    return {(stem(each.first), stem(each.second)): dict(each.reasons) for each in report.separations}
+
+
+def test_each_two_neighbours_have_their_own_reason():
+    def step(x, y, square):
+        wide = (x @ x.T).softmax(-1)
+        unrelated = y.cumsum(0)
+        return wide, torch.linalg.eigvalsh(square).sum() * unrelated
+
+    report = stepwell.inspect(step, (torch.ones(64, 64).half(), torch.ones(9), torch.eye(3)))
+    reasons = reasons_by_pair(report)
+    assert "does not hold whole rows" in reasons["matmul", "softmax"]["fuse-producers"]
+    assert reasons["softmax", "scan"] == {"": "never compared, as neither reads what the other writes"}
+    assert any(
+        first == "scan" and "ATen runs aten._linalg_eigh" in why[""] for (first, _), why in reasons.items()
+    )
+    names = {kernel.name for kernel in report.kernels}
+    assert all(set(fusion.kernels) <= names for fusion in report.fusions)
+
+
+def test_a_verdict_that_was_given_again_is_not_final(report):
+    refusals = [(f.step, f.kernels) for f in report.fusions if f.refusal and f.final]
+    assert len(set(refusals)) == len(refusals) < sum(1 for fusion in report.fusions if fusion.refusal)
+
+
+def test_a_split_names_both_kernels_and_the_costs_that_it_compared():
+    report = stepwell.inspect(lambda x: x.exp().T @ x.sin(), (torch.ones(1 << 14, 64).half(),))
+    *_, product, adding = report.kernels
+    weighed, split = product.splits
+    assert adding.splits[:2] == product.splits and weighed.step == "split-products"
+    best = min(weighed.estimates, key=weighed.estimates.get)
+    assert "whole" in weighed.estimates and best in weighed.reason and best in split.reason
+    why = {(each.first, each.second): each.reasons for each in report.separations}
+    assert why[product.name, adding.name] == (("split-products", split.reason),)
+    assert "many times over" in why[report.kernels[0].name, product.name][0][1]
+
+
+@pytest.mark.parametrize(
+    ("target", "dtype", "unit"),
+    [
+        ("sm_90", torch.half, "cycles"),
+        ("sm_80", torch.half, "FLOPs"),
+        ("sm_80", torch.float, "FLOPs"),
+        ("cpu", torch.float, "FLOPs"),
+    ],
+)
+def test_candidates_come_cheapest_first(target, dtype, unit):
+    operands = torch.ones(256, 96, dtype=dtype), torch.ones(96, 512, dtype=dtype)
+    (kernel,) = stepwell.inspect(torch.mm, operands, target=target).kernels
+    first, *others = kernel.candidates
+    assert first.chosen and first.schedule == kernel.schedule and not any(each.chosen for each in others)
+    assert list(kernel.tile) == ["M", "N", "K"] and kernel.tile["M"] == kernel.schedule["tile"]["i0"]
+    amounts = [candidate.estimate.amount for candidate in kernel.candidates]
+    assert amounts == sorted(amounts) and amounts[0] < amounts[-1] and first.estimate.unit == unit
+    assert unit == "cycles" or amounts[0] >= kernel.flops
+
+
+def test_a_pinned_schedule_is_the_chosen_candidate():
+    (kernel,) = stepwell.inspect(torch.sin, (torch.ones(4096),)).kernels
+    pin = {"schedules": {kernel.name: {"tile": {"i0": 96}}}}
+    *beaten, pinned = stepwell.inspect(torch.sin, (torch.ones(4096),), options=pin).kernels[0].candidates
+    assert (pinned.chosen, pinned.tile, pinned.blocks, pinned.estimate) == (True, {"i0": 96}, 43, None)
+    assert [each.schedule for each in beaten] == [each.schedule for each in kernel.candidates]
+
+
 def test_the_buffer_plan(report):
     *scratch, output = sorted(report.buffers, key=lambda buffer: buffer.lifetime)
     assert (output.arena, output.bytes, output.lifetime) == (None, 2 * M * K, (3, 3))
@@ -78,6 +147,12 @@ def test_the_buffer_plan(report):
     for first, second in itertools.pairwise(scratch):
         assert first.offset + first.bytes <= second.offset or second.offset + second.bytes <= first.offset
     assert scratch[0].offset == scratch[2].offset
+
+
+def test_a_buffer_has_a_name_a_kernel_and_a_line(report):
+    for buffer in report.buffers:
+        assert f"{buffer.name} = host.alloc" in report.ir("loop") and buffer.source.startswith(__file__)
+        assert buffer.writer == report.kernels[buffer.lifetime[0]].name
 
 
 def test_networkx_graphs(report):
@@ -124,6 +199,9 @@ def test_each_kernel_is_timed_without_changing_the_results(device):
     torch.testing.assert_close(out, (x @ weight).softmax(-1), rtol=1e-2, atol=1e-5)
     assert all(kernel.seconds > 0 and kernel.roofline_seconds > 0 for kernel in report.kernels)
     assert "of roofline" in str(report)
+    product = max(report.kernels, key=lambda kernel: kernel.flops)
+    assert product.estimated_seconds > product.roofline_seconds / 2
+    assert min(report.kernels, key=lambda kernel: kernel.bytes).bound == "launch"
 
 
 def test_timing_needs_the_targets_device():

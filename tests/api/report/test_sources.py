@@ -52,6 +52,29 @@ def test_sources_survive_a_file(report, command, tmp_path):
     assert command("opt", path).stdout == report.ir("graph")
 
 
+def test_an_activation_that_is_rewritten_keeps_each_of_its_lines():
+    def silu(x):
+        growth = (-x.float()).exp()
+        return (x / (growth + 1)).half()
+
+    report = stepwell.inspect(silu, (torch.ones(8).half(),))
+    for level, word in (("loop", "exp2_flush"), ("ptx", "ex2")):
+        assert lines_behind(report.ir(level, sources=True), word) == {silu.__code__.co_firstlineno + 1}
+
+
+def test_a_copy_that_is_saved_or_returned_keeps_its_line():
+    def loss(x):
+        for _ in range(4):
+            x = x.T.contiguous() @ x
+        return x.T.contiguous()
+
+    report = stepwell.inspect(loss, (torch.ones(8, 8, requires_grad=True),), target="cpu")
+    first = loss.__code__.co_firstlineno
+    assert "graph.pack" in report.ir("graph")
+    for level, word in (("graph", "graph.materialize"), ("loop", "loop.store")):
+        assert lines_behind(report.ir(level, sources=True), word) == {first + 2, first + 3}
+
+
 def test_equal_work_on_other_lines_is_one_kernel_that_names_them_all():
     def twice(x, weight):
         x = (x @ weight).tanh()
