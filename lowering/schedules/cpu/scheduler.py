@@ -28,7 +28,6 @@ TASK_POINTS = 1 << 15
 SHORTEST_RUN, LONGEST_RUN = 16, 128
 """The steps that one accumulator of a sum takes."""
 RECOMPUTED_RUN = 32
-"""The run for a product whose N is reduced later. Gradients recompute it, and it must round the same way."""
 SYMBOLIC_SIDE = 32
 """A symbolic M or N counts as at most this long, since a later call may make it short."""
 MOST_VECTORS = 64
@@ -44,7 +43,9 @@ def cpu_candidates(shape: KernelShape, cpu: Cpu) -> Iterator[Schedule]:
     if found and is_chain(found[1]):
         for tiles, strips in chained_products(shape, *found, lanes, cpu):
             yield _completed(shape, found, cpu, _Tiling([found[0]], tiles, strips=strips))
-    elif found and _tiles_as_a_product(shape, found[0], found[1][0].n):
+    elif found and (
+        min(shape.size[found[0]], shape.size[found[1][0].n]) >= FEWEST_ROWS or _is_recomputed(shape, found[1])
+    ):
         rows, columns = found[0], found[1][0].n
         for tiles, blocks in one_product(shape, rows, columns, lanes, cpu):
             yield _completed(shape, found, cpu, _Tiling([columns], tiles, reusing_rows=rows, blocks=blocks))
@@ -53,9 +54,12 @@ def cpu_candidates(shape: KernelShape, cpu: Cpu) -> Iterator[Schedule]:
         yield _completed(shape, found, cpu, _Tiling(*_streaming(shape, lanes, looped), looped=looped))
 
 
-def _tiles_as_a_product(shape: KernelShape, m: Symbol, n: Symbol) -> bool:
-    """However thin, a product whose N is reduced later must round as the chains that recompute it do."""
-    return min(shape.size[m], shape.size[n]) >= FEWEST_ROWS or n in shape.reduced
+def _is_recomputed(shape: KernelShape, products: list[Product]) -> bool:
+    """Products that share a kernel, or whose N is reduced later, are also computed by other kernels.
+
+    Their roundings cancel in a gradient only if all those kernels sum in one order, however thin they are.
+    """
+    return len(products) > 1 or products[0].n in shape.reduced
 
 
 class _Tiling(NamedTuple):
@@ -112,7 +116,7 @@ def _run_length(shape: KernelShape, found: tuple[Symbol, list[Product]] | None) 
     if not found:
         return SHORTEST_RUN
     sides = found[0], found[1][0].n
-    if sides[1] in shape.reduced:
+    if _is_recomputed(shape, found[1]):
         return RECOMPUTED_RUN
     side = min(shape.size[a] if shape.is_fixed(a) else min(shape.size[a], SYMBOLIC_SIDE) for a in sides)
     return min(max(2 * side, SHORTEST_RUN), LONGEST_RUN)
