@@ -75,6 +75,7 @@ def magnitude(tensor: Tensor) -> float:
 
 def same_special_values(first: Tensor, second: Tensor) -> bool:
     """Whether NaN and each infinity are in the same places."""
+    first, second = (x.float() if x.itemsize == 1 else x for x in (first, second))  # float8 has no isinf.
     return all(
         torch.equal(test(first), test(second)) for test in (torch.isnan, torch.isposinf, torch.isneginf)
     )

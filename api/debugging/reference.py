@@ -46,7 +46,7 @@ class _Wide(fx.Interpreter):
                 self.fetch_args_kwargs_from_env(n),
                 lambda x: torch.float64 if isinstance(x, torch.dtype) and x.is_floating_point else x,
             )
-            with suppress(RuntimeError):  # Not every kernel takes float64, or its strides.
+            with suppress(RuntimeError, ValueError):  # Not every kernel takes float64, or its strides.
                 return _map(self._widened, target(*args, **kwargs), example_of(n))
         args, kwargs = fx.map_arg((n.args, n.kwargs), lambda x: _map(Tensor.to, self.env[x], example_of(x)))
         return _map(self._widened, target(*args, **kwargs), example_of(n))

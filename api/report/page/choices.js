@@ -9,7 +9,7 @@ function kernelFacts(page, kernel) {
   return definitions([
     ["computes", kernel.operators.join(", ")],
     ["source", kernel.sources.length && kernel.sources.map((location) => [page.sourceLink(location), " "])],
-    ["work", `${asBytes(kernel.bytes)} and ${asCount(kernel.flops)} FLOPs, in each of ${counted(kernel.launches, "launch", "launches")}`],
+    ["work", `${asBytes(kernel.bytes)} and ${asCount(kernel.flops)} FLOPs${kernel.launches > 1 ? `, in each of ${asInteger(kernel.launches)} launches` : ""}`],
     ["intensity", kernel.bytes && `${asCount(kernel.flops / kernel.bytes)} FLOPs for each byte`],
     ["time", seconds && asTime(seconds)],
     ["roofline", roofline && `${asTime(roofline)}, bound by ${kernel.bound}`],

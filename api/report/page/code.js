@@ -32,8 +32,10 @@ class CodeView {
     const source = pane.numbers[n] ? `${pane.sectionAt(n)}:${pane.numbers[n]}` : null;
     const chosen = source ? { source } : { line: `${pane.title}:${n + 1}` };
     const isRepeated = Object.entries(chosen).every(([name, value]) => this.state[name] === value);
+    // Enter goes on from a match that was clicked. Among only the related lines, the matches are counted anew.
+    const match = (!this.isNarrowed && this.matches.items.indexOf(pane.start + n) + 1) || null;
     this.clicked = pane;
-    this.page.change({ ...NO_SELECTION, ...(isRepeated ? {} : chosen) }, true);
+    this.page.change({ ...NO_SELECTION, ...(isRepeated ? {} : chosen), match }, true);
     this.clicked = null;
   }
 
@@ -84,7 +86,8 @@ class CodeView {
     this.matches.show(state);
     if (changes && isThere && (moves || !searches)) this.revealSelection(pane, n);
     else if (changes) for (const each of this.panes) each.reveal(each.matches[0], true);
-    if (this.matches.items.length && (state.match ? steps || changes : searches && !moves)) this.revealMatch();
+    const seeks = state.match ? steps || changes : searches && !moves;
+    if (this.matches.items.length && seeks && !this.clicked) this.revealMatch();
     for (const each of this.panes) each.list.draw();
     return this.matches.summary;
   }

@@ -164,6 +164,15 @@ def test_enter_steps_through_the_matches(page, report):
     assert len(set(colours)) == 2
 
 
+def test_the_search_goes_on_from_a_match_that_was_clicked(page):
+    page.fill("#search", "wgmma")
+    page.press("#search", "Enter")
+    click(page.locator(".line.current"))
+    expect(page.locator(".line.current.selected")).to_be_in_viewport()
+    page.press("#search", "Enter")
+    expect(page.locator("#found")).to_contain_text("3 of")
+
+
 def test_a_match_far_along_its_line_is_brought_into_view(page):
     page.fill("#search", "resident_blocks")
     expect(page.locator(".current mark")).to_be_in_viewport(ratio=1)
