@@ -12,6 +12,9 @@ OperatorMode = TorchDispatchMode
 outside_tracing = _disable_current_modes
 """A context in which operators run on real tensors, and are not recorded."""
 
+set_grad_enabled = torch._C._set_grad_enabled
+"""The contexts of `torch.autograd` cost a small call a third of its time."""
+
 without_autocast = torch._C._DisableAutocast
 """A context for ATen's part of a graph, whose casts are all explicit."""
 

@@ -1,5 +1,6 @@
 import pytest
 import support  # noqa: F401  It sets up eager, for every test.
+from support.stand_in_gpu import emulated_gpu
 
 from stepwell.backends.cache import GRAPHS
 from stepwell.frontend import options
@@ -13,6 +14,13 @@ def pytest_addoption(parser):
 def auto_target(request, monkeypatch):
     usual, first = options.targets_for, request.config.getoption("--auto-target")
     monkeypatch.setattr(options, "targets_for", lambda d: tuple(sorted(usual(d), key=lambda t: t != first)))
+
+
+@pytest.fixture
+def stand_in_gpu(monkeypatch):
+    """A stand-in for the CUDA driver that runs kernels in the emulator."""
+    with emulated_gpu(monkeypatch) as stand_in:
+        yield stand_in
 
 
 @pytest.fixture(scope="session", autouse=True)

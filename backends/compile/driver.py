@@ -14,17 +14,18 @@ from stepwell.backends.compile.kernels import compile_kernels, emit, fill_cache_
 from stepwell.backends.cpu import runtime as cpu
 from stepwell.backends.cuda.runtime import CudaSegment
 from stepwell.backends.cuda.toolchain import require_numba_cuda
+from stepwell.backends.host.python import load_program
 from stepwell.backends.llvm.lines import line_tables
 from stepwell.backends.runtime import interpreted
-from stepwell.backends.runtime.host_program import load_program
+from stepwell.backends.runtime.programs import ProgramInterpreter
 from stepwell.backends.runtime.segment import Run, Segment
 from stepwell.backends.tuning.search import tune
-from stepwell.dialects.core.errors import IRError, StepwellError
+from stepwell.dialects.core.errors import StepwellError
 from stepwell.dialects.core.function import Function
 from stepwell.dialects.core.module import Module
 from stepwell.dialects.graph.interpreter import interpret
 from stepwell.dialects.graph.ops import Func
-from stepwell.dialects.host.ops import Entry, Program
+from stepwell.dialects.host.ops import Program, entry_of
 from stepwell.dialects.targets.gpu import GPUS, Capability, gpus_for
 from stepwell.dialects.tile.ops import Kernel
 from stepwell.lowering import extensions
@@ -39,11 +40,10 @@ class Executable(Protocol):
         """The buffers and the ints that the program returns."""
 
 
-def _entry(module: Module) -> Entry:
-    entries = [op for op in module if isinstance(op, Entry)]
-    if len(entries) != 1:
-        raise IRError(f"a module that runs needs one graph.func or host.program, and this has {len(entries)}")
-    return entries[0]
+def _program(module: Module) -> Program:
+    program = entry_of(module)
+    assert isinstance(program, Program)
+    return program
 
 
 def _for_the_device(settings: Settings) -> Settings:
@@ -62,12 +62,17 @@ def _pipeline(module: Module, settings: Settings, observer: Observer | None) -> 
 
 def interpret_module(module: Module) -> Executable:
     """Runs a module on CPU tensors by the reference semantics of whatever level it has reached."""
-    entry = _entry(module)
+    entry = entry_of(module)
     if isinstance(entry, Func):
         return partial(interpret, entry)
     assert isinstance(entry, Program)
-    kernels = {op.label: op for op in module if isinstance(op, Function)}
-    return load_program(entry, torch.device("cpu"), partial(interpreted.load_segment, kernels=kernels))
+    return ProgramInterpreter(entry, _interpreting(module))
+
+
+def _interpreting(module: Module) -> LoadSegment:
+    return partial(
+        interpreted.load_segment, kernels={op.label: op for op in module if isinstance(op, Function)}
+    )
 
 
 def _lower_kernels(module: Module, pipeline: Pipeline) -> None:
@@ -94,7 +99,7 @@ def compile_module(
     """Compile a module of any level, which this uses up. `intercept` may load segments in its own way."""
     if settings.target in EMULATORS:
         lower_module(module, settings, observer)
-        return interpret_module(module)
+        return load_program(_program(module), torch.device("cpu"), _interpreting(module))
     device = torch.device(settings.device)
     binaries = build_module(module, settings, capability_of(device), observer)
     return load_module(module, binaries, device, intercept)
@@ -144,9 +149,9 @@ def load_module(
             return CudaSegment(segment, used, device)
         return cpu.load_segment(segment, [binary.host_code for binary in used.values()])
 
-    program = _entry(module)
-    assert isinstance(program, Program)
-    return load_program(program, device, partial(intercept, load_segment) if intercept else load_segment)
+    return load_program(
+        _program(module), device, partial(intercept, load_segment) if intercept else load_segment
+    )
 
 
 def targets_for(device: torch.device) -> tuple[str, ...]:

@@ -2,7 +2,6 @@
 
 import ctypes
 import re
-import struct
 from collections.abc import Iterable, Sequence
 from functools import cache
 from typing import Any
@@ -15,7 +14,7 @@ from stepwell.backends.cpu.arithmetic import SLEEF_PREFIX
 from stepwell.backends.cpu.emit import FAULTS, OUT_OF_MEMORY
 from stepwell.backends.llvm import machine
 from stepwell.backends.llvm.code import F32, F64, I32, POINTER, Code
-from stepwell.backends.runtime.addresses import address_reader
+from stepwell.backends.runtime.addresses import segment_runner
 from stepwell.backends.runtime.segment import SEGMENT_SYMBOL, FrameReader, Run, Segment
 from stepwell.dialects.core.errors import StepwellError
 from stepwell.dialects.core.origins import describe
@@ -69,15 +68,18 @@ def _emit_segment(segment: Segment) -> ir.Module:
 def load_segment(segment: Segment, kernels: Iterable[bytes]) -> Run:
     objects = [machine.compile_glue(_emit_segment(segment)), *kernels]
     library = machine.Library(objects, _imports(objects), [SEGMENT_SYMBOL])
-    native = library.function(SEGMENT_SYMBOL, ctypes.c_char_p, ctypes.c_int32)
-    pack, has_threads = struct.Struct(f"{len(segment.sizes)}q").pack, bool(_parallel_region())
-    arenas, addresses = shared_arenas(), address_reader()
+    address, has_threads = library.address(SEGMENT_SYMBOL), bool(_parallel_region())
+    arenas, has_arena, native = shared_arenas(), segment.arena_bytes != 0, segment_runner()
 
     def run(sizes: tuple[int, ...], tensors: Sequence[Any], keep_alive: object = library) -> None:
-        arena = arenas.take(segment.arena_size(sizes))
-        frame = pack(*sizes) + addresses((*tensors, arena))
-        number, status = divmod(native(frame, torch.get_num_threads() if has_threads else 1), _STATUSES)
-        arenas.give_back(arena)
+        threads = torch.get_num_threads() if has_threads else 1
+        if has_arena:
+            arena = arenas.take(segment.arena_size(sizes))
+            status = native(address, threads, tuple(sizes), (*tensors, arena))
+            arenas.give_back(arena)
+        else:
+            status = native(address, threads, tuple(sizes), tuple(tensors))
+        number, status = divmod(status, _STATUSES)
         if status == OUT_OF_MEMORY:
             raise MemoryError("a compiled kernel could not allocate its scratch memory")
         if status:

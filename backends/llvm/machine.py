@@ -3,7 +3,7 @@
 import ctypes
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from functools import cache
 from typing import Any
 
@@ -87,15 +87,12 @@ class Library:
             self._code = builder.link(jit, "program")
         weakref.finalize(self, _unload, self._code, jit).atexit = False
 
+    def address(self, name: str) -> int:
+        return int(self._code[name])
+
     def function(self, name: str, *parameters: Any) -> Any:
         """A function that returns a status. A call releases Python's lock."""
         return ctypes.CFUNCTYPE(ctypes.c_int32, *parameters)(self._code[name])
-
-    def python_function(self, name: str) -> Callable[[Any], Any]:
-        """A function from one Python object to another. It holds Python's lock, and keeps its code alive."""
-        function: Any = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.py_object)(self._code[name])
-        function.library = self
-        return function  # type: ignore[no-any-return]
 
 
 def _unload(code: Any, jit: Any) -> None:

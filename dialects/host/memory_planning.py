@@ -7,6 +7,7 @@ from functools import reduce
 from stepwell.dialects.core.index import Index, maximum, round_up
 from stepwell.dialects.core.ir import Op
 from stepwell.dialects.core.types import DType, Tensor
+from stepwell.dialects.host.control import Control
 from stepwell.dialects.host.ops import Alloc, Arena, Launch, Program
 
 ALIGNMENT = 256
@@ -16,7 +17,7 @@ def on_host(launch: Launch) -> bool:
     return any(buffer.tensor.on_host for buffer in launch.buffers)
 
 
-def segments(program: Program) -> Iterator[list[Launch]]:
+def segments(program: Program | Control) -> Iterator[list[Launch]]:
     """The runs of launches on one device that need nothing from Python but buffers."""
     launches: list[Launch] = []
     for op in program.body:
@@ -26,6 +27,8 @@ def segments(program: Program) -> Iterator[list[Launch]]:
             launches = []
         if isinstance(op, Launch):
             launches.append(op)
+        elif isinstance(op, Control):
+            yield from segments(op)
 
 
 Lifetimes = dict[Alloc, range]
@@ -45,9 +48,11 @@ def plan_memory(program: Program) -> None:
             is_fixed = all(isinstance(_bytes(alloc), int) for alloc in lifetimes)
             offsets, size = (_packed if is_fixed else _in_slots)(lifetimes, program)
             type = Tensor(DType.U8, (size,), (1,), on_host(launches[0]))
-            arena = program.body.insert(Arena(type), launches[0]).result
+            block = launches[0].parent
+            assert block is not None
+            arena = block.insert(Arena(type), launches[0]).result
             for alloc in lifetimes:
-                program.body.insert(alloc, launches[0]).update(arena=arena, offset=offsets[alloc])
+                block.insert(alloc, launches[0]).update(arena=arena, offset=offsets[alloc])
 
 
 def _local_lifetimes(launches: list[Launch]) -> Lifetimes:
@@ -55,7 +60,8 @@ def _local_lifetimes(launches: list[Launch]) -> Lifetimes:
     lifetimes: Lifetimes = {}
     for buffer in dict.fromkeys(buffer for launch in launches for buffer in launch.buffers):
         alloc = buffer.defined_by(Alloc)
-        if alloc and not alloc.arena and all(user in position for user in buffer.users):
+        is_own = alloc and not alloc.arena and alloc.parent is launches[0].parent
+        if alloc and is_own and all(user in position for user in buffer.users):
             uses = [position[user] for user in buffer.users]
             lifetimes[alloc] = range(min(uses), max(uses) + 1)
     return lifetimes

@@ -2,9 +2,10 @@
 
 from dataclasses import dataclass
 
+from stepwell.dialects.core.errors import IRError
 from stepwell.dialects.core.function import SIGNATURE, Function, Return
 from stepwell.dialects.core.index import Index
-from stepwell.dialects.core.ir import Declared, Effect, Op, Value, op, substituted
+from stepwell.dialects.core.ir import Block, Declared, Effect, Op, Value, op, substituted
 from stepwell.dialects.core.parser import TYPE_SYNTAX
 from stepwell.dialects.core.types import DType, Tensor, Type
 
@@ -28,16 +29,21 @@ def is_in_memory(type: Type) -> bool:
 
 @op("", effect=Effect.WRITE)
 class Entry(Function):
-    """A function that Python calls."""
+    """A function that Python calls, or a region that another function runs."""
 
     frozen: tuple[int, ...] = ()
     """The arguments, by position, that keep their values between calls."""
     donated: tuple[int, ...] = ()
     """Those that the caller lets go of, so that their memory is free after their last use."""
+    is_region: bool = False
+    """A region returns nothing. It writes its results into its first arguments."""
 
     def verify(self) -> None:
         last = self.body.last
         self.require(isinstance(last, Return), "must end with a return")
+        self.require(
+            not (self.is_region and last and (last.operands or last.symbols)), "a region returns nothing"
+        )
         for value in (*self.body.arguments, *(last.operands if last else ())):
             self.require(
                 is_in_memory(value.type), f"takes and returns buffers, and {value.type} has no strides"
@@ -149,3 +155,17 @@ def storage_of(buffer: Value) -> Value:
     while alias := buffer.defined_by(Alias):
         buffer = alias.buffer
     return buffer
+
+
+def offset_in_storage(view: Value) -> Index:
+    """In elements, from the start of `storage_of(view)`."""
+    alias = view.defined_by(Alias)
+    return alias.offset + offset_in_storage(alias.buffer) if alias else 0
+
+
+def entry_of(module: Block) -> Entry:
+    """The function that Python calls."""
+    entries = [op for op in module if isinstance(op, Entry) and not op.is_region]
+    if len(entries) != 1:
+        raise IRError(f"a module that runs needs one graph.func or host.program, and this has {len(entries)}")
+    return entries[0]

@@ -11,6 +11,7 @@ from itertools import accumulate
 
 from stepwell.dialects.core.ir import Builder, Op, Value
 from stepwell.dialects.core.types import Tensor
+from stepwell.dialects.host.control import Control, captured_by
 from stepwell.dialects.host.memory_planning import segments
 from stepwell.dialects.host.ops import Alloc, Call, Launch, Program, Release, storage_of
 
@@ -37,7 +38,9 @@ def _lifetimes(program: Program, steps: list[Op]) -> dict[Value, _Lifetime]:
     donated = {program.body.arguments[n] for n in program.donated}
     found: dict[Value, _Lifetime] = {}
     for now, step in enumerate(steps):
-        for buffer in map(_owner, (*step.operands, *step.results)):
+        for buffer in map(
+            _owner, captured_by(step) if isinstance(step, Control) else (*step.operands, *step.results)
+        ):
             if buffer in found:
                 found[buffer].last = now
             elif (buffer.op or buffer in donated) and isinstance(buffer.type, Tensor):
@@ -71,11 +74,11 @@ def _held_bytes(lifetimes: list[_Lifetime], first: int, last: int) -> int:
 
 def release_early(program: Program) -> None:
     """Make each segment as long as it can be, without holding much more than the busiest launch needs."""
-    steps = [op for op in program.body if isinstance(op, Launch | Call) or op is program.body.last]
+    steps = [op for op in program.body if isinstance(op, Launch | Call | Control) or op is program.body.last]
     lifetimes = list(_lifetimes(program, steps).values())
     limit = max(_live_bytes(lifetimes, 0, len(steps) - 1)) + LEAST_SAVING
     position = {step: now for now, step in enumerate(steps)}
-    for launches in list(segments(program)):
+    for launches in [each for each in segments(program) if each[0] in position]:
         first, last = position[launches[0]], position[launches[-1]]
         while _held_bytes(lifetimes, first, last) > limit:
             first = _longest(lifetimes, first, last, limit) + 1

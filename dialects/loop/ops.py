@@ -14,6 +14,7 @@ from stepwell.dialects.core.index import Index, Symbol, linear_offset
 from stepwell.dialects.core.ir import Block, Declared, Effect, Op, Value, op, yielded
 from stepwell.dialects.core.masks import Mask
 from stepwell.dialects.core.types import Tile
+from stepwell.dialects.host.control import Control
 from stepwell.dialects.host.ops import Alias, Alloc, Program, is_fresh, is_in_memory
 from stepwell.dialects.loop.schedule import Schedule
 from stepwell.dialects.scalar.functions import Combiner
@@ -197,7 +198,7 @@ def is_private(buffer: Value) -> bool:
     return is_fresh(buffer) and all(isinstance(user, Access) for user in buffer.users)
 
 
-def nests_by_segment(program: Program) -> Iterator[tuple[list[Nest], Op]]:
+def nests_by_segment(program: Program | Control) -> Iterator[tuple[list[Nest], Op]]:
     """Each sequence of nests that runs without a return to Python, and the op that ends it."""
     nests: list[Nest] = []
     for each in program.body:

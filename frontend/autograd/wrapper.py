@@ -13,6 +13,7 @@ from stepwell.frontend.autograd.double_backward import undifferentiable
 from stepwell.internals.autograd import direct_apply, mark_constant, release_saved_tensors, view_again
 from stepwell.internals.boundary import Boundary, OutputView, Saving
 from stepwell.internals.dynamo import mark_likely_dynamic, never_traced
+from stepwell.internals.modes import set_grad_enabled
 from stepwell.internals.tracing import BoxedCall
 
 Call = Callable[..., Sequence[Any]]
@@ -20,10 +21,13 @@ Call = Callable[..., Sequence[Any]]
 
 def _inference(forward: BoxedCall) -> Call:
     def run(*inputs: Any) -> Sequence[Any]:
-        if torch.is_grad_enabled():
-            with torch.no_grad():
-                return run(*inputs)
-        return forward([*inputs])
+        if not torch.is_grad_enabled():
+            return forward([*inputs])
+        try:
+            set_grad_enabled(False)
+            return forward([*inputs])
+        finally:
+            set_grad_enabled(True)
 
     return run
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from stepwell.backends.compile.driver import Executable
-from stepwell.backends.runtime.host_program import Donation
+from stepwell.backends.host.python import Donation
 from stepwell.backends.runtime.picking import picker
 from stepwell.frontend.calls.admission import ArgumentSpec, Fitter
 from stepwell.frontend.values.sizes import Computed
@@ -35,8 +35,10 @@ class Convention:
         pick_inputs, pick_outputs = picker(self.inputs), picker(self.outputs)
         fitter = Fitter(self.specs, self.sizes.symbols, self.is_guarded)
 
+        has_sizes = bool(self.sizes.symbols)
+
         def run(arguments: list[Any]) -> Sequence[Any]:
-            sizes = read_sizes(arguments)
+            sizes = read_sizes(arguments) if has_sizes else ()
             if fitter.is_needed:
                 fitter.fit(sizes, arguments)
             inputs = Donation(pick_inputs(arguments + constants))

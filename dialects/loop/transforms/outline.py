@@ -1,6 +1,7 @@
 """Turning nests into kernels, in a canonical form, so that equal work becomes one kernel."""
 
 import hashlib
+from itertools import chain
 
 from stepwell.dialects.core.ancestry import absorb, origin_within
 from stepwell.dialects.core.index import Index, Symbol, substitute
@@ -8,16 +9,21 @@ from stepwell.dialects.core.ir import Block, Builder, Op, Value, substituted, sy
 from stepwell.dialects.core.module import Module
 from stepwell.dialects.core.printer import print_op
 from stepwell.dialects.core.remarks import remark
+from stepwell.dialects.host.control import Control
+from stepwell.dialects.host.inlining import inline_regions
 from stepwell.dialects.host.ops import Launch, Program, storage_of
 from stepwell.dialects.loop.kernel_names import description
 from stepwell.dialects.loop.ops import Access, Kernel, Nest, Stage, Store, nests_by_segment, stages_of
 
 
 def outline_kernels(module: Module) -> None:
+    """Regions are inlined first, since what a kernel may read early depends on its whole segment."""
+    inline_regions(module)
     kernels: dict[str, Kernel] = {}
     for program in module.find(Program):
         written: dict[Nest, frozenset[Value]] = {}
-        for nests, _ in nests_by_segment(program):
+        owners: list[Program | Control] = [program, *program.body.find(Control)]
+        for nests, _ in chain.from_iterable(map(nests_by_segment, owners)):
             stores = (store for nest in nests for store in nest.body.find(Store))
             written |= dict.fromkeys(nests, frozenset(storage_of(store.buffer) for store in stores))
         for nest, written_in_segment in written.items():

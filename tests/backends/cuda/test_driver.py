@@ -1,13 +1,9 @@
 """What a segment asks of the CUDA driver. A stand-in takes the calls, so most of this needs no GPU."""
 
-import contextlib
-import ctypes
-import itertools
-from types import SimpleNamespace
-
 import pytest
 import torch
 from support.lowered import lower_text
+from support.stand_in_gpu import GREEN, PRIMARY, Driver, install
 
 import stepwell
 from stepwell.backends.compile.kernels import compile_kernels
@@ -17,8 +13,6 @@ from stepwell.dialects.gpu.ops import TensorMap
 from stepwell.dialects.host.memory_planning import segments
 from stepwell.lowering.pipeline import Pipeline
 from stepwell.lowering.settings import Settings
-
-PRIMARY, GREEN = 100, 200
 
 CHAIN = """stepwell 1
 graph.func @f sizes(a, b, c) (%x: f32[a]{1}, %y: f32[b]{1}, %z: f32[c]{1}) {
@@ -39,88 +33,10 @@ graph.func @f {sizes} (%a: f16[{rows}, 64]{{64, 1}}, %b: f16[64, 64]{{64, 1}}) {
 }}"""
 
 
-def word(address, offset=0, type=ctypes.c_uint64):
-    return type.from_address(address + offset)
-
-
-class Driver:
-    """Each method is one of the C functions. Modules and functions take the handle of their context."""
-
-    def __init__(self):
-        self.version, self.context, self.handles = 13000, PRIMARY, itertools.count(1000)
-        self.dependent, self.functions, self.edges, self.replays = [], [], [], 0
-
-    def library(self):
-        def native(method):
-            words = [ctypes.c_void_p] * (method.__code__.co_argcount - 1)
-            callback = ctypes.CFUNCTYPE(ctypes.c_int, *words)(lambda *given: method(*given) or 0)
-            return ctypes.cast(callback, ctypes.CFUNCTYPE(ctypes.c_int))  # untyped, as in a CDLL
-
-        library = SimpleNamespace(**{n: native(getattr(self, n)) for n in dir(self) if n.startswith("cu")})
-        if self.version < 12030:
-            del library.cuGraphAddDependencies_v2
-        return library
-
-    def cuDriverGetVersion(self, out):
-        word(out, type=ctypes.c_int).value = self.version
-
-    def cuDevicePrimaryCtxRetain(self, out, device):
-        word(out).value = PRIMARY
-
-    def cuCtxGetCurrent(self, out):
-        word(out).value = self.context
-
-    def cuCtxSetCurrent(self, context):
-        self.context = context
-
-    def cuCtxGetId(self, context, out):
-        word(out).value = context
-
-    def cuModuleLoadData(self, out, cubin):
-        word(out).value = self.context
-
-    def cuModuleGetFunction(self, out, module, name):
-        word(out).value = module
-
-    def cuLaunchKernelEx(self, configuration, function, parameters, extra):
-        self.functions.append(function)
-        self.dependent.append(word(configuration, 48, ctypes.c_uint32).value == 1)
-
-    def cuGraphCreate(self, out, flags):
-        word(out).value = next(self.handles)
-
-    def cuGraphAddKernelNode_v2(self, out, graph, dependencies, count, description):
-        word(out).value = next(self.handles)
-
-    def cuGraphInstantiateWithFlags(self, out, graph, flags):
-        word(out).value = next(self.handles)
-
-    def cuGraphAddDependencies(self, graph, earlier, later, count):
-        self.edges.append("plain")
-
-    def cuGraphAddDependencies_v2(self, graph, earlier, later, edge, count):
-        self.edges.append("programmatic")
-
-    def cuGraphLaunch(self, graph, stream):
-        self.replays += 1
-
-    def cuGraphDestroy(self, graph): ...
-
-    cuGraphExecDestroy = cuGraphDestroy
-
-    def cuFuncSetAttribute(self, function, attribute, value): ...
-
-    cuGraphExecKernelNodeSetParams_v2 = cuTensorMapEncodeTiled = cuFuncSetAttribute
-
-
 @pytest.fixture
 def fake(monkeypatch):
-    monkeypatch.setattr(runtime, "current_stream", lambda device: 0)
     monkeypatch.setattr(runtime, "_allocate", lambda *_: torch.empty(16))
-    monkeypatch.setattr(torch.cuda, "device", contextlib.nullcontext)
-    for name in ("_primary_context", "_load"):
-        monkeypatch.setattr(runtime, name, getattr(runtime, name).__wrapped__)
-    return Driver()
+    return install(Driver(), monkeypatch)
 
 
 @pytest.fixture
