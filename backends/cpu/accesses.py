@@ -190,8 +190,8 @@ class VectorAccesses(TileEmitter, ABC):
         if across and step is None and not masked and (window := window_of(op.offset, across, lanes)):
             gaps = window[1]
             if 0 < max(gaps) < 2 * lanes:
-                first = self._address(op, point, {across: gaps.index(0)}, ())
-                return self.code.picked(self._read(op, first, max(gaps) + 1), gaps)
+                least = self._address(op, point, {across: gaps.index(0)}, ())
+                return self.code.picked(self._read(op, least, max(gaps) + 1), gaps)
         if across is None or step not in SHORT_STEPS:
             addresses = self._addresses(op, point, masked)
             return self.code.from_lanes(

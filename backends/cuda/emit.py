@@ -5,6 +5,7 @@ The kernel's parameters are its sizes, its buffers and then its tensor maps.
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 
 from llvmlite import ir
 
@@ -14,7 +15,7 @@ from stepwell.backends.cuda.sorting import Sorter
 from stepwell.backends.llvm.code import I1, I8, I32, I64, VOID, Code, Register
 from stepwell.backends.llvm.tiles import Point
 from stepwell.dialects.core.index import Index
-from stepwell.dialects.core.ir import Op
+from stepwell.dialects.core.ir import Op, Value
 from stepwell.dialects.core.types import DType
 from stepwell.dialects.gpu import ops as gpu
 from stepwell.dialects.gpu import swizzle
@@ -154,17 +155,29 @@ class _KernelEmitter(ProductEmitter):
             case gpu.WgmmaWait(in_flight):
                 ptx.instruction(code, f"wgmma.wait_group.sync.aligned {in_flight};")
             case gpu.WgmmaResult(accumulator):
-                # Passing through the instruction keeps every use of the registers behind it.
-                held = self.registers(accumulator)
-                self.define(
-                    op.results, ptx.instruction(code, "wgmma.wait_group.sync.aligned 0;", updates=held)
-                )
+                self.define(op.results, self.finished(accumulator))
+            case tile.For(counter) if any(isinstance(x.type, gpu.Pending) for x in op.results):
+                # If a path around the loop joined ahead of the wait, the assembler would serialise `wgmma`.
+                if (has_steps := self.indices.is_less(0, counter.size)) is None:
+                    super().op(op)
+                else:
+                    paths = partial(self.finished_loop, op), partial(self.registers, *op.initial)
+                    self.define(op.results, code.either(has_steps, *paths))
             case tile.Sort():
                 self.define(op.results, Sorter(self, op).run())
             case gpu.TensorMap():
                 pass
             case _:
                 super().op(op)
+
+    def finished(self, *accumulators: Value) -> list[Register]:
+        """Passing through the instruction keeps every use of the registers behind it."""
+        held = self.registers(*accumulators)
+        return ptx.instruction(self.code, "wgmma.wait_group.sync.aligned 0;", updates=held)
+
+    def finished_loop(self, loop: tile.For) -> list[Register]:
+        super().op(loop)
+        return self.finished(*loop.results)
 
     def wrapped(self, index: Index, size: Index) -> Register:
         """`index % size`, for an index below twice the size."""

@@ -48,7 +48,9 @@ def new_scratch(kernel: Kernel, like: Tile, counters: list[Symbol]) -> tuple[Val
 
 def block_k(kernel: Kernel) -> None:
     dots = kernel.body.find(Dot)
-    if len(dots) != 1 or kernel.body.find(Bind):
+    if len(dots) != 1 or any(
+        bind.parent is not kernel.body or bind.x.axes for bind in kernel.body.find(Bind)
+    ):
         return
     loops = [loop for loop in dots[0].ancestors() if isinstance(loop, For)][::-1]
     tile_loops = [loop for loop in loops if not loop.initial]

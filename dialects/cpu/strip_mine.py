@@ -12,6 +12,7 @@ from stepwell.dialects.core.rewriter import remove_dead_code
 from stepwell.dialects.core.types import Tile
 from stepwell.dialects.cpu.cache_blocking import new_scratch
 from stepwell.dialects.scalar.ops import Bind, Constant, ScalarBuilder
+from stepwell.dialects.tile.accesses import gathered_axes
 from stepwell.dialects.tile.declining import decline
 from stepwell.dialects.tile.layout import layout_of, registers
 from stepwell.dialects.tile.ops import Axis, Dot, For, Kernel, Load, Reduce, Store, width
@@ -184,7 +185,7 @@ class _StripMiner:
 
     def source_of(self, x: Value) -> Op:
         assert x.op is not None
-        is_plain_load = isinstance(x.op, Load) and not self.kernel.body.find(Bind)
+        is_plain_load = isinstance(x.op, Load) and not gathered_axes(self.kernel)
         if isinstance(x.op, Constant) or (is_plain_load and x.op.operands[0] not in self.written):
             return x.op.clone({})
         if x not in self.spills:

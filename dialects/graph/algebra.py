@@ -12,9 +12,12 @@ import numpy as np
 from stepwell.dialects.core.arrays import NUMPY, Array, with_more_digits
 from stepwell.dialects.core.index import Index, ceil_div
 from stepwell.dialects.core.ir import Value, op
-from stepwell.dialects.core.types import DType, Tensor
+from stepwell.dialects.core.types import DType, Shape, Tensor
 from stepwell.dialects.graph.ops import Sizes, TensorOp, concrete
 from stepwell.dialects.scalar.functions import FLOATS, Combiner
+
+SPAN_BLOCK = 128
+"""The side of the blocks in which attention's mask is summarised."""
 
 
 def _exact(array: Array, value: Value) -> Array:
@@ -188,6 +191,34 @@ class BlockMatmul(MatrixProduct):
         return total
 
 
+@op("graph.span_matmul", "$a, $b", "from $start", "until $stop")
+class SpanMatmul(MatrixProduct):
+    """Each product of the batch sums only the `k` for which `start <= k // granule < stop`.
+
+    `start` and `stop` are i64 with the leading sizes, and are not negative.
+    """
+
+    stop: Value
+    granule: int
+    start: Value | None = None
+
+    def infer(self) -> Tensor:
+        for end in filter(None, (self.start, self.stop)):
+            self.require(
+                (end.dtype, end.shape) == (DType.I64, self.a.shape[:-2]), "needs an i64 for each product"
+            )
+        self.require(self.granule > 0, "its granule must be positive")
+        return self.product_type()
+
+    def evaluate(self, sizes: Sizes, *operands: Array) -> Any:
+        a, b, stop, *start = operands
+        place = np.arange(a.shape[-1]) // self.granule
+        taken = (place < stop[..., None]) & (place >= (start[0][..., None] if start else 0))
+        return np.where(taken[..., None, :], _exact(a, self.a), 0) @ np.where(
+            taken[..., None], _exact(b, self.b), 0
+        )
+
+
 @op("graph.convolution")
 class Convolution(TensorOp):
     """`x[batch, channels, ...]` with `weight[filters, channels / groups, ...]`. 16-bit floats give float32.
@@ -240,6 +271,8 @@ class Scored(TensorOp):
     The operands are `[..., rows, d]`, `[..., keys, d]` and `[..., keys, e]`, with equal leading sizes.
     `bias`, `mask` and `kept` are `[..., rows, keys]`. Scores, `scale`, `bias` and the results have the
     widened dtype. A row sees the keys where `mask` holds, and if `causal` none past its own position.
+    `start` and `stop` change no result. For each block of the result's rows, they promise that the mask fails
+    outside those blocks of the side that is summed over.
     `kept` is the dropout mask: where it fails, a weight counts in its row's softmax and is then dropped.
     """
 
@@ -251,6 +284,18 @@ class Scored(TensorOp):
     mask: Value | None = None
     causal: bool = False
     kept: Value | None = field(default=None, kw_only=True)
+    start: Value | None = field(default=None, kw_only=True)
+    stop: Value | None = field(default=None, kw_only=True)
+
+    @property
+    def sums_rows(self) -> bool:
+        """Whether its result has a row for each key."""
+        return False
+
+    @property
+    def span_shape(self) -> Shape:
+        own = self.key if self.sums_rows else self.query
+        return (*own.shape[:-2], ceil_div(own.shape[-2], SPAN_BLOCK))
 
     def scores_type(self) -> Tensor:
         q, k, v, dtype = self.query.shape, self.key.shape, self.value.shape, self.query.dtype
@@ -262,6 +307,8 @@ class Scored(TensorOp):
         self.require_type(self.bias, scores.dtype, scores.shape)
         self.require_type(self.mask, DType.BOOL, scores.shape)
         self.require_type(self.kept, DType.BOOL, scores.shape)
+        for end in (self.start, self.stop):
+            self.require_type(end, DType.I64, self.span_shape)
         return scores
 
     def require_type(self, operand: Value | None, *wanted: object) -> None:
@@ -284,7 +331,14 @@ class Scored(TensorOp):
         return np.where(held[self.kept], x, 0) if self.kept else x
 
 
-_SCORED = ("$query, $key, $value scale $scale", "bias $bias", "mask $mask", "kept $kept")
+_SCORED = (
+    "$query, $key, $value scale $scale",
+    "bias $bias",
+    "mask $mask",
+    "kept $kept",
+    "from $start",
+    "until $stop",
+)
 
 
 @op("graph.attention", *_SCORED)
@@ -333,6 +387,10 @@ class AttentionGradient(Scored):
     expected: Value = field(kw_only=True)
     of: str = field(kw_only=True)
     peak_is_highest: bool = False
+
+    @property
+    def sums_rows(self) -> bool:
+        return self.of in ("key", "value")
 
     def infer(self) -> Tensor:
         scores = self.scores_type()

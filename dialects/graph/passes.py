@@ -10,11 +10,13 @@ from stepwell.dialects.core.rewriter import merge_common_subexpressions, remove_
 from stepwell.dialects.graph.attention import find_masks, recognize_attention
 from stepwell.dialects.graph.canonicalize import canonicalize
 from stepwell.dialects.graph.lookups import multiply_tables
+from stepwell.dialects.graph.masked_tiles import skip_masked_tiles
 from stepwell.dialects.graph.narrowing import narrow_attention
 from stepwell.dialects.graph.one_hot import compare_positions
 from stepwell.dialects.graph.ops import Func
 from stepwell.dialects.graph.positions import fold_positions
 from stepwell.dialects.graph.scans import split_scans
+from stepwell.dialects.graph.shared_heads import stack_shared_heads
 from stepwell.dialects.graph.sharing import share_buffers
 from stepwell.dialects.graph.sorting.expand import expand_sorts
 
@@ -48,6 +50,7 @@ PASSES: PassManager[Module] = PassManager(
         Pass(
             "fold-positions", _on_functions(fold_positions, canonicalize, find_masks), after=("find-masks",)
         ),
+        Pass("skip-masked-tiles", on_each(Func, skip_masked_tiles), ("fold-positions",), ("cse",)),
         Pass("cse", _on_functions(merge_common_subexpressions), after=("fold-positions",)),
         Pass("dead-code", _on_functions(remove_dead_code), after=("cse",)),
         Pass("share-buffers", _on_functions(share_buffers, remove_dead_code), after=("dead-code",)),
@@ -60,4 +63,6 @@ def passes_for(on_gpu: bool) -> list[Pass[Module]]:
     expand = on_each(Func, partial(expand_sorts, on_gpu=on_gpu))
     sorts = Pass[Module]("expand-sorts", expand, ("fold-positions",), ("cse",), required=True)
     scans = Pass[Module]("split-scans", on_each(Func, split_scans), ("expand-sorts",), ("cse",))
-    return [sorts, scans] if on_gpu else [sorts]
+    stack = on_each(Func, stack_shared_heads)
+    heads = Pass[Module]("stack-shared-heads", stack, ("fold-positions",), ("skip-masked-tiles",))
+    return [sorts, scans, heads] if on_gpu else [sorts]

@@ -55,8 +55,8 @@ def stages_behind(ops: Iterable[Op]) -> list[Stage]:
     pending = list(ops)
     while pending:
         if isinstance(op := pending.pop(), Read) and op.stage not in found:
-            found.add(op.stage)
-            pending.extend(op.stage.body)
+            found.update((op.stage, *op.stage.span_stages))
+            pending.extend(op for stage in (op.stage, *op.stage.span_stages) for op in stage.body)
     kernel = next((stage.parent for stage in found), None)
     return [stage for stage in kernel or () if isinstance(stage, Stage) and stage in found]
 
@@ -79,8 +79,7 @@ def sharing_a_loop(stage: Stage, candidates: Sequence[Stage]) -> list[Stage]:
     def needs(stage: Stage) -> object:
         return (
             set(stage.parallel),
-            stage.reduce,
-            stage.mask,
+            stage.points_taken,
             [s for s in stages_behind(stage.body) if s.reduce and is_earlier(s)],
         )
 

@@ -27,7 +27,9 @@ def _is_compressed(stage: Stage, factor: Factor, hint: Hint) -> bool:
         return False
     loads = [(stage, op) for op in ops if isinstance(op, Load)]
     loads += [(source, load) for source in sources for load in source.body.find(Load)]
-    widened = any(load.buffer.dtype is not factor.value.dtype for _, load in loads)
+    # An index that picks a whole matrix is no part of its encoding.
+    encoded = [load for owner, load in loads if axes_behind(owner, load) & set(stage.reduce)]
+    widened = any(load.buffer.dtype is not factor.value.dtype for load in encoded)
     read = {
         load.buffer: min(hint(load.buffer.tensor.numel), volume(axes_behind(owner, load)))
         for owner, load in loads

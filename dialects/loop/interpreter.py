@@ -47,14 +47,22 @@ def interpret(body: Block, sizes: Mapping[Symbol, int], memory: Mapping[Value, A
                         stores.append((*destination, values[x], combiner and combiner.ufunc))
                     case Yield((x,)):
                         terms = space.spread(values[x], stage.declared)
-                        values[stage.result] = (
-                            _combined(stage, terms, space, symbols) if stage.combiner else terms
-                        )
+                        if stage.combiner:
+                            terms = _combined(stage, terms, space, _included(stage, symbols, values))
+                        values[stage.result] = terms
         for store in stores:
             points.store(*store)
 
 
-def _combined(stage: Stage, terms: Array, space: points.Space, symbols: Mapping[Symbol, Any]) -> Array:
+def _included(stage: Stage, symbols: Mapping[Symbol, Any], values: Mapping[Value, Any]) -> Any:
+    included = holds(stage.mask, symbols)
+    if stage.stop is None:
+        return included
+    place = evaluate(stage.position, symbols) // stage.granule
+    return included & (place >= (values[stage.start] if stage.start else 0)) & (place < values[stage.stop])
+
+
+def _combined(stage: Stage, terms: Array, space: points.Space, included: Any) -> Array:
     assert stage.combiner is not None
     dtype, ufunc = stage.result.dtype, stage.combiner.ufunc
     terms = with_more_digits(terms, dtype)
@@ -64,7 +72,6 @@ def _combined(stage: Stage, terms: Array, space: points.Space, symbols: Mapping[
         return convert(stage.combiner.scan(terms, space.dims[stage.scan]), dtype)
     initial = stage.combiner.identity(dtype) if stage.initial is None else stage.initial
     dims = tuple(space.dims[axis] for axis in stage.reduce)
-    included = holds(stage.mask, symbols)
     return convert(
         ufunc.reduce(terms, dims, terms.dtype, keepdims=True, initial=initial, where=included), dtype
     )

@@ -13,7 +13,7 @@ from stepwell.dialects.core.function import SIGNATURE, Function
 from stepwell.dialects.core.index import Index, Symbol, linear_offset
 from stepwell.dialects.core.ir import Block, Declared, Effect, Op, Value, op, yielded
 from stepwell.dialects.core.masks import Mask
-from stepwell.dialects.core.types import Tile
+from stepwell.dialects.core.types import DType, Tile
 from stepwell.dialects.host.control import Control
 from stepwell.dialects.host.ops import Alias, Alloc, Program, is_fresh, is_in_memory
 from stepwell.dialects.loop.schedule import Schedule
@@ -49,6 +49,8 @@ class Nest(Op):
     "scan($scan)",
     "with $combiner",
     "if $mask",
+    "from $start",
+    "until $stop",
     "rescaled by $maximum",
     effect=Effect.WRITE,
 )
@@ -56,6 +58,8 @@ class Stage(Op):
     """Yields a value, or has effects. What it yields is combined over `reduce`, or along `scan`.
 
     A reduction starts from `initial` if that is given, and leaves out the points where `mask` fails.
+    It may also have a *span*, which depends on data: it takes only the points at which
+    `start <= position // granule < stop`. Both ends are results of earlier stages, and are not negative.
 
     `maximum` changes no result. It promises that the body is proportional to `2**(-rate * maximum)`, so a
     sum may start before the maximum is final and be rescaled when it grows.
@@ -79,6 +83,10 @@ class Stage(Op):
     sorts: bool = False
     bitonic: bool = False
     """A promise that the values to sort rise and then fall."""
+    start: Value | None = None
+    stop: Value | None = None
+    position: Index = 0
+    granule: int = 1
 
     def infer(self) -> list[Tile]:
         self.require(
@@ -90,6 +98,7 @@ class Stage(Op):
             "combines by reduce or by scan",
         )
         self.require(self.reduce or not self.mask, "only a reduction takes a mask")
+        self.require((self.reduce and self.stop) or not self.ends, "a span needs a reduction, and a `stop`")
         self.require(len(values := yielded(self.body)) <= 1, "yields at most one value")
         self.require(
             not self.combiner or (values and not values[0].dtype.is_narrow), "must yield a widened value"
@@ -103,6 +112,9 @@ class Stage(Op):
 
     def verify(self) -> None:
         self.require(not (self.combiner and self.effects), "cannot both combine and store")
+        for end in self.ends:
+            fits = end.defined_by(Stage) and end.dtype is DType.I64 and set(end.axes) <= set(self.parallel)
+            self.require(fits, "an end of its span must be a stage's i64 over its parallel axes")
         for inner in self.body:
             self.require(not inner.has_region, f"cannot hold a {inner.name}")
             self.require(all(not result.axes for result in inner.results), "its body computes scalars")
@@ -117,6 +129,20 @@ class Stage(Op):
     def kept(self) -> tuple[Symbol, ...]:
         """The axes of the result."""
         return (*self.parallel, self.scan) if self.scan else self.parallel
+
+    @property
+    def ends(self) -> list[Value]:
+        """Of its span."""
+        return [end for end in (self.start, self.stop) if end]
+
+    @property
+    def span_stages(self) -> list["Stage"]:
+        return [stage for end in self.ends if (stage := end.defined_by(Stage))]
+
+    @property
+    def points_taken(self) -> object:
+        """Reductions for which this is equal can share a loop."""
+        return self.reduce, self.mask, self.start, self.stop, self.position, self.granule
 
     @property
     def value(self) -> Value:

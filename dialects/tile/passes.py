@@ -58,7 +58,8 @@ def hoist_invariants(kernel: Kernel) -> None:
             return value not in loop.body.arguments and (value.op is None or value.op.parent is not loop.body)
 
         for op in loop.body:
-            if _is_movable(op, written) and not op.symbols & varying and all(map(is_outside, op.operands)):
+            is_steady = not op.symbols.difference(op.declared) & varying
+            if _is_movable(op, written) and is_steady and all(map(is_outside, op.operands)):
                 loop.parent.insert(op, loop)
                 varying -= set(op.declared)
 

@@ -4,6 +4,7 @@ from stepwell.frontend.aten import (  # noqa: F401  (importing a family fills th
     activations,
     attention,
     creation,
+    grouped,
     histograms,
     indexing,
     linear,

@@ -6,15 +6,17 @@ Matmul, convolution and attention end here: below, they are sums of products tha
 import math
 from collections.abc import Callable, Sequence
 from functools import partial, singledispatch
+from typing import Any
 
 import numpy as np
 
 from stepwell.dialects.core.arrays import NUMPY
 from stepwell.dialects.core.index import Index, Symbol, ceil_div, minimum, product
 from stepwell.dialects.core.ir import Op, Value
-from stepwell.dialects.core.masks import Bound, Mask, needed
+from stepwell.dialects.core.masks import Bound, needed
 from stepwell.dialects.core.types import DType, Shape, Tile
 from stepwell.dialects.graph.algebra import (
+    SPAN_BLOCK,
     Attention,
     AttentionGradient,
     BlockMatmul,
@@ -26,6 +28,7 @@ from stepwell.dialects.graph.algebra import (
     Scored,
     Softmax,
     SoftmaxStatistics,
+    SpanMatmul,
 )
 from stepwell.dialects.graph.sorting.ops import Sort
 from stepwell.dialects.loop.fusion.legality import LONG_ROW
@@ -139,7 +142,7 @@ class _SoftmaxStages:
         scores: Value,
         exponential: str,
         rate: float,
-        mask: Mask = (),
+        **points: Any,
     ) -> None:
         def weight(b: Body) -> Value:
             return b.apply(
@@ -147,9 +150,9 @@ class _SoftmaxStages:
             )
 
         lowest = float(np.finfo(NUMPY[scores.dtype]).min)
-        self.peak = nest.reduce(Combiner.MAX, row, [key], lambda b: b.read(scores), mask=mask, initial=lowest)
+        self.peak = nest.reduce(Combiner.MAX, row, [key], lambda b: b.read(scores), initial=lowest, **points)
         self.weights = nest.map((*row, key), weight)
-        self.mass = nest.reduce(Combiner.ADD, row, [key], lambda b: b.read(self.weights), mask=mask)
+        self.mass = nest.reduce(Combiner.ADD, row, [key], lambda b: b.read(self.weights), **points)
 
     def unless_empty(self, b: Body, x: Value, empty_rows_are_zero: bool) -> Value:
         """`x`, or zero if the row has no weight and should give that."""
@@ -191,14 +194,26 @@ def _times(b: Body, left: Value, right: Value) -> Value:
 
 
 @build_stages.register
-def _matmul(op: Matmul, nest: NestBuilder) -> Results:
+def _matmul(op: Matmul | SpanMatmul, nest: NestBuilder) -> Results:
     *batch, i, j = index = nest.axes(op.result.shape)
     (k,) = nest.axes(op.a.shape[-1:], "k")
 
     def term(b: Body) -> Value:
         return _times(b, b.element(op.a, (*batch, i, k)), b.element(op.b, (*batch, k, j)))
 
-    return [(index, nest.reduce(Combiner.ADD, index, [k], term, tf32=op.tf32))]
+    if isinstance(op, Matmul):
+        return [(index, nest.reduce(Combiner.ADD, index, [k], term, tf32=op.tf32))]
+    k = nest.axis(op.a.shape[-1], "k")
+    return [(index, nest.reduce(Combiner.ADD, index, [k], term, **_span(op, nest, batch, k, op.granule)))]
+
+
+def _span(
+    op: SpanMatmul | Scored, nest: NestBuilder, index: Sequence[Index], position: Index, granule: int
+) -> dict[str, Any]:
+    """The fields of a stage that sums only the op's span."""
+    ends = {name: x for name, x in (("start", op.start), ("stop", op.stop)) if x}
+    stages = {name: nest.map(index, partial(Body.element, value=x, index=index)) for name, x in ends.items()}
+    return {**stages, "position": position, "granule": granule} if ends else {}
 
 
 @build_stages.register
@@ -257,6 +272,13 @@ def _pairs(op: Scored, nest: NestBuilder) -> tuple[Shape, Symbol, Symbol]:
     )
 
 
+def _visible(op: Scored, nest: NestBuilder, batch: Sequence[Index], i: Index, j: Symbol) -> dict[str, Any]:
+    """The fields of a stage that leaves out the pairs which are known to be hidden."""
+    own, over = (j, i) if op.sums_rows else (i, j)
+    span = _span(op, nest, (*batch, own // SPAN_BLOCK), over, SPAN_BLOCK)
+    return {"mask": needed([Bound(j, i + 1)]) if op.causal else (), **span}
+
+
 def _similarities(nest: NestBuilder, pair: Shape, per_row: Value, per_key: Value) -> Value:
     *batch, i, j = pair
     (d,) = nest.axes(per_row.shape[-1:], "k")
@@ -290,7 +312,7 @@ def _weighted(b: Body, weight: Value, x: Value, index: Shape) -> Value:
 def _attention(op: Attention, nest: NestBuilder) -> Results:
     *batch, i, e = index = nest.axes(op.results[0].shape)
     row, j = (*batch, i), nest.axis(op.key.shape[-2], "k")
-    visible = needed([Bound(j, i + 1)]) if op.causal else ()
+    visible = _visible(op, nest, batch, i, j)
     # Scores in base 2 save a multiplication, but a very negative bias would overflow.
     to_base_two, rate = (1, _LOG2_E) if op.bias or op.gives_peak else (_LOG2_E, 1)
 
@@ -307,8 +329,8 @@ def _attention(op: Attention, nest: NestBuilder) -> Results:
 
     zero = op.empty_rows_are_zero
     scores = _scores(op, nest, (*row, j), to_base_two)
-    softmax = _SoftmaxStages(nest, row, j, scores, "exp2_flush", rate, visible)
-    mixed = nest.reduce(Combiner.ADD, index, [j], weighted_value, mask=visible)
+    softmax = _SoftmaxStages(nest, row, j, scores, "exp2_flush", rate, **visible)
+    mixed = nest.reduce(Combiner.ADD, index, [j], weighted_value, **visible)
     output = nest.map(index, lambda b: softmax.normalised(b, mixed, zero))
     statistics = (log_mass, peak) if op.gives_peak else (log_mass,)
     return [(index, output), *((row, nest.map(row, each)) for each in statistics)]
@@ -319,7 +341,7 @@ def _attention_gradient(op: AttentionGradient, nest: NestBuilder) -> Results:
     """Each gradient computes the scores again and sums along one side of them, so none needs atomics."""
     batch, i, j = _pairs(op, nest)
     row, pair = (*batch, i), (*batch, i, j)
-    visible = needed([Bound(j, i + 1)]) if op.causal else ()
+    visible = _visible(op, nest, batch, i, j)
 
     def weight(b: Body) -> Value:
         below_peak = b.apply("sub", b.read(scores), b.element(op.peak, row))
@@ -341,9 +363,9 @@ def _attention_gradient(op: AttentionGradient, nest: NestBuilder) -> Results:
         of_weights = _similarities(nest, pair, op.grad, op.value)
         terms = nest.map(pair, of_score)
     if op.of == "shift":
-        return [(row, nest.reduce(Combiner.ADD, row, [j], lambda b: b.read(terms), mask=visible))]
+        return [(row, nest.reduce(Combiner.ADD, row, [j], lambda b: b.read(terms), **visible))]
     if op.of == "bias":
-        zero_elsewhere = partial(Masked, type=Tile(terms.dtype), mask=visible)
+        zero_elsewhere = partial(Masked, type=Tile(terms.dtype), mask=visible["mask"])
         return [
             (
                 pair,
@@ -357,7 +379,7 @@ def _attention_gradient(op: AttentionGradient, nest: NestBuilder) -> Results:
     def term(b: Body) -> Value:
         return _weighted(b, b.read(terms), factor, (*batch, over, column))
 
-    total = nest.reduce(Combiner.ADD, index, [over], term, mask=visible)
+    total = nest.reduce(Combiner.ADD, index, [over], term, **visible)
     if op.of != "value":
         total = nest.map(index, lambda b: b.apply("mul", b.read(total), b.element(op.scale, ())))
     return [(index, total)]

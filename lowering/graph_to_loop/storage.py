@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from stepwell.dialects.core.index import symbols_of
 from stepwell.dialects.core.ir import Op, Value
 from stepwell.dialects.core.types import DType, index_over
-from stepwell.dialects.graph.algebra import AttentionGradient, Convolution, MatrixProduct, Scored
+from stepwell.dialects.graph.algebra import AttentionGradient, Convolution, MatrixProduct, Scored, SpanMatmul
 from stepwell.dialects.graph.movement import Concat, Gather, Iota, Pad, Reshape, Scatter, View
 from stepwell.dialects.graph.ops import Func, Materialize, Update
 from stepwell.dialects.loop.fusion.legality import LONG_ROW
@@ -98,6 +98,8 @@ def values_to_store(func: Func, on_gpu: bool) -> set[Value]:
                     wanted.add(operand)
             continue
         wanted.update(reused_operands(op))
+        if isinstance(op, Scored | SpanMatmul):
+            wanted.update(filter(None, (op.start, op.stop)))  # Producer warps read a span too.
         for operand in dict.fromkeys(op.operands):
             readers[operand] += 1
             if isinstance(op, Scored) and operand is op.kept:

@@ -17,9 +17,9 @@ from stepwell.dialects.core.index import (
     ceil_div,
     fresh_symbol,
     highest,
+    maximum,
     minimum,
     stride_along,
-    substitute,
     symbols_of,
 )
 from stepwell.dialects.core.ir import Block, Value, Yield, substituted
@@ -39,6 +39,7 @@ from stepwell.dialects.loop.transforms.online_softmax import depends_on
 from stepwell.dialects.scalar.ops import Constant, ScalarBuilder
 from stepwell.dialects.tile import ops as tile
 from stepwell.lowering.loop_to_tile.bodies import BodyEmitter
+from stepwell.lowering.loop_to_tile.reach import Reach, can_start_late
 from stepwell.lowering.loop_to_tile.scope import Scope
 
 Carried = Sequence[Value]
@@ -60,8 +61,8 @@ def _combine(stage: loop.Stage, scope: Scope, total: Value, term: Value) -> Valu
     return scope.b.apply(stage.combiner.value, total, term)
 
 
-def _rescaled(stage: loop.Stage, scope: Scope, total: Value, old_maximum: Value, maximum: Value) -> Value:
-    exponent = scope.b.apply("mul", scope.b.apply("sub", old_maximum, maximum), stage.rate)
+def _rescaled(stage: loop.Stage, scope: Scope, total: Value, old_maximum: Value, new_maximum: Value) -> Value:
+    exponent = scope.b.apply("mul", scope.b.apply("sub", old_maximum, new_maximum), stage.rate)
     return scope.b.apply("mul", total, scope.b.apply("exp2_flush", exponent))
 
 
@@ -75,6 +76,7 @@ class _Tiler:
         self.body = Block(argument.type for argument in kernel.body.arguments)
         buffers = dict(zip(kernel.body.arguments, self.body.arguments, strict=True))
         self.bodies = BodyEmitter(buffers, self.names, self.result)
+        self.reach = Reach(self.bodies)
 
     def run(self) -> tile.Kernel:
         coordinates = {a: self.new_tile_axis(a) for a in reversed(self.axes.values()) if self.tile(a) > 1}
@@ -162,13 +164,19 @@ class _Tiler:
             count = 1
         if count != 1:
             self.reduce_ahead(scope, axis, users)
-        return self.repeat(
-            scope,
-            f"{axis}_tile",
-            count,
-            carried,
-            lambda inner, n, held: step(inner.at(axis, start + n * self.tile(axis)), held),
-        )
+
+        starts_late = any(axis in user.reduce and can_start_late(user, axis) for user in users)
+
+        def at_tile(inner: Scope, n: Index, held: Carried) -> Carried:
+            origin = start + n * self.tile(axis)
+            if self.schedule.target != "cpu" and starts_late:
+                # This changes no origin, but gives it the range that a tensor map needs.
+                origin = self.tile(axis) * minimum(
+                    origin // self.tile(axis), self.tile_count(axis, axis.size) - 1
+                )
+            return step(inner.at(axis, origin), held)
+
+        return self.repeat(scope, f"{axis}_tile", count, carried, at_tile)
 
     def reduce_ahead(self, scope: Scope, axis: Symbol, users: Sequence[loop.Stage]) -> None:
         """Emit the reductions that `users` need and that a loop over `axis` would only repeat."""
@@ -195,8 +203,9 @@ class _Tiler:
         for stage in self.stages:
             over, is_open = set(stage.reduce), scope.origins.__contains__
             is_loop = not all(map(is_open, over)) and all(map(is_open, stage.parallel))
-            # A mask may end the loop early.
-            if is_loop and all(bound.index not in over for bound in stage.mask):
+            # A mask or a span may shorten the loop.
+            is_masked = any(bound.index in over or over & symbols_of(bound.limit) for bound in stage.mask)
+            if is_loop and not is_masked and not stage.stop:
                 passed = [
                     sink
                     for sink in sinks
@@ -301,7 +310,9 @@ class _Tiler:
                 if at_each_step:
                     at_each_step(scope)
                 return self.accumulate(group, scope, carried)
-            axis, length = axes[0], self.visited_length(first, axes[0], scope)
+            axis, (skipped, stop) = axes[0], self.reach.of(first, axes[0], scope)
+            begin = skipped * self.tile(axis)
+            length = maximum(stop - begin, 0) if first.stop or skipped != 0 else stop
 
             def rest(inner: Scope, held: Carried) -> Carried:
                 return open_axes(inner, axes[1:], held)
@@ -327,7 +338,8 @@ class _Tiler:
                 return self.repeat(scope, f"{axis}_part", ceil_div(length, span), carried, partial_sum)
 
             has_initial = any(stage.initial is not None for stage in sums)
-            return in_parts(scope, 0, length, [] if has_initial else self.spans(first, axis, length), carried)
+            spans = [] if has_initial else self.spans(first, axis, minimum(length, axis.size))
+            return in_parts(scope, begin, length, spans, carried)
 
         starts = [*(self.start(stage, scope) for stage in maxima), *zeros(scope)]
         for stage, total in zip(group, open_axes(scope, first.reduce, starts), strict=True):
@@ -351,18 +363,6 @@ class _Tiler:
         upper = (block * JOINED_PARTS**level for level in range(CASCADE_LEVELS - 1, 0, -1))
         return [*(span for span in upper if 2 * span < highest(length)), block]
 
-    def visited_length(self, stage: loop.Stage, axis: Symbol, scope: Scope) -> Index:
-        """How much of a reduce axis the stage's mask can reach from anywhere in the current tile."""
-        length = axis.size
-        for bound in stage.mask:
-            others = symbols_of(bound.limit) & set(stage.declared)
-            if bound.index is axis and all(
-                a in stage.parallel and stride_along(bound.limit, a) == 1 for a in others
-            ):
-                last = {other: scope.origins[other] + self.tile(other) - 1 for other in others}
-                length = minimum(substitute(bound.limit, last), length)
-        return length
-
     def fold(self, stage: loop.Stage, x: Value, kept: Sequence[Symbol], scope: Scope) -> Value:
         assert stage.combiner is not None
         over = tuple(axis for axis in x.axes if axis not in kept)
@@ -372,6 +372,7 @@ class _Tiler:
         first = group[0]
         positions = {axis: scope.position(axis) for axis in first.declared}
         mask = needed(substituted(first.mask, positions) + scope.edges(first.reduce))
+        mask += self.reach.span_mask(first, scope)
         if not _is_online(group):
             return [
                 self.add_terms(stage, scope, total, mask) for stage, total in zip(group, carried, strict=True)
@@ -380,10 +381,10 @@ class _Tiler:
         (scores,) = (op.stage for op in first.body if isinstance(op, loop.Read))
         masked = self.bodies.masked(self.result(scores, scope), mask, -math.inf, scope)
         scope.known[scope.key(scores, scores.kept)] = masked
-        maximum = scope.known[scope.key(first, first.kept)] = self.add_terms(first, scope, carried[0], ())
-        totals = [maximum]
+        peak = scope.known[scope.key(first, first.kept)] = self.add_terms(first, scope, carried[0], ())
+        totals = [peak]
         for stage, total in zip(group[1:], carried[1:], strict=True):
-            shrunk = _rescaled(stage, scope, total, carried[0], maximum)
+            shrunk = _rescaled(stage, scope, total, carried[0], peak)
             totals.append(self.add_terms(stage, scope, shrunk, mask, zeroed_by=first))
         return totals
 
@@ -409,7 +410,7 @@ class _Tiler:
         axes = [axis for axis in stage.declared if axis in factor.axes and axis in scope.coordinates]
         shared = self.schedule.rows is not None and contraction.has_reuse and len(axes) == 2
         ops = cone(stage, [factor.value.op])
-        in_place = self.schedule.prologue_in_registers and self.schedule.rows in (axis.name for axis in axes)
+        in_place = self.schedule.prologue_in_registers and self.schedule.rows in [axis.name for axis in axes]
         if shared and not in_place and not any(source.combiner for source in stages_behind(ops)):
             # On its way to shared memory the factor is free to take a layout that suits its loads.
             scope = replace(
@@ -421,6 +422,9 @@ class _Tiler:
             mask = substituted(own, {axis: scope.position(axis) for axis in factor.axes}) + scope.edges(
                 stage.reduce
             )
+            varying = self.reach.varying_axes(stage, scope)
+            if varying <= factor.axes or not any(varying <= each.axes for each in contraction.factors):
+                mask += self.reach.span_mask(stage, scope)
             x = self.bodies.masked(x, needed(mask), 0, scope)
         x = self.bodies.spread(x, scope.tile_axes(axes), scope)
         if not shared:

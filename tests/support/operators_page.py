@@ -8,15 +8,16 @@ from stepwell.frontend.aten import LOWERINGS
 _INTRODUCTION = """\
 # Operators
 
-Stepwell compiles the ATen operators below, in bool, uint8, int8 to int64, float16, bfloat16, float32 and
-float64. It also compiles every operator that torch decomposes into them, such as `linear`, `einsum`,
+Stepwell compiles the ATen operators below, in bool, the signed and unsigned integers, float8 (e4m3fn and
+e5m2), float16, bfloat16, float32 and float64.
+It also compiles every operator that torch decomposes into them, such as `linear`, `einsum`,
 `cross_entropy`, `interpolate` and most backward formulas. That covers core ATen, except for its FFTs.
 
 Anything else is a *fallback*: ATen runs it between our kernels, and the logger `stepwell` warns once for each
 operator. With `options={"fallback": "error"}` the compilation stops instead, and names each operator and its
 source line. These always fall back:
 
-- complex, sparse, quantised, float8 and uint16 to uint64 tensors
+- complex and sparse tensors, and those of torch's quantised dtypes
 - FFTs, matrix factorisations, and most of `torch.special`
 - `flex_attention`, and control-flow operators such as `torch.cond` and `scan`, with all that is inside them
 - custom operators, and ATen operators whose kernel you have overridden. One that updates an input, such as a

@@ -108,6 +108,8 @@ def _check_limits(first: Summary, second: Summary) -> None:
         raise Refusal("the kernel would be too long")
     if len(first.reads | first.writes | second.reads | second.writes) > MOST_BUFFERS:
         raise Refusal("the kernel would take too many buffers")
+    if any(stage.stop for stage in second.stages):
+        raise Refusal("a span is read before the loop that it limits")
     if any(stage.scan for stage in first.stages + second.stages):
         raise Refusal("a scan has a kernel to itself")
     if len({buffer.tensor.on_host for nest in (first, second) for buffer in nest.reads | nest.writes}) > 1:

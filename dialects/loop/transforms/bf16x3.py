@@ -41,6 +41,7 @@ def multiply_as_bf16x3(program: Program) -> None:
                 or len(stage.reduce) > 1
                 or len([other for other in stages_of(nest.body) if other.combiner]) > 1
                 or stage.tf32
+                or stage.stop
                 or work < MIN_MULTIPLICATIONS
                 or not all(_is_worth_splitting(load.buffer, work, program) for load in loads)
             ):

@@ -22,7 +22,7 @@ def rescale_sums(body: Block) -> None:
         for maximum in stages_behind(stage.body):
             # A finite start keeps `x - maximum` from being NaN while every x so far is -inf.
             finite = maximum.combiner is Combiner.MAX and math.isfinite(maximum.initial or math.inf)
-            same_loop = (maximum.reduce, maximum.mask) == (stage.reduce, stage.mask)
+            same_loop = maximum.points_taken == stage.points_taken
             if finite and same_loop and (rate := _rate_of_terms(stage, maximum)):
                 stage.update(maximum=maximum.result, rate=rate)
 

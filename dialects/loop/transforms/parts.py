@@ -42,7 +42,7 @@ def split_in_parts(
         return
     sinks = [s for s in stages_of(nest.body) if s.effects and axis in s.parallel and not s.body.find(Check)]
     sinks = [sink for sink in sinks if not waits([sink])]
-    moved = {*group, *sinks, *sources_of([*group, *sinks])}
+    moved = {*group, *group[0].span_stages, *sinks, *sources_of([*group, *sinks])}
     taken = {symbol.name for op in nest.body.walk() for symbol in op.declared}
     length = ceil_div(axis.size, parts.alignment * parts.number) * parts.alignment
     count = ceil_div(axis.size, length) if isinstance(length, int) else parts.number
@@ -73,6 +73,7 @@ def split_in_parts(
     for stage in group:
         _combine_parts(stage, group[0], loads)
         stage.update(reduce=(each_part, *each_kept), maximum=None, rate=1.0, tf32=False, precise=False)
+        stage.update(start=None, stop=None, position=0, granule=1)
 
 
 def _reduce_parts(

@@ -79,6 +79,9 @@ def chained_products(
         return ceil_div(tasks, cpu.cores) * _step_time(vectors, strip, cpu) / strip
 
     options = [(vectors, 1 << (most.bit_length() - 1)) for vectors, most in _register_tiles(cpu)]
+    if has_span := any(stage.stop for stage in shape.stages):
+        # A tile skips keys only if it lies within one of the span's blocks.
+        options = [(vectors, strip) for vectors, strip in options if vectors.bit_count() == 1]
     is_causal = any(is_triangular(stage, axis) for stage in shape.stages for axis in stage.parallel)
     last, longest = products[-1].n, LONGEST_CAUSAL_LINK if is_causal else LONGEST_LINK
     flops = _step_flops(sum(shape.volume([p.n, *p.contraction.stage.reduce]) for p in products), lanes, cpu)
@@ -86,5 +89,7 @@ def chained_products(
         tiles = {last: round_up(min(shape.size[last], WIDEST_WHOLE_AXIS), strip)}
         for link in (product.n for product in products if product.n is not last):
             evenly = ceil_div(shape.size[link], shape.tile_count([link], {link: longest}))
-            tiles[link] = round_up(evenly, strip) if shape.is_fixed(link) else LONGEST_CAUSAL_LINK
+            tiles[link] = (
+                round_up(evenly, strip) if shape.is_fixed(link) and not has_span else LONGEST_CAUSAL_LINK
+            )
         yield tiles | {rows: vectors * lanes}, dict.fromkeys(tiles, strip)

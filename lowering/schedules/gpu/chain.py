@@ -65,9 +65,9 @@ def _common_tiles(kernel: ProductKernel) -> Tiles:
 
 
 def _has_waves(kernel: ProductKernel, tiles: Tiles, waves: float) -> bool:
-    """Whether blocks of two warpgroups are at least so many for each multiprocessor."""
+    """Whether blocks of two warpgroups are at least so many for each multiprocessor, with rows for both."""
     count = kernel.shape.tile_count(kernel.shape.free, tiles | {kernel.m: 2 * WGMMA.m})
-    return count >= waves * kernel.gpu.multiprocessors
+    return kernel.shape.size[kernel.m] > WGMMA.m and count >= waves * kernel.gpu.multiprocessors
 
 
 def _mma_sync_options(kernel: ProductKernel, tiles: Tiles) -> list[_Option]:
