@@ -37,6 +37,7 @@ from stepwell.frontend.rewrites.attention import fuse_attention
 from stepwell.frontend.rewrites.collectives import collective_decompositions
 from stepwell.frontend.rewrites.decompositions import decompositions
 from stepwell.frontend.rewrites.eager_strides import restoring_eager_strides
+from stepwell.frontend.rewrites.flex_attention import expand_flex_attention
 from stepwell.frontend.rewrites.optimizers import optimizer_decompositions
 from stepwell.frontend.rewrites.overrides import (
     decline,
@@ -101,6 +102,8 @@ def trace(graph: fx.GraphModule, example_inputs: Sequence[Any], options: Options
     for aten in traced.graphs.values():
         decline(aten, declined)
         prepare_for_declining(aten, table, declined)
+        if not declines_attention(declined):
+            expand_flex_attention(aten, overridden(table, declined))
     if inference := traced.graphs.get("inference"):
         seed_dropouts(inference.graph)
     return traced

@@ -58,6 +58,32 @@ torch.library.define(
 torch.library.register_fake("stepwell::attention_backward", _attention_gradients)
 
 
+def _similarities(query: Tensor, key: Tensor) -> Tensor:
+    wide = torch.promote_types(query.dtype, torch.float32)
+    return query.new_empty((*query.shape[:-1], key.shape[-2]), dtype=wide)
+
+
+def _modified_gradients(query: Tensor, key: Tensor, value: Tensor, *_: Any) -> list[Tensor]:
+    return [*map(torch.empty_like, (query, key, value)), _similarities(query, key)]
+
+
+# `query @ key^T`, not yet rounded. Heads may share their keys.
+torch.library.define("stepwell::similarities", "(Tensor query, Tensor key) -> Tensor")
+torch.library.register_fake("stepwell::similarities", _similarities)
+
+# Attention whose `scores`, if given, are a pointwise function of those similarities, with a derivative of
+# `slope`. The last gradient is that of the scores. A row that sees no key has a `log_mass` of -inf.
+_MODIFIED = "Tensor query, Tensor key, Tensor value, Tensor? scores, Tensor mask, float scale"
+torch.library.define("stepwell::modified_attention", f"({_MODIFIED}) -> (Tensor, Tensor, Tensor)")
+torch.library.register_fake("stepwell::modified_attention", _attention_results)
+torch.library.define(
+    "stepwell::modified_attention_backward",
+    f"({_MODIFIED}, Tensor? slope, Tensor output, Tensor log_mass, Tensor grad, Tensor? grad_log_mass)"
+    " -> Tensor[]",
+)
+torch.library.register_fake("stepwell::modified_attention_backward", _modified_gradients)
+
+
 def _statistics(x: Tensor, dim: int) -> tuple[Tensor, Tensor]:
     shape = (*x.shape[:dim], 1, *x.shape[dim + 1 :])
     return x.new_empty(shape), x.new_empty(shape)

@@ -142,18 +142,29 @@ def trace_alone(operator: Any, arguments: Sequence[Any]) -> fx.GraphModule:
         return make_fx(call, tracing_mode="fake")(*(x.detach() for x in arguments if isinstance(x, Tensor)))
 
 
-def trace_decomposed(node: fx.Node, decompositions: Decompositions) -> fx.GraphModule:
-    """What the decompositions make of one node of an ATen graph. It takes the node's input nodes."""
+def trace_decomposed(node: fx.Node, decompositions: Decompositions, function: Any = None) -> fx.GraphModule:
+    """What the decompositions make of one node of an ATen graph, or of a `function` of its arguments.
+
+    The graph takes the node's input nodes.
+    """
+    held = (
+        dict(node.graph.owning_module.named_modules(remove_duplicate=False))
+        if node.graph.owning_module
+        else {}
+    )
+    graphs = {x: held[x.target] for x in node.all_input_nodes if x.op == "get_attr" and x.target in held}
 
     def call(*operands: Any) -> Any:
-        given = dict(zip(node.all_input_nodes, operands, strict=True))
+        given = dict(zip(node.all_input_nodes, operands, strict=True)) | graphs
         args, kwargs = fx.map_arg((node.args, node.kwargs), given.__getitem__)
-        return node.target(*args, **kwargs)  # type: ignore[operator]
+        return (function or node.target)(*args, **kwargs)  # type: ignore[operator]
 
-    examples = [source.meta["val"] for source in node.all_input_nodes]
+    examples = [None if source in graphs else source.meta["val"] for source in node.all_input_nodes]
     with detect_fake_mode(examples) or nullcontext(), torch.no_grad(), torch._C._DisableAutocast():
         traced = make_fx(call, decompositions)(*examples)
     traced.graph.eliminate_dead_code()
+    for part in traced.graph.nodes:
+        part.meta["stack_trace"] = node.meta.get("stack_trace")
     return traced
 
 

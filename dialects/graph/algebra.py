@@ -271,6 +271,7 @@ class Scored(TensorOp):
     The operands are `[..., rows, d]`, `[..., keys, d]` and `[..., keys, e]`, with equal leading sizes.
     `bias`, `mask` and `kept` are `[..., rows, keys]`. Scores, `scale`, `bias` and the results have the
     widened dtype. A row sees the keys where `mask` holds, and if `causal` none past its own position.
+    `similarity`, if given, stands in for `query @ key^T`, and is a pointwise function of that.
     `start` and `stop` change no result. For each block of the result's rows, they promise that the mask fails
     outside those blocks of the side that is summed over.
     `kept` is the dropout mask: where it fails, a weight counts in its row's softmax and is then dropped.
@@ -284,8 +285,14 @@ class Scored(TensorOp):
     mask: Value | None = None
     causal: bool = False
     kept: Value | None = field(default=None, kw_only=True)
+    similarity: Value | None = field(default=None, kw_only=True)
     start: Value | None = field(default=None, kw_only=True)
     stop: Value | None = field(default=None, kw_only=True)
+
+    @property
+    def pointwise_operands(self) -> list[Value]:
+        """Those that are functions of `query @ key^T`."""
+        return [self.similarity] if self.similarity else []
 
     @property
     def sums_rows(self) -> bool:
@@ -304,7 +311,8 @@ class Scored(TensorOp):
         self.require(dtype.is_float and dtype is self.key.dtype is self.value.dtype, "needs one float dtype")
         scores = self.query.tensor.with_dtype(dtype.widened).with_shape((*q[:-1], k[-2]))
         self.require_type(self.scale, scores.dtype, ())
-        self.require_type(self.bias, scores.dtype, scores.shape)
+        for operand in (self.bias, *self.pointwise_operands):
+            self.require_type(operand, scores.dtype, scores.shape)
         self.require_type(self.mask, DType.BOOL, scores.shape)
         self.require_type(self.kept, DType.BOOL, scores.shape)
         for end in (self.start, self.stop):
@@ -318,7 +326,8 @@ class Scored(TensorOp):
         return {x: _exact(array, x) for x, array in zip(self.operands, operands, strict=True)}
 
     def scores(self, held: dict[Value, Array]) -> Array:
-        scores: Array = held[self.query] @ held[self.key].swapaxes(-1, -2) * held[self.scale]
+        raw = held[self.similarity] if self.similarity else held[self.query] @ held[self.key].swapaxes(-1, -2)
+        scores: Array = raw * held[self.scale]
         if self.bias:
             scores = scores + held[self.bias]
         if self.mask:
@@ -336,6 +345,7 @@ _SCORED = (
     "bias $bias",
     "mask $mask",
     "kept $kept",
+    "similarity $similarity",
     "from $start",
     "until $stop",
 )
@@ -370,12 +380,13 @@ class Attention(Scored):
         return self.after_dropout(weights, held) @ held[self.value], *(x[..., 0] for x in statistics)
 
 
-@op("graph.attention_gradient", *_SCORED, "grad $grad rows $peak, $log_mass, $expected")
+@op("graph.attention_gradient", *_SCORED, "grad $grad rows $peak, $log_mass, $expected", "slope $slope")
 class AttentionGradient(Scored):
     """The gradient `of` attention's "query", "key", "value" or "bias", given the `grad` of its result.
 
     The weights are computed again, as `exp(score - peak - log_mass)`. `expected` is each row of `grad`
     times the same row of the result. The gradient of a "shift" is that of the bias, summed along each row.
+    `slope` is the derivative of `similarity`. It does not count where a weight is zero.
 
     With `peak_is_highest`, a `log_mass` of 0 shows that one key has all of the row's weight. That key's
     score then gets no gradient, where its two terms would cancel only to within rounding.
@@ -387,6 +398,11 @@ class AttentionGradient(Scored):
     expected: Value = field(kw_only=True)
     of: str = field(kw_only=True)
     peak_is_highest: bool = False
+    slope: Value | None = field(default=None, kw_only=True)
+
+    @property
+    def pointwise_operands(self) -> list[Value]:
+        return [x for x in (self.similarity, self.slope) if x]
 
     @property
     def sums_rows(self) -> bool:
@@ -417,6 +433,8 @@ class AttentionGradient(Scored):
             return of_scores
         if self.of == "shift":
             return of_scores.sum(-1)
+        if self.slope:
+            of_scores = of_scores * np.where(weights == 0, 0, held[self.slope])
         if self.of == "query":
             return of_scores @ held[self.key] * held[self.scale]
         return of_scores.swapaxes(-1, -2) @ held[self.query] * held[self.scale]

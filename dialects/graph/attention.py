@@ -12,7 +12,7 @@ from stepwell.dialects.graph.algebra import Attention, AttentionGradient, Matmul
 from stepwell.dialects.graph.builder import GraphBuilder
 from stepwell.dialects.graph.canonicalize import uniform_constant
 from stepwell.dialects.graph.movement import Reshape, View
-from stepwell.dialects.scalar.ops import Apply, Cast, applied
+from stepwell.dialects.scalar.ops import Apply, Cast, Elementwise, applied
 
 find_masks = Rules(GraphBuilder)
 
@@ -59,13 +59,17 @@ _WIDEST_HEAD = 256
 
 @dataclass(frozen=True)
 class _Scores:
-    """`query @ keys * scale + bias`, and -inf where `mask` does not hold."""
+    """`query @ keys * scale + bias`, and -inf where `mask` does not hold.
+
+    `similarity`, if given, stands in for the product.
+    """
 
     query: Value
     keys: Value
     scale: Value
     bias: Value | None = None
     mask: Value | None = None
+    similarity: Value | None = None
 
 
 def _keeps_matrices(op: Op | None) -> TypeGuard[Reshape]:
@@ -76,7 +80,11 @@ def _rebatched(x: Value, like: Value, b: GraphBuilder) -> Value:
     return b.reshape(x, like.shape[:-2] + x.shape[-2:])
 
 
-def _as_scores(x: Value, dtype: DType, b: GraphBuilder) -> _Scores | None:
+def _compares_heads(op: Op | None, dtype: DType) -> TypeGuard[Matmul]:
+    return isinstance(op, Matmul) and op.a.dtype is dtype and highest(op.a.shape[-1]) <= _WIDEST_HEAD
+
+
+def _as_scores(x: Value, dtype: DType, b: GraphBuilder, is_linear: bool) -> _Scores | None:
     """`x` as the scores of operands of `dtype`, if nothing else needs `x` or the steps towards it.
 
     Rounding to `dtype` on the way is dropped: attention is free to keep its scores wide.
@@ -84,19 +92,36 @@ def _as_scores(x: Value, dtype: DType, b: GraphBuilder) -> _Scores | None:
     op = x.op
     if len(x.users) > 1 or x.dtype not in (dtype, dtype.widened):
         return None
-    if isinstance(op, Matmul) and op.a.dtype is dtype and highest(op.a.shape[-1]) <= _WIDEST_HEAD:
+    if _compares_heads(op, dtype):
         return _Scores(op.a, op.b, b.constant(1, x.dtype, x))
     if isinstance(op, Cast):
-        return _as_scores(op.x, dtype, b)
-    if _keeps_matrices(op) and (inner := _as_scores(op.x, dtype, b)):
-        bias, mask = (
-            term and b.reshape(b.broadcast(term, op.x.shape), x.shape) for term in (inner.bias, inner.mask)
-        )
-        return _Scores(_rebatched(inner.query, x, b), _rebatched(inner.keys, x, b), inner.scale, bias, mask)
+        return _as_scores(op.x, dtype, b, is_linear)
+    if _keeps_matrices(op) and (inner := _as_scores(op.x, dtype, b, is_linear)):
+        terms = inner.bias, inner.mask, inner.similarity
+        reshaped = (term and b.reshape(b.broadcast(term, op.x.shape), x.shape) for term in terms)
+        return _Scores(_rebatched(inner.query, x, b), _rebatched(inner.keys, x, b), inner.scale, *reshaped)
     if isinstance(op, Apply) and len(set(op.inputs)) == len(op.inputs):
         for position, operand in enumerate(op.inputs):
-            if _may_follow_scores(op, position) and (inner := _as_scores(operand, dtype, b)):
-                return _followed_by(inner, op, position, b)
+            inner = _as_scores(operand, dtype, b, is_linear) if _may_follow_scores(op, position) else None
+            if scores := inner and _followed_by(inner, op, position, b):
+                return scores
+    if is_linear or not (product := _product_behind(x, dtype)):
+        return None
+    operands = _rebatched(product.a, x, b), _rebatched(product.b, x, b)
+    return _Scores(*operands, b.constant(1, dtype.widened, x), similarity=b.widen(x))
+
+
+def _product_behind(x: Value, dtype: DType) -> Matmul | None:
+    """A product of which `x` is a pointwise function, if nothing else needs it or the steps between."""
+    own: set[Op | None] = {x.op}
+    pending = [x.op]
+    while pending:
+        if _compares_heads(op := pending.pop(), dtype):
+            return op
+        for operand in op.operands if op and (isinstance(op, Elementwise) or _keeps_matrices(op)) else ():
+            if operand.rank and operand.op not in own and own.issuperset(operand.users):
+                own.add(operand.op)
+                pending.append(operand.op)
     return None
 
 
@@ -137,10 +162,11 @@ def fuse_weighted_sum(op: Matmul, b: GraphBuilder) -> Value | None:
     softmax = _softmax_behind(op.a, op.a.dtype)
     if softmax is None or op.a is op.b or highest(op.b.shape[-1]) > _WIDEST_HEAD:
         return None
-    scores = _as_scores(softmax.x, op.a.dtype, b)
+    scores = _as_scores(softmax.x, op.a.dtype, b, True) or _as_scores(softmax.x, op.a.dtype, b, False)
     if scores is None:
         return None
     operands = scores.query, b.swap(scores.keys), _rebatched(op.b, softmax.x, b), scores.scale
     bias, mask = (term and b.broadcast(term, softmax.x.shape) for term in (scores.bias, scores.mask))
-    fused = Attention(*operands, bias, mask, empty_rows_are_zero=softmax.empty_rows_are_zero)
+    zero = softmax.empty_rows_are_zero
+    fused = Attention(*operands, bias, mask, empty_rows_are_zero=zero, similarity=scores.similarity)
     return b.reshape(b.insert(fused).results[0], op.result.shape)

@@ -45,7 +45,7 @@ def use_narrow_operands(op: Attention, b: GraphBuilder) -> tuple[Value, ...] | N
     dtype = sources[0].dtype
     if op.query.dtype.is_half or not dtype.is_half or any(source.dtype is not dtype for source in sources):
         return None
-    if value_factors or op.gives_peak or not _is_only_rounded_to(op.results[0], dtype):
+    if value_factors or op.gives_peak or op.similarity or not _is_only_rounded_to(op.results[0], dtype):
         return None
     narrowed = {op.scale: op.scale}
     for factor in scales:

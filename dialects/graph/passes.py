@@ -18,6 +18,7 @@ from stepwell.dialects.graph.positions import fold_positions
 from stepwell.dialects.graph.scans import split_scans
 from stepwell.dialects.graph.shared_heads import stack_shared_heads
 from stepwell.dialects.graph.sharing import share_buffers
+from stepwell.dialects.graph.similarities import relax_similarities
 from stepwell.dialects.graph.sorting.expand import expand_sorts
 
 
@@ -53,6 +54,12 @@ PASSES: PassManager[Module] = PassManager(
         Pass("skip-masked-tiles", on_each(Func, skip_masked_tiles), ("fold-positions",), ("cse",)),
         Pass("cse", _on_functions(merge_common_subexpressions), after=("fold-positions",)),
         Pass("dead-code", _on_functions(remove_dead_code), after=("cse",)),
+        Pass(
+            "relax-similarities",
+            _on_functions(relax_similarities, canonicalize, remove_dead_code),
+            after=("dead-code",),
+            before=("share-buffers",),
+        ),
         Pass("share-buffers", _on_functions(share_buffers, remove_dead_code), after=("dead-code",)),
     ],
 )

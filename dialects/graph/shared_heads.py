@@ -31,7 +31,9 @@ def _groups(x: Value, b: GraphBuilder) -> Value | None:
 
 def stack_shared_heads(func: Func) -> None:
     for op in func.body.find(Attention):
-        if op.query.rank < 3 or op.query.shape[-2] != 1 or op.causal or not op.query.dtype.is_half:
+        if op.query.rank < 3 or op.query.shape[-2] != 1 or not op.query.dtype.is_half:
+            continue
+        if op.causal or op.similarity:
             continue
         b = GraphBuilder.ahead_of(op)
         key, value = _groups(op.key, b), _groups(op.value, b)

@@ -1,6 +1,6 @@
 """Shorter forms of activation functions, for results that are about to be rounded to 16 bits.
 
-These are the only rewrites of arithmetic that change bits. Each errs by less than that rounding does.
+Each errs by less than that rounding does.
 """
 
 import math
@@ -55,9 +55,10 @@ def logistic(op: Apply, b: ScalarBuilder) -> Value | None:
 
 @relax.rule(Apply)
 def tanh(op: Apply, b: ScalarBuilder) -> Value | None:
-    if op.function != "tanh" or not _is_rounded_soon(op.result):
-        return None
-    (x,) = op.inputs
+    return short_tanh(b, op.inputs[0]) if op.function == "tanh" and _is_rounded_soon(op.result) else None
+
+
+def short_tanh(b: ScalarBuilder, x: Value) -> Value:
     # One form serves both signs. LLVM would narrow a `copysign` to 16 bits, where it takes six instructions.
     far = b.apply("fma", _over_one_plus_exp(b, x, -2), 2, -1)
     return b.apply("select", b.apply("lt", b.apply("abs", x), _TANH_IS_X), x, far)

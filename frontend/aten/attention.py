@@ -178,6 +178,63 @@ def attention_backward(
     peak: Value | None,
 ) -> Sequence[Value]:
     shared = _scored(b, query, key, value, bias, last_visible, scale, p, seed)
+    return _gradients(b, shared, p, grad, output, log_mass, peak)
+
+
+@lowers("stepwell:similarities")
+def similarities(b: OpBuilder, query: Value, key: Value) -> Value:
+    return b.matmul(query, b.swap(_per_query_head(b, key, query)))
+
+
+def _modified(
+    b: OpBuilder, query: Value, key: Value, value: Value, scores: Value | None, mask: Value, scale: Number
+) -> dict[str, Any]:
+    shared = _scored(b, query, key, value, b.cast(mask, DType.BOOL), None, 1 if scores else scale, 0, None)
+    return shared | {"similarity": scores and b.broadcast(scores, shared["mask"].shape)}
+
+
+@lowers("stepwell:modified_attention")
+def modified_attention(
+    b: OpBuilder, query: Value, key: Value, value: Value, scores: Value | None, mask: Value, scale: Number
+) -> Sequence[Value]:
+    shared = _modified(b, query, key, value, scores, mask, scale)
+    output, log_mass, peak = b.insert(Attention(**shared, gives_peak=True)).results
+    is_empty = b.equal(log_mass, -math.inf)
+    return b.where(b.unsqueeze(is_empty, -1), 0, output), log_mass, b.where(is_empty, -math.inf, peak)
+
+
+@lowers("stepwell:modified_attention_backward")
+def modified_attention_backward(
+    b: OpBuilder,
+    query: Value,
+    key: Value,
+    value: Value,
+    scores: Value | None,
+    mask: Value,
+    scale: Number,
+    slope: Value | None,
+    output: Value,
+    log_mass: Value,
+    grad: Value,
+    grad_log_mass: Value | None,
+) -> Sequence[Value]:
+    shared = _modified(b, query, key, value, scores, mask, scale)
+    shared["slope"] = slope and b.broadcast(b.cast(slope, query.dtype.widened), shared["mask"].shape)
+    log_mass = b.where(b.equal(log_mass, -math.inf), 0, log_mass)
+    return _gradients(b, shared, 0, grad, output, log_mass, None, grad_log_mass)
+
+
+def _gradients(
+    b: OpBuilder,
+    shared: dict[str, Any],
+    p: float,
+    grad: Value,
+    output: Value,
+    log_mass: Value,
+    peak: Value | None,
+    grad_log_mass: Value | None = None,
+) -> Sequence[Value]:
+    query = shared["query"]
     rows, wide, gain = query.shape[:-1], query.dtype.widened, survivors_gain(p)
     grad, output = (b.broadcast(x, (*rows, shared["value"].shape[-1])) for x in (grad, output))
     # Dropout's gain is taken out of `output` here, and put into every gradient at the end.
@@ -190,6 +247,8 @@ def attention_backward(
         "expected": b.reshape(expected, rows),
     }
     shared["expected"] = _corrected(b, shared)
+    if grad_log_mass:
+        shared["expected"] = b.sub(shared["expected"], b.cast(grad_log_mass, wide))
 
     def gradient(operand: str) -> Value:
         if operand == "value" and rows[-1] == 1 and not query.dtype.is_half:
@@ -216,7 +275,7 @@ def _corrected(b: OpBuilder, shared: dict[str, Any]) -> Value:
         return b.add(expected, b.emit(AttentionGradient(**shared, of="shift")))
     if lowest(keys) > FEW_KEYS:
         return expected
-    from_the_end = {"key": 2, "value": 2, "bias": 1, "mask": 1, "kept": 1}
+    from_the_end = {"key": 2, "value": 2} | dict.fromkeys(("bias", "mask", "kept", "similarity", "slope"), 1)
     first_keys: dict[str, Any] = {
         name: b.slice(x, x.rank - from_the_end[name], 0, minimum(keys, FEW_KEYS))
         for name, x in shared.items()
@@ -229,7 +288,7 @@ def _corrected(b: OpBuilder, shared: dict[str, Any]) -> Value:
 def _weights(b: OpBuilder, scored: dict[str, Any]) -> Value:
     """Written out, and so with a softmax of their own."""
     query, key, bias, kept = (scored[name] for name in ("query", "key", "bias", "kept"))
-    scores = b.mul(b.matmul(query, b.swap(key)), scored["scale"])
+    scores = b.mul(scored.get("similarity") or b.matmul(query, b.swap(key)), scored["scale"])
     scores = b.add(scores, bias) if bias else scores
     for visible in filter(None, (scored["mask"], scored["causal"] and _visible(b, query, key, 0))):
         scores = b.where(visible, scores, -math.inf)

@@ -21,6 +21,8 @@ DECLINED = "stepwell_declined"
 """The key, in a node's metadata, of a reason to leave it to ATen."""
 DECOMPOSED = "stepwell_decomposed"
 """The key of the graph that stands in for a node, if a user's lowering kept it whole and then declines."""
+INLINED = "stepwell_inlined"
+"""The key of the graph that stands in for an operator which holds graphs."""
 
 
 class Lowering:

@@ -21,7 +21,7 @@ from stepwell.dialects.scalar.ops import Constant
 from stepwell.frontend.aten import lowerings_of
 from stepwell.frontend.aten.builder import GraphState, OpBuilder, Unsupported
 from stepwell.frontend.aten.numbers import Symbolic
-from stepwell.frontend.aten.table import DECLINED, DECOMPOSED
+from stepwell.frontend.aten.table import DECLINED, DECOMPOSED, INLINED
 from stepwell.frontend.autograd.saved_tensors import DONATED
 from stepwell.frontend.calls.admission import ArgumentSpec
 from stepwell.frontend.calls.convention import Convention
@@ -109,7 +109,9 @@ class _Importer:
             self.memory.overwritten.add(argument)
 
     def _attribute(self, node: fx.Node) -> None:
-        held: Any = reduce(getattr, str(node.target).split("."), self.graph)
+        held: Any = reduce(getattr, str(node.target).split("."), node.graph.owning_module)
+        if isinstance(held, fx.GraphModule) and all(INLINED in user.meta for user in node.users):
+            return
         type = self.memory.type_of(held)
         is_literal = all(user.target is aten.lift_fresh_copy.default for user in node.users)
         if isinstance(type, Tensor) and type.numel in (0, 1) and is_literal:
@@ -180,6 +182,8 @@ class _Importer:
             raise StepwellError(
                 f"Stepwell cannot compile {node.target} at {source_of(node)}: it is no operator"
             )
+        elif INLINED in node.meta:
+            self.values[node] = self._inline(node.meta[INLINED], node)
         elif node in self.in_place.done:
             self.values[node] = self.values[node.all_input_nodes[-1]]
         elif self._is_update(node):
@@ -235,11 +239,16 @@ class _Importer:
     def _decompose(self, node: fx.Node) -> Any:
         if DECOMPOSED not in node.meta:
             raise Unsupported("an extension's lowering declined it")
-        *nodes, output = node.meta[DECOMPOSED].graph.nodes
+        return self._inline(node.meta[DECOMPOSED], node)
+
+    def _inline(self, graph: fx.GraphModule, node: fx.Node) -> Any:
+        *nodes, output = graph.graph.nodes
         operands = iter(node.all_input_nodes)
         for each in nodes:
             if each.op == "placeholder":
                 self.values[each] = self.values.get(next(operands))
+            elif each.op == "get_attr":
+                self._attribute(each)
             else:
                 self._operation(each)
         return fx.map_arg(output.args[0], self.values.__getitem__)

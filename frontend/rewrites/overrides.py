@@ -88,8 +88,6 @@ def prepare_for_declining(graph: fx.GraphModule, ours: Decompositions, declined:
             parts = list(traced.graph.nodes)
             # The importer gives this graph values only: no storage to address, and no constants.
             if not any(p.op == "get_attr" or p.target is node.target or anchored_operands(p) for p in parts):
-                for part in parts:
-                    part.meta["stack_trace"] = node.meta.get("stack_trace")
                 decline(traced, declined)
                 prepare_for_declining(traced, ours, declined)
                 node.meta[DECOMPOSED] = traced

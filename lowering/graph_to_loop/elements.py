@@ -9,6 +9,7 @@ from stepwell.dialects.core.index import Index, Symbol, fresh_symbol, is_within,
 from stepwell.dialects.core.ir import Block, Value, Yield
 from stepwell.dialects.core.masks import Bound, Mask, needed
 from stepwell.dialects.core.types import DType, Shape, Tile
+from stepwell.dialects.graph.algebra import Matmul, MatrixProduct
 from stepwell.dialects.graph.movement import Concat, Gather, Indexing, Iota, Pad, View
 from stepwell.dialects.loop.ops import Load, Read, Stage, Store
 from stepwell.dialects.scalar.functions import Combiner
@@ -16,9 +17,8 @@ from stepwell.dialects.scalar.ops import Apply, Bind, Constant, Elementwise, Ind
 
 
 def axes_in(index: Sequence[Index]) -> tuple[Symbol, ...]:
-    return tuple(
-        axis for position in index for axis in sorted(symbols_of(position), key=str) if axis.limit is not None
-    )
+    symbols = (symbol for position in index for symbol in sorted(symbols_of(position), key=str))
+    return tuple(dict.fromkeys(axis for axis in symbols if axis.limit is not None))
 
 
 _ON_INDICES: dict[str, Callable[[Index, Index], Index]] = {
@@ -55,6 +55,7 @@ class NestBuilder:
         self.body = Block()
         self.buffers, self.hint, self.on_gpu = buffers, hint, on_gpu
         self.taken_names = set(taken_names)
+        self.products: dict[tuple[Value, Shape], Value] = {}
 
     def axes(self, shape: Sequence[Index], stem: str = "i") -> Shape:
         """An index that runs over `shape`. A dimension of size 1 needs no axis."""
@@ -86,6 +87,18 @@ class NestBuilder:
             return self.map(parallel, lambda b: b.combined_alone(combiner, compute(b)))
         return self.stage(parallel, compute, reduce=axes, combiner=combiner, **attributes).result
 
+    def product(self, op: MatrixProduct, index: Shape, k: Sequence[Index] = (), **attributes: Any) -> Value:
+        """The stage that has the product's element at `index`."""
+        *batch, i, j = index
+        (step,) = k or self.axes(op.a.shape[-1:], "k")
+
+        def term(b: Body) -> Value:
+            return b.times(b.element(op.a, (*batch, i, step)), b.element(op.b, (*batch, step, j)))
+
+        if (op.result, index) not in self.products:
+            self.products[op.result, index] = self.reduce(Combiner.ADD, index, [step], term, **attributes)
+        return self.products[op.result, index]
+
     def store(self, buffer: Value, index: Sequence[Index], result: Value) -> None:
         """Stores stand in stages of their own, so that fusion can read `result` and drop the store."""
 
@@ -108,6 +121,9 @@ class Body(ScalarBuilder):
 
     def index(self, index: Index) -> Value:
         return self.emit(IndexValue(index, Tile(DType.I64)))
+
+    def times(self, left: Value, right: Value) -> Value:
+        return self.apply("mul", self.widen(left), self.widen(right))
 
     def element(self, value: Value, index: Sequence[Index], mask: Mask = ()) -> Value:
         """`value[index]`. Where `mask` fails the index may be out of range, and the result is anything."""
@@ -149,6 +165,8 @@ class Body(ScalarBuilder):
                 return joined
             case Gather(x):
                 return self.element(x, self.picked(op, index, mask), mask)
+            case Matmul():
+                return self.read(self.nest.product(op, index))
         raise AssertionError(f"{value} has no buffer")
 
     def _placed(

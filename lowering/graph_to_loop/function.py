@@ -7,9 +7,10 @@ from stepwell.dialects.core.function import Return
 from stepwell.dialects.core.index import Index, Symbol, calls_in
 from stepwell.dialects.core.ir import Block, Builder, Op, Value
 from stepwell.dialects.core.types import Shape, Tensor
-from stepwell.dialects.graph.algebra import Convolution
+from stepwell.dialects.graph.algebra import Convolution, Matmul
 from stepwell.dialects.graph.movement import Concat, Reshape, Scatter, View
 from stepwell.dialects.graph.ops import Func, Materialize, Pack, Unpack, Update
+from stepwell.dialects.graph.similarities import computed_in_attention
 from stepwell.dialects.host.ops import Alias, Alloc, Call, Program, is_fresh
 from stepwell.dialects.loop.dead_code import remove_dead_stages
 from stepwell.dialects.loop.ops import Nest, Store, stages_of
@@ -45,9 +46,12 @@ class _Lowering:
         self.updates: list[tuple[Value, Value]] = []
 
     def run(self) -> Program:
-        stored = values_to_store(self.func, self.on_gpu)
+        in_attention = computed_in_attention(self.func.body)
+        stored = values_to_store(self.func, self.on_gpu, in_attention)
         for op in self.func.body:
-            if not is_inlinable(op) or op.result in stored:
+            if isinstance(op, Matmul) and op.result in in_attention:
+                self.make_operands_strided(op)
+            elif not is_inlinable(op) or op.result in stored:
                 with lowering(op):
                     self.lower(op)
         func = self.func
@@ -81,8 +85,7 @@ class _Lowering:
             case Concat() if not is_inlinable(op):
                 self.concatenate(op)
             case _:
-                for operand in reused_operands(op):
-                    self.make_strided(operand, _tiled_dims(op))
+                self.make_operands_strided(op)
                 nest = self.nest()
                 results = zip(op.results, build_stages(op, nest), strict=True)
                 for result, (index, computed) in list(results):
@@ -170,6 +173,10 @@ class _Lowering:
                     nest.store(buffer, destination, element)
                 self.finish(nest)
         self.buffers[op.result] = buffer
+
+    def make_operands_strided(self, op: Op) -> None:
+        for operand in reused_operands(op):
+            self.make_strided(operand, _tiled_dims(op))
 
     def make_strided(self, operand: Value, dims: slice) -> None:
         """Copy what a reshape views, if a contraction would otherwise need divisions to address it."""

@@ -189,22 +189,16 @@ def _softmax_statistics(op: SoftmaxStatistics, nest: NestBuilder) -> Results:
     return [(row, nest.map(row, lambda b: b.apply("log", b.read(softmax.mass)))), (row, softmax.peak)]
 
 
-def _times(b: Body, left: Value, right: Value) -> Value:
-    return b.apply("mul", b.widen(left), b.widen(right))
+@build_stages.register
+def _matmul(op: Matmul, nest: NestBuilder) -> Results:
+    index = nest.axes(op.result.shape)
+    return [(index, nest.product(op, index, tf32=op.tf32))]
 
 
 @build_stages.register
-def _matmul(op: Matmul | SpanMatmul, nest: NestBuilder) -> Results:
-    *batch, i, j = index = nest.axes(op.result.shape)
-    (k,) = nest.axes(op.a.shape[-1:], "k")
-
-    def term(b: Body) -> Value:
-        return _times(b, b.element(op.a, (*batch, i, k)), b.element(op.b, (*batch, k, j)))
-
-    if isinstance(op, Matmul):
-        return [(index, nest.reduce(Combiner.ADD, index, [k], term, tf32=op.tf32))]
-    k = nest.axis(op.a.shape[-1], "k")
-    return [(index, nest.reduce(Combiner.ADD, index, [k], term, **_span(op, nest, batch, k, op.granule)))]
+def _span_matmul(op: SpanMatmul, nest: NestBuilder) -> Results:
+    index, k = nest.axes(op.result.shape), nest.axis(op.a.shape[-1], "k")
+    return [(index, nest.product(op, index, [k], **_span(op, nest, index[:-2], k, op.granule)))]
 
 
 def _span(
@@ -228,7 +222,7 @@ def _block_matmul(op: BlockMatmul, nest: NestBuilder) -> Results:
         return b.emit(Masked(b.element(x, at, inside), b.constant(0, x.dtype), Tile(x.dtype), inside))
 
     def term(b: Body) -> Value:
-        return _times(b, factor(b, op.a, (*batch, i, k)), factor(b, op.b, (*batch, k, j)))
+        return b.times(factor(b, op.a, (*batch, i, k)), factor(b, op.b, (*batch, k, j)))
 
     def scaled(b: Body) -> Value:
         x = b.cast(b.read(partial_sum), op.dtype)
@@ -253,7 +247,7 @@ def _convolution(op: Convolution, nest: NestBuilder) -> Results:
     def term(b: Body) -> Value:
         pixel = b.element(op.x, (n, group * channels + channel, *pixel_index), inside)
         padded = b.emit(Masked(pixel, b.constant(0, pixel.dtype), Tile(pixel.dtype), inside))
-        return _times(b, b.element(op.weight, (group * per_group + member, channel, *taps)), padded)
+        return b.times(b.element(op.weight, (group * per_group + member, channel, *taps)), padded)
 
     return [
         (
@@ -284,18 +278,20 @@ def _similarities(nest: NestBuilder, pair: Shape, per_row: Value, per_key: Value
     (d,) = nest.axes(per_row.shape[-1:], "k")
 
     def term(b: Body) -> Value:
-        return _times(b, b.element(per_row, (*batch, i, d)), b.element(per_key, (*batch, j, d)))
+        return b.times(b.element(per_row, (*batch, i, d)), b.element(per_key, (*batch, j, d)))
 
     return nest.reduce(Combiner.ADD, pair, [d], term)
 
 
 def _scores(op: Scored, nest: NestBuilder, pair: Shape, factor: float = 1) -> Value:
     def score(b: Body) -> Value:
-        scaled = b.apply("mul", b.read(products), b.apply("mul", b.element(op.scale, ()), factor))
+        raw = b.read(similarity) if op.similarity is None else b.element(op.similarity, pair)
+        scaled = b.apply("mul", raw, b.apply("mul", b.element(op.scale, ()), factor))
         biased = b.apply("add", scaled, b.element(op.bias, pair)) if op.bias else scaled
         return b.apply("select", b.element(op.mask, pair), biased, -math.inf) if op.mask else biased
 
-    products = _similarities(nest, pair, op.query, op.key)
+    if op.similarity is None:
+        similarity = _similarities(nest, pair, op.query, op.key)
     return nest.map(pair, score)
 
 
@@ -305,7 +301,7 @@ def _after_dropout(op: Scored, b: Body, x: Value, pair: Shape) -> Value:
 
 def _weighted(b: Body, weight: Value, x: Value, index: Shape) -> Value:
     """Tensor cores need the weight rounded to the dtype of `x`. A CPU has none, and keeps its digits."""
-    return _times(b, b.cast(weight, x.dtype) if b.nest.on_gpu else weight, b.element(x, index))
+    return b.times(b.cast(weight, x.dtype) if b.nest.on_gpu else weight, b.element(x, index))
 
 
 @build_stages.register
@@ -354,6 +350,9 @@ def _attention_gradient(op: AttentionGradient, nest: NestBuilder) -> Results:
         if op.peak_is_highest:
             has_all = b.apply("and", b.apply("eq", b.element(op.log_mass, row), 0), b.apply("lt", 0.5, share))
             share = b.apply("select", has_all, 0, share)
+        if op.slope and op.of in ("query", "key"):
+            slope = b.apply("select", b.apply("eq", share, 0), 0, b.element(op.slope, pair))
+            excess = b.apply("mul", excess, slope)
         return b.apply("mul", share, excess)
 
     scores = _scores(op, nest, pair)

@@ -1,6 +1,7 @@
 """Which values get a buffer. The rest are computed where they are read."""
 
 from collections import Counter
+from collections.abc import Collection
 from dataclasses import dataclass
 
 from stepwell.dialects.core.index import symbols_of
@@ -80,7 +81,7 @@ def _narrows_a_contraction(op: Op, expression: _Expression) -> bool:
     return narrows and any(source.op and reused_operands(source.op) for source in expression.sources)
 
 
-def values_to_store(func: Func, on_gpu: bool) -> set[Value]:
+def values_to_store(func: Func, on_gpu: bool, in_attention: Collection[Value]) -> set[Value]:
     def size(value: Value) -> int:
         return func.hint(value.tensor.numel)
 
@@ -141,7 +142,8 @@ def values_to_store(func: Func, on_gpu: bool) -> set[Value]:
             or (len(value.users) > 1 and any(isinstance(user, Materialize) for user in value.users))
         )
         is_unwieldy = expression.depth > _DEEPEST_EXPRESSION or expression.index_copies > _MOST_INDEX_COPIES
-        if (worth_storing and not is_free(op) and value not in prologues) or is_unwieldy or value in factors:
+        stays_inline = is_free(op) or value in prologues or value in in_attention
+        if (worth_storing and not stays_inline) or is_unwieldy or value in factors:
             stored.add(value)
         else:
             expressions[value] = expression

@@ -5,7 +5,15 @@ from itertools import product
 import pytest
 import torch
 from support.hopper import assembler_log
-from support.lowered import TARGETS, assert_as_accurate_as_eager, compile_recording, device_of, run_and_check
+from support.lowered import (
+    TARGETS,
+    assert_as_accurate_as_eager,
+    check_training,
+    compile_recording,
+    device_of,
+    run_and_check,
+    with_gradients,
+)
 from torch.nn import functional as F
 
 from stepwell.dialects.graph import masked_tiles, shared_heads
@@ -18,24 +26,6 @@ def grouped(x, weights, offsets):
         return torch._grouped_mm(x, weights.mT, offsets)
     group = (torch.arange(len(x), device=x.device)[:, None] >= offsets).sum(1)
     return (weights[group] @ x[..., None])[..., 0]
-
-
-def with_gradients(function):
-    def run(*arguments):
-        *operands, upstream = (x.detach().requires_grad_(x.is_floating_point()) for x in arguments)
-        result = function(*operands)
-        return result, *torch.autograd.grad(
-            result, [x for x in operands if x.requires_grad], upstream.detach()
-        )
-
-    return run
-
-
-def check_training(function, arguments, target, dynamic=False):
-    compiled, record = compile_recording(function, target, dynamic=dynamic)
-    arguments = [x.to(device_of(target)) for x in arguments]
-    assert_as_accurate_as_eager(with_gradients(compiled), with_gradients(function), arguments)
-    return record
 
 
 def experts(sizes, n=24, k=40):

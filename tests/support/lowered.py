@@ -72,6 +72,26 @@ def run_and_check(function, arguments, target, skip=(), dynamic=False):
     return record
 
 
+def with_gradients(function):
+    """It takes the gradient of the result as its last argument."""
+
+    def run(*arguments):
+        *operands, upstream = (x.detach().requires_grad_(x.is_floating_point()) for x in arguments)
+        result = function(*operands)
+        return result, *torch.autograd.grad(
+            result, [x for x in operands if x.requires_grad], upstream.detach()
+        )
+
+    return run
+
+
+def check_training(function, arguments, target, dynamic=False):
+    compiled, record = compile_recording(function, target, dynamic=dynamic)
+    arguments = [x.to(device_of(target)) for x in arguments]
+    assert_as_accurate_as_eager(with_gradients(compiled), with_gradients(function), arguments)
+    return record
+
+
 def lower_text(text, target="sm_90", skip=(), **settings):
     module, record = stepwell.parse(text), Record()
     lower_module(module, Settings(target, skip_passes=frozenset(skip), **settings), record)

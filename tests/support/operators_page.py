@@ -19,7 +19,8 @@ source line. These always fall back:
 
 - complex and sparse tensors, and those of torch's quantised dtypes
 - FFTs, matrix factorisations, and most of `torch.special`
-- `flex_attention`, and control-flow operators such as `torch.cond` and `scan`, with all that is inside them
+- `flex_attention` in float64
+- control-flow operators such as `torch.cond` and `scan`, with all that is inside them
 - custom operators, and ATen operators whose kernel you have overridden. One that updates an input, such as a
   cache, gets the input itself if nothing else in the graph reads its old contents, and otherwise a copy.
 - a random operator that is given a `generator`, and a tensor made with `pin_memory`

@@ -43,4 +43,4 @@ graph.func @mask_turned_positive (%q: f32[8, 8]{8, 1}, %keep: bool[8, 8]{8, 1}) 
   return %out
 }
 # CHECK: @mask_turned_positive
-# CHECK-NOT: graph.attention
+# CHECK: similarity %6 :

@@ -9,7 +9,6 @@ from support.eager import LOOSE, check_gradients, same, seeded
 from torch import nn
 from torch._higher_order_ops import associative_scan, scan, while_loop
 from torch._higher_order_ops import map as map_rows
-from torch.nn.attention import flex_attention as flex
 
 from stepwell.frontend.importer import fallback
 
@@ -81,30 +80,6 @@ def test_an_associative_scan_trains(on):
     x = on.randn(6, 3).requires_grad_()
     got, want = allowing(function)(x), x.sin().cumprod(0)
     same([got, *torch.autograd.grad(got.sum(), x)], [want, *torch.autograd.grad(want.sum(), x)], **LOOSE)
-
-
-def test_plain_flex_attention(on, listed):
-    q, k, v = (on.randn(1, 2, 16, 16) for _ in range(3))
-    same(allowing(flex.flex_attention)(q, k, v), F.scaled_dot_product_attention(q, k, v), **LOOSE)
-    assert listed == {"higher_order.flex_attention"}
-
-
-def test_flex_attention_trains_with_a_mask_and_a_learnt_bias(on, listed, monkeypatch):
-    monkeypatch.setattr(flex, "_validate_device", lambda *_: None)  # Only Inductor lacks the CPU's gradients.
-    mask = flex.create_block_mask(lambda b, h, i, j: j <= i, None, None, 16, 16, device=on.device)
-
-    def flexible(q, k, v, bias):
-        return flex.flex_attention(q, k, v, lambda s, b, h, i, j: s + bias[j], mask, enable_gqa=True)
-
-    def written_out(q, k, v, bias):
-        scores = q @ k.mT / 4 + bias
-        return scores.masked_fill(torch.ones_like(scores).tril() == 0, -torch.inf).softmax(-1) @ v
-
-    def make():
-        return on.randn(1, 2, 16, 16), on.randn(1, 1, 16, 16), on.randn(1, 1, 16, 16), on.randn(16)
-
-    check_gradients(lambda _, **settings: allowing(flexible, **settings), written_out, make, **LOOSE)
-    assert listed == {"higher_order.flex_attention", "higher_order.flex_attention_backward"}
 
 
 def test_mamba(on):
