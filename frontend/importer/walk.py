@@ -20,11 +20,13 @@ from stepwell.dialects.host.ops import Call, Opaque
 from stepwell.dialects.scalar.ops import Constant
 from stepwell.frontend.aten import lowerings_of
 from stepwell.frontend.aten.builder import GraphState, OpBuilder, Unsupported
+from stepwell.frontend.aten.complex import Pair
 from stepwell.frontend.aten.numbers import Symbolic
 from stepwell.frontend.aten.table import DECLINED, DECOMPOSED, INLINED
 from stepwell.frontend.autograd.saved_tensors import DONATED
 from stepwell.frontend.calls.admission import ArgumentSpec
 from stepwell.frontend.calls.convention import Convention
+from stepwell.frontend.importer.complex import Pairs, is_complex_op
 from stepwell.frontend.importer.fallback import CallArguments, Fallback
 from stepwell.frontend.importer.imported import Imported
 from stepwell.frontend.importer.in_place import updates_in_place
@@ -61,9 +63,12 @@ class _Importer:
         self.memory = Memory(self.body, self.sizes, main_device(graph.graph.nodes))
         self.state = GraphState(self.body, self.memory, deterministic)
         self.values = self.memory.values
+        self.pairs = Pairs(self.state, graph.graph, self._call_view)
         self.inputs: list[int] = []
         self.constants: list[Any] = []
         self.updates: dict[Value, Value] = {}
+        self.late_copies: list[fx.Node] = []
+        """The updates that ATen makes. They wait until all that follows from the old contents is stored."""
         self.fallbacks: list[Fallback] = []
         self.called: set[fx.Node] = set()
         """The nodes whose several results ATen computes."""
@@ -172,6 +177,8 @@ class _Importer:
             self.values[node] = self.values[source][node.args[1]]
             if source in self.called:
                 self._define_in_memory(node, self.values[node])
+            elif source in self.pairs.split:
+                self.pairs.pick(node, source)
         elif self._is_arithmetic_on_numbers(node):
             # Python's ints have no limit, so only the end of a computation has to fit 64 bits.
             if not all(map(self._is_arithmetic_on_numbers, node.users)):
@@ -188,6 +195,10 @@ class _Importer:
             self.values[node] = self.values[node.all_input_nodes[-1]]
         elif self._is_update(node):
             self._update(node)
+        elif node.target is aten.copy_.default and node.all_input_nodes[0].op == "placeholder":
+            self.fallbacks.append(Fallback(name, source_of(node), "no kernel can store into its input"))
+            self._define_in_memory(node, self.values[node.all_input_nodes[0]])
+            self.late_copies.append(node)
         else:
             new_sizes = self.sizes.declare_new(leaves(example))
             try:
@@ -205,6 +216,8 @@ class _Importer:
     def _lower(self, node: fx.Node, new_sizes: tuple[Symbol, ...]) -> Any:
         """Raises `Unsupported` if any result that is used cannot be built."""
         lowerings, example = lowerings_of(node.target), example_of(node)
+        if is_complex_op(node) and DECLINED not in node.meta:
+            return self.pairs.lower(node, new_sizes)
         if not lowerings or DECLINED in node.meta:
             raise Unsupported(node.meta.get(DECLINED, "it has no lowering"))
         b = OpBuilder(self.state, node, new_sizes)
@@ -253,7 +266,7 @@ class _Importer:
                 self._operation(each)
         return fx.map_arg(output.args[0], self.values.__getitem__)
 
-    def _call(self, node: fx.Node, name: str, new_sizes: tuple[Symbol, ...]) -> Any:
+    def _call(self, node: fx.Node, name: str, new_sizes: tuple[Symbol, ...], computes: bool = True) -> Any:
         arguments = CallArguments(self._in_python, self._pass_object)
         text, example = arguments.spell(node, self.in_place.keywords.get(node, {})), example_of(node)
         types = () if example is None else tuple(map(self.memory.type_of, leaves(example)))
@@ -264,8 +277,8 @@ class _Importer:
                 for n, type in enumerate(types)
             )
         inputs, sizes = tuple(arguments.inputs), tuple(arguments.sizes)
-        call = self.body.insert(Call(name, inputs, types, text, sizes, new_sizes, source=source_of(node)))
-        results = iter(call.results)
+        call = Call(name, inputs, types, text, sizes, new_sizes, source=source_of(node), computes=computes)
+        results = iter(self.body.insert(call).results)
 
         def regroup(part: Any) -> Any:
             if isinstance(part, list | tuple):
@@ -274,13 +287,16 @@ class _Importer:
 
         return None if example is None else regroup(example)
 
+    def _call_view(self, node: fx.Node) -> Any:
+        return self._call(node, str(node.target), (), computes=False)
+
     def _in_python(self, node: fx.Node) -> Any:
         """What stands for the node where it leaves the function: a buffer, an index or a constant."""
         value = self.values[node]
         if isinstance(value, Symbolic):
             b = OpBuilder(self.state, node, ())
             return self.memory.to_python(b.operand(value, value.dtype))
-        return self.memory.buffer(node) if isinstance(value, Value) else value
+        return self.memory.buffer(node) if isinstance(value, Value | Pair) else value
 
     def _return(self, output: fx.Node) -> Convention:
         nodes = leaves(output.args[0])
@@ -295,6 +311,8 @@ class _Importer:
         ]
         for argument, value in self.updates.items():
             self.body.insert(Update(argument, value))
+        for copy in self.late_copies:
+            self._call(copy, str(copy.target), ())
         self.body.insert(Return(tuple(buffers), tuple(ints)))
         specs = tuple(self._specs())
         return Convention(

@@ -4,7 +4,7 @@ Inside a graph function a tensor has no address. It gets one here when it leaves
 input of an ATen call. The first tensor of its storage is materialised once, and views are aliases of that.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from operator import getitem
 from typing import Any
@@ -55,6 +55,8 @@ class Memory:
         """What each node has become: a value, a number, or a list of them."""
         self.buffers: dict[fx.Node, Value] = {}
         """The nodes that lie in memory already, with their traced strides."""
+        self.deferred: dict[fx.Node, Callable[[], Any]] = {}
+        """How to get a node into memory, where it has no strides that a kernel could store it with."""
         self.overwritten: set[Value] = set()
         """The arguments that the function updates."""
         self._builder = GraphBuilder(body)
@@ -79,6 +81,8 @@ class Memory:
 
     def buffer(self, node: fx.Node) -> Value:
         """The node's tensor in memory. It shares storage with exactly the tensors that it does in eager."""
+        if node in self.deferred:
+            self.buffers[node] = self.deferred.pop(node)()
         if node not in self.buffers:
             type = self.type_of(example_of(node))
             assert isinstance(type, Tensor), f"only ATen makes opaque values such as {node}"
@@ -136,18 +140,23 @@ class Memory:
         return self._moved[x]
 
     def _on_other_device(self, x: Value, type: Tensor) -> Value:
-        """A transfer interrupts the kernels, so an argument's comes ahead of them all. Arithmetic on
-        Python floats, which arrive as CPU tensors, is repeated on the GPU and needs no more transfers."""
+        """Arithmetic on Python floats, which arrive as CPU tensors, is repeated on the GPU."""
         if isinstance(x.op, Constant | IndexValue):
             return self._builder.emit(replace(x.op, type=type))
         if isinstance(x.op, Elementwise) and not x.rank and not type.on_host:
             return self._builder.emit(x.op.clone({part: self.moved(part, False) for part in x.op.operands}))
         arguments = f"input[0], device=device({'cpu' if type.on_host else str(self.device)!r})"
-        copy = self._call("_to_copy", [self.stored(x)], type.contiguous(), arguments)
-        body = self._builder.block
-        if x.op is None and copy.op is not None and copy.op is not body.first:
-            body.insert(copy.op, body.first)
-        return copy
+        return self._early(self._call("_to_copy", [self.stored(x)], type.contiguous(), arguments))
+
+    def viewed_by_aten(self, view: str, x: Value, type: Type) -> Value:
+        return self._early(self._call(view, [x], type, "input[0]"))
+
+    def _early(self, result: Value) -> Value:
+        """A call interrupts the kernels, so one that takes only arguments comes ahead of them all."""
+        body, call = self._builder.block, result.op
+        if call and call is not body.first and all(x.op is None for x in call.operands):
+            body.insert(call, body.first)
+        return result
 
     def to_python(self, x: Value, binds: tuple[Symbol, ...] = ()) -> Value:
         """The only element of `x` as a Python number, which may become the value of a size."""

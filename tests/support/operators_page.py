@@ -17,7 +17,9 @@ Anything else is a *fallback*: ATen runs it between our kernels, and the logger 
 operator. With `options={"fallback": "error"}` the compilation stops instead, and names each operator and its
 source line. These always fall back:
 
-- complex and sparse tensors, and those of torch's quantised dtypes
+- sparse tensors, and those of torch's quantised dtypes
+- most functions of complex tensors. Views, indexing, arithmetic, `abs`, `angle`, `exp`, sums and matrix
+  products compile, unless the tensor is an input that is updated or lazily conjugated.
 - FFTs, matrix factorisations, and most of `torch.special`
 - `flex_attention` in float64
 - control-flow operators such as `torch.cond` and `scan`, with all that is inside them

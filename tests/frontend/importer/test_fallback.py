@@ -110,9 +110,9 @@ def test_a_symbolic_float_reaches_aten(on):
 
 def test_the_reason_is_recorded():
     compile = Interpreted(fallback="allow")
-    compile(lambda z: z + 1)(torch.ones(2, dtype=torch.complex64))
+    compile(lambda z: z.sin())(torch.ones(2, dtype=torch.complex64))
     ((listed,),) = (graph.fallbacks for graph in compile.graphs)
-    assert listed.op == "aten.add.Tensor" and "complex64" in listed.reason
+    assert listed.op == "aten.sin.default" and "complex" in listed.reason
 
 
 stamped = []
