@@ -4,21 +4,30 @@ Code that touches memory a lane at a time is slow to compile, so it is the last 
 """
 
 from abc import ABC
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from llvmlite import ir
 
+from stepwell.backends.cpu.indices import LaneIndices, lane_number
 from stepwell.backends.llvm.arithmetic import Arithmetic
 from stepwell.backends.llvm.code import I1, I32, I64, POINTER, VOID, Code, Register, memory_type
-from stepwell.backends.llvm.indices import Indices
 from stepwell.backends.llvm.tiles import Point, TileEmitter
-from stepwell.dialects.core.index import Index, Symbol, constant_part, highest, stride_along, symbols_of
+from stepwell.dialects.core.index import (
+    Index,
+    Symbol,
+    constant_part,
+    highest,
+    maximum,
+    stride_along,
+    symbols_of,
+)
 from stepwell.dialects.core.ir import symbols_in
 from stepwell.dialects.core.masks import Bound, Mask, needed
 from stepwell.dialects.core.types import DType
+from stepwell.dialects.targets.cpu import host_cpu
 from stepwell.dialects.tile import ops as tile
-from stepwell.dialects.tile.accesses import NARROWEST_SQUARE, SHORT_STEPS, is_contiguous, window_of
+from stepwell.dialects.tile.accesses import NARROWEST_SQUARE, SHORT_STEPS, is_contiguous, run_start, window_of
 from stepwell.dialects.tile.layout import lane_count
 
 MOST_SINGLY = 128
@@ -28,10 +37,8 @@ NEIGHBOURS = 16
 """Masked loads whose offsets differ by fewer elements than this share one choice of an address."""
 
 _AT_MANY = {"load": "gather", "store": "scatter"}
-
-
-def _lane_number(lanes: int) -> Symbol:
-    return Symbol("lane number", lanes)
+_PERMUTATIONS = {8: ("avx2", "llvm.x86.avx2.permd"), 16: ("avx512f", "llvm.x86.avx512.permvar.si.512")}
+"""For a number of 32-bit lanes, the feature and the instruction that permute them by a vector of data."""
 
 
 def _zeros(module: ir.Module) -> Register:
@@ -40,6 +47,23 @@ def _zeros(module: ir.Module) -> Register:
     zeros.linkage, zeros.global_constant, zeros.initializer = "private", True, zeros.value_type(None)
     zeros.type = POINTER
     return zeros
+
+
+def _masked(code: Code, verb: str, align: int, pointer: Register, mask: Register, x: Register) -> Register:
+    """`x` is what to store, or what a load gives in the lanes that it leaves out."""
+    many, lanes = isinstance(pointer.type, ir.VectorType), x.type.count
+    name = f"llvm.masked.{_AT_MANY[verb] if many else verb}.v{lanes}{x.type.element.intrinsic_name}"
+    name += f".v{lanes}p0" if many else ".p0"
+    if verb == "load":
+        return code.external(name, x.type, pointer, I32(align), mask, x)
+    return code.external(name, VOID, x, pointer, I32(align), mask)
+
+
+def _has_masks(op: tile.Access, address: "_Address") -> bool:
+    """Whether an instruction does the masked access, or else nothing better than LLVM's own gather would."""
+    return op.buffer.dtype.bytes >= host_cpu().narrowest_masked or isinstance(
+        address.pointer.type, ir.VectorType
+    )
 
 
 @dataclass(frozen=True)
@@ -53,18 +77,18 @@ class _Address:
 
 class VectorAccesses(TileEmitter, ABC):
     def __init__(self, kernel: tile.Kernel, code: Code, arithmetic: Arithmetic) -> None:
-        super().__init__(kernel, code, Indices(code), arithmetic)
+        super().__init__(kernel, code, LaneIndices(code), arithmetic)
         self.zeros, self.waste = _zeros(code.module), code.stack(I64)
         """Where single elements are read from, and written to, if their mask leaves them out."""
         zero = code.asm(ir.FunctionType(I32, [I32]), "", "=r,0", [I32(0)], side_effect=False)
         self.never = code.icmp_unsigned("!=", zero, I32(0))
         """False, in a way that LLVM cannot see."""
         for lanes in sorted({lane_count(layout) for layout in self.layouts.values()} - {1}):
-            self.indices.bind(_lane_number(lanes), ir.VectorType(I64, lanes)(list(range(lanes))))
+            self.indices.bind(lane_number(lanes), ir.VectorType(I64, lanes)(list(range(lanes))))
 
     def own_position(self, axis: Symbol) -> Index:
         lanes = lane_count(self.layouts[axis])
-        return _lane_number(lanes) if lanes > 1 else 0
+        return lane_number(lanes) if lanes > 1 else 0
 
     def load(self, op: tile.Load) -> Sequence[Register]:
         dtype = op.buffer.dtype
@@ -75,9 +99,13 @@ class VectorAccesses(TileEmitter, ABC):
                 columns = self.code.transposed([self._read(op, row, len(rows)) for row in rows])
                 loaded |= {tuple(point.values()): x for point, x in zip(points, columns, strict=False)}
             return [
-                loaded.get(tuple(point.values())) or self._load_one(op, point, masked)
-                for point in self.points(op.axes)
+                loaded.get(tuple(point.values())) or shared(point, masked) for point in self.points(op.axes)
             ]
+
+        def shared(point: Point, masked: bool) -> Register:
+            """Neighbouring windows load the same elements."""
+            place = self.at((op.offset, op.bounds if masked else ()), point)
+            return self.code.once((op, place), lambda: self._load_one(op, point, masked))
 
         if row := self._along_row(op):
             found = [self._load_from_row(op, point, row) for point in self.points(op.axes)]
@@ -110,7 +138,42 @@ class VectorAccesses(TileEmitter, ABC):
                     write(address, part)
             return []
 
-        self.unless_inside(op.bounds, lambda: store_all(False), lambda: store_all(bool(op.bounds)))
+        if axes := self._in_words(op):
+            self._store_words(op, *axes)
+        else:
+            self.unless_inside(op.bounds, lambda: store_all(False), lambda: store_all(bool(op.bounds)))
+
+    def _in_words(self, op: tile.Store) -> tuple[Symbol, Symbol] | None:
+        """The axes K and N, if neighbours along K share a 32-bit word, and words lie side by side along N."""
+        group = 4 // op.buffer.dtype.bytes
+        if group < 2 or len(op.axes) != 2 or op.mask or op.combiner or op.symbols & self.gathered.keys():
+            return None
+        for k, n in (op.axes, op.axes[::-1]):
+            across, along = self.lanes([k]), self.lanes([n])
+            fits = along > 1 if across == 1 else across > group and tile.width(n) % (across // group) == 0
+            is_word = tile.width(k) % group == 0 and run_start(op.offset, k, group) is not None
+            if fits and is_word and stride_along(op.offset, n) == group and op.x.dtype is not DType.BOOL:
+                return k, n
+        return None
+
+    def _store_words(self, op: tile.Store, k: Symbol, n: Symbol) -> None:
+        code, group = self.code, 4 // op.buffer.dtype.bytes
+        count = self.lanes([k]) // group
+
+        def write(point: Point, step: int, x: Register) -> None:
+            self._write(op, self._address(op, point, {k: step, n: 0}, ()), x)
+
+        for point in self.points(op.axes):
+            if count and point[n] % count == 0:
+                rows = (self.register(op.x, point | {n: point[n] + row}) for row in range(count))
+                square = code.transposed([code.bitcast(row, ir.VectorType(I32, count)) for row in rows])
+                for word, x in enumerate(square):
+                    write(point, group * word, x)
+            elif not count and point[k] % group == 0:
+                rows = (self.register(op.x, point | {k: point[k] + row}) for row in range(group))
+                lanes = self.lanes([n])
+                order = [row * lanes + lane for lane in range(lanes) for row in range(group)]
+                write(point, 0, code.picked(code.joined(list(rows)), order))
 
     def _across(self, op: tile.Access) -> Symbol | None:
         """The axis of the lanes, if they are not neighbours in memory."""
@@ -151,10 +214,10 @@ class VectorAccesses(TileEmitter, ABC):
         for corner in (point for point in self.points(op.axes) if point[along] % lanes == 0):
             count, rows = min(lanes, tile.width(along) - corner[along]), []
             for row in range(lanes):
-                mask = self.at(op.bounds, corner, {across: row, along: _lane_number(lanes)}) if masked else ()
+                mask = self.at(op.bounds, corner, {across: row, along: lane_number(lanes)}) if masked else ()
                 rows.append(
                     self._address(
-                        op, corner, {across: row}, mask + needed([Bound(_lane_number(lanes), count)])
+                        op, corner, {across: row}, mask + needed([Bound(lane_number(lanes), count)])
                     )
                 )
             yield [corner | {along: corner[along] + step} for step in range(count)], rows
@@ -192,11 +255,16 @@ class VectorAccesses(TileEmitter, ABC):
             if 0 < max(gaps) < 2 * lanes:
                 least = self._address(op, point, {across: gaps.index(0)}, ())
                 return self.code.picked(self._read(op, least, max(gaps) + 1), gaps)
+        if across is None and masked and op.buffer.dtype.bytes >= host_cpu().narrowest_masked:
+            return self._load_row(op, point)
         if across is None or step not in SHORT_STEPS:
-            addresses = self._addresses(op, point, masked)
-            return self.code.from_lanes(
-                [self._read(op, address, lanes // len(addresses)) for address in addresses]
-            )
+
+            def as_addressed() -> Register:
+                addresses = self._addresses(op, point, masked)
+                return self.code.from_lanes([self._read(op, at, lanes // len(addresses)) for at in addresses])
+
+            position = self._gathered_position(op, across) if across and not masked else None
+            return self._load_nearby(op, point, position, as_addressed) if position else as_addressed()
         assert isinstance(step, int)
         code, first = self.code, 0 if step > 0 else lanes - 1
         lanes_at = {(lane - first) * step: lane for lane in range(lanes)}
@@ -204,6 +272,52 @@ class VectorAccesses(TileEmitter, ABC):
         spread = [lanes_at.get(position, lanes) for position in range(abs(step) * lanes)]
         taken = code.picked(code.splat(address.taken or I1(1), lanes), spread)
         return code.picked(self._read(op, _Address(address.pointer, taken), len(spread)), list(lanes_at))
+
+    def _load_row(self, op: tile.Load, point: Point) -> Register:
+        """A bound that is the same in all lanes only chooses the address, so rows share one vector mask."""
+        lanes, mask = self.lanes(op.axes), self.at(op.bounds, point)
+        uniform = tuple(b for b in mask if not isinstance(self._type_of((b,)), ir.VectorType))
+        pointer = self._or_else(self._address(op, point, dict.fromkeys(op.axes, 0), uniform), self.zeros)
+        varying = self.indices.holds(tuple(bound for bound in mask if bound not in uniform))
+        return self._read(op, _Address(pointer, varying), lanes)
+
+    def _type_of(self, mask: Mask) -> ir.Type | None:
+        return getattr(self.indices.holds(mask), "type", None)
+
+    def _gathered_position(self, op: tile.Load, across: Symbol) -> Symbol | None:
+        """The bound symbol that picks each lane from one contiguous row, if nothing else moves the lanes."""
+        moving = [s for s in symbols_of(op.offset) if s is across or across in self.gathered.get(s, ())]
+        if op.mask or len(moving) != 1 or moving[0] is across or stride_along(op.offset, moving[0]) != 1:
+            return None
+        feature, _ = _PERMUTATIONS.get(self.lanes(op.axes), ("", ""))
+        return moving[0] if op.buffer.dtype.bytes == 4 and host_cpu().has(feature) else None
+
+    def _load_nearby(
+        self, op: tile.Load, point: Point, position: Symbol, scattered: Callable[[], Register]
+    ) -> Register:
+        """Padding and resampling gather from so short a stretch that one load and a permutation do."""
+        code, lanes, size = self.code, self.lanes(op.axes), self.indices.value(position.size)
+        bound = self.at(position, point)
+
+        def locate() -> Register:
+            positions = self.indices.value(bound)
+            ends = (code.extract_element(positions, I32(lane)) for lane in (0, lanes - 1))
+            start = code.intrinsic("smin", code.intrinsic("smin", *ends), code.sub(size, I64(lanes)))
+            gaps = code.sub(positions, code.splat(start, lanes))
+            fits = code.in_all_lanes(code.icmp_unsigned("<", gaps, code.splat(I64(lanes), lanes)))
+            is_near = code.and_(fits, code.icmp_signed(">=", start, I64(0)))
+            return start, code.trunc(gaps, ir.VectorType(I32, lanes)), is_near
+
+        start, gaps, is_near = code.once((bound, "nearby"), locate)
+
+        def permuted() -> list[Register]:
+            element = memory_type(op.buffer.dtype)
+            row = self.indices.address(self.handles[op.buffer], self.at(op.offset - position, point), element)
+            stretch = self._read(op, _Address(code.element_at(row, start, element), None), lanes)
+            words = code.external(_PERMUTATIONS[lanes][1], gaps.type, code.bitcast(stretch, gaps.type), gaps)
+            return [code.bitcast(words, stretch.type)]
+
+        return code.either(is_near, permuted, lambda: [scattered()])[0]
 
     def _is_data(self, op: tile.Access, axis: Symbol) -> bool:
         """Whether the addresses along the axis depend on what was loaded."""
@@ -214,13 +328,38 @@ class VectorAccesses(TileEmitter, ABC):
         type = ir.VectorType(element, lanes) if lanes > 1 else element
         if address.taken is None or lanes == 1:
             return code.load(self._or_else(address, self.zeros), typ=type, align=op.buffer.dtype.bytes)
-        return self._masked("load", op, address, type(None))
+        if _has_masks(op, address):
+            return self._masked("load", op, address, type(None))
+
+        def whole() -> list[Register]:
+            loaded = self._read(op, _Address(address.pointer, None), lanes)
+            return [code.select(code.splat(address.taken, lanes), loaded, type(None))]
+
+        # Without masked loads of this width, each lane takes a branch. Inside the buffer there is no need.
+        first, at = (code.ptrtoint(pointer, I64) for pointer in (self.handles[op.buffer], address.pointer))
+        starts = self.indices.value(maximum(op.buffer.tensor.span - lanes + 1, 0) * op.buffer.dtype.bytes)
+        is_inside = code.icmp_unsigned("<", code.sub(at, first), starts)
+        return code.either(is_inside, whole, lambda: [self._lane_by_lane("load", op, address, type(None))])[0]
 
     def _write(self, op: tile.Access, address: _Address, x: Register) -> None:
         if address.taken is None or not isinstance(x.type, ir.VectorType):
             self.code.store(x, self._or_else(address, self.waste), align=op.buffer.dtype.bytes)
-        else:
+        elif _has_masks(op, address):
             self._masked("store", op, address, x)
+        else:
+            self._lane_by_lane("store", op, address, x)
+
+    def _lane_by_lane(self, verb: str, op: tile.Access, address: _Address, x: Register) -> Register:
+        """A masked access that LLVM spells out, in a function of its own so that it does so only once."""
+        arguments = address.pointer, self.code.splat(address.taken, x.type.count), x
+        name, result = f"{verb} {x.type.count} {x.type.element}", x.type if verb == "load" else VOID
+        if name not in self.code.module.globals:
+            own = Code(self.code.module, name, result, [argument.type for argument in arguments])
+            own.function.linkage = "internal"
+            own.function.attributes.add("noinline")
+            moved = _masked(own, verb, op.buffer.dtype.bytes, *own.function.args)
+            own.ret(moved) if verb == "load" else own.ret_void()
+        return self.code.external(name, result, *arguments)
 
     def _or_else(self, address: _Address, other: Register) -> Register:
         return (
@@ -230,18 +369,8 @@ class VectorAccesses(TileEmitter, ABC):
         )
 
     def _masked(self, verb: str, op: tile.Access, address: _Address, x: Register) -> Register:
-        """`x` is what to store, or what a load gives in the lanes that it leaves out."""
-        many, lanes = isinstance(address.pointer.type, ir.VectorType), x.type.count
-        name = f"llvm.masked.{_AT_MANY[verb] if many else verb}.v{lanes}{x.type.element.intrinsic_name}"
-        name += f".v{lanes}p0" if many else ".p0"
-        where = (
-            address.pointer,
-            I32(op.buffer.dtype.bytes),
-            self._opaque_mask(self.code.splat(address.taken, lanes)),
-        )
-        if verb == "load":
-            return self.code.external(name, x.type, *where, x)
-        return self.code.external(name, VOID, x, *where)
+        mask = self._opaque_mask(self.code.splat(address.taken, x.type.count))
+        return _masked(self.code, verb, op.buffer.dtype.bytes, address.pointer, mask, x)
 
     def _opaque_mask(self, mask: Register) -> Register:
         """LLVM 22 on x86 loads a whole register whose mask first proves false in instruction selection.

@@ -24,6 +24,11 @@ _SLEEF_ERRORS = {
 
 
 class CpuArithmetic(Arithmetic):
+    def apply(self, function: str, dtype: DType, *operands: Register) -> Register:
+        if function == "exp" and dtype is DType.F32:
+            return approximations.exp(self.code, operands[0])
+        return super().apply(function, dtype, *operands)
+
     def library(self, name: str, dtype: DType, *operands: Register) -> Register:
         code, is_single = self.code, dtype is DType.F32
         held = getattr(operands[0].type, "count", 1) * dtype.bytes

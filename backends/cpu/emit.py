@@ -14,8 +14,9 @@ from stepwell.dialects.core.index import Symbol, product
 from stepwell.dialects.core.ir import Op
 from stepwell.dialects.core.types import unflatten
 from stepwell.dialects.loop.transforms.strides import CACHE_LINE_BYTES
-from stepwell.dialects.scalar.functions import Fault
+from stepwell.dialects.scalar.functions import LONG_FUNCTIONS, Fault
 from stepwell.dialects.scalar.networks import network_steps
+from stepwell.dialects.scalar.ops import Apply
 from stepwell.dialects.tile import ops as tile
 
 FAULTS = list(Fault)
@@ -25,6 +26,7 @@ OUT_OF_MEMORY = len(FAULTS) + 1
 # What the threads share: the arguments, the next block and the status, each on a cache line of its own.
 _ARGUMENTS, _NEXT_BLOCK, _STATUS, _SHARED_WORDS = 0, 8, 16, 24
 _READ_DATA_INTO_L2 = 0, 2, 1
+INTERLEAVED = 4
 
 
 def emit_kernel(kernel: tile.Kernel) -> ir.Module:
@@ -112,8 +114,20 @@ class _Worker(VectorAccesses):
             self.code.external("llvm.prefetch.p0", VOID, address, *map(I32, _READ_DATA_INTO_L2))
         elif isinstance(op, tile.Sort):
             self.sort(op)
+        elif isinstance(op, Apply) and op.function in LONG_FUNCTIONS and self.lanes(op.result.axes) > 1:
+            self.interleaved(op)
         elif not isinstance(op, tile.Scratch):
             super().op(op)
+
+    def interleaved(self, op: Apply) -> None:
+        """LLVM splits each step of a wide vector into registers, so their long chains overlap."""
+        (x,), results = op.inputs, list[Register]()
+        held, lanes = self.registers(x), self.lanes(x.axes)
+        while rest := held[len(results) :]:
+            count = min(1 << (len(rest).bit_length() - 1), INTERLEAVED)
+            wide = self.arithmetic.apply(op.function, x.dtype, self.code.joined(rest[:count]))
+            results += self.code.split_vector(wide, lanes)
+        self.define(op.results, results)
 
     def sort(self, op: tile.Sort) -> None:
         """The axis lies along registers, so each lane sorts a row of its own."""

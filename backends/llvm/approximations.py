@@ -15,6 +15,10 @@ _LOG2_E = float(np.float32(math.log2(math.e)))
 _LOG2_E_REST = math.log2(math.e) - _LOG2_E
 # 2**x on [-1/2, 1/2]
 _EXP2 = (1, 0.693147203, 0.240226479, 0.0555033242, 0.00961843598, 0.00133988941, 0.00015353867)
+_LOG_2 = float(np.float32(math.log(2)))
+_LOG_2_REST = math.log(2) - _LOG_2
+# exp(x) on [-log(2)/2, log(2)/2]
+_EXP = tuple(coefficient / math.log(2) ** power for power, coefficient in enumerate(_EXP2))
 # tanh(x)/x - 1 in x*x, on [0, 5/8]
 _TANH = (0, -0.333332839, 0.133314912, -0.0537434943, 0.0206505756, -0.00571703252)
 # erf(x)/x - 1 in x*x, on [0, 1]
@@ -70,6 +74,22 @@ def exp2(code: Code, x: Register, flush: bool) -> Register:
     half = code.ashr(power, number_like(power, 1))
     for part in [power] if flush else [half, code.sub(power, half)]:  # two steps reach the subnormals
         scale = code.shl(code.add(part, number_like(part, 127)), number_like(part, 23))
+        result = code.fmul(result, code.bitcast(scale, x.type))
+    return result
+
+
+def exp(code: Code, x: Register) -> Register:
+    """2**n * exp(x - n*log(2)). With no instruction for 2**x, this is shorter than going through it."""
+    x = _clamped(code, x, -105, 89)
+    shifter = number_like(x, 1.5 * 2**23 + 2 * 127)
+    shifted = code.intrinsic("fma", x, number_like(x, _LOG2_E), shifter)
+    for part in (_LOG_2, _LOG_2_REST):
+        x = code.intrinsic("fma", code.fsub(shifted, shifter), number_like(x, -part), x)
+    # Two scales reach the subnormals. The low bits hold the sum of their biased exponents.
+    both = code.bitcast(shifted, shaped_like(x, I32))
+    first = code.shl(code.lshr(both, number_like(both, 1)), number_like(both, 23))
+    result = _polynomial(code, x, _EXP)
+    for scale in (first, code.sub(code.shl(both, number_like(both, 23)), first)):
         result = code.fmul(result, code.bitcast(scale, x.type))
     return result
 

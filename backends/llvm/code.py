@@ -111,6 +111,15 @@ class Code(ir.IRBuilder):  # type: ignore[misc]
     def split_vector(self, x: Register, lanes: int) -> list[Register]:
         return [self.picked(x, range(start, start + lanes)) for start in range(0, x.type.count, lanes)]
 
+    def joined(self, vectors: Sequence[Register]) -> Register:
+        """One vector of a power of two of them."""
+        if len(vectors) == 1:
+            return vectors[0]
+        low, high = self.joined(vectors[: len(vectors) // 2]), self.joined(vectors[len(vectors) // 2 :])
+        return self.shuffle_vector(
+            low, high, ir.VectorType(I32, 2 * low.type.count)([*range(2 * low.type.count)])
+        )
+
     def transposed(self, rows: list[Register]) -> list[Register]:
         """A square of vectors. Each round swaps one bit of the row's number with that bit of the lane's."""
         count, rows = len(rows), list(rows)
@@ -128,6 +137,12 @@ class Code(ir.IRBuilder):  # type: ignore[misc]
             if condition is not None:
                 result = condition if result is None else self.and_(*self.matched(result, condition))
         return result
+
+    def in_all_lanes(self, condition: Register) -> Register:
+        if not isinstance(condition.type, ir.VectorType):
+            return condition
+        bits = ir.IntType(condition.type.count)
+        return self.icmp_signed("==", self.bitcast(condition, bits), bits(-1))
 
     def once(self, key: object, build: Callable[[], Register]) -> Register:
         if key not in self.available:

@@ -222,7 +222,7 @@ class TileEmitter(ABC):
         self.require(valid, Fault.INDEX)
 
     def require(self, conditions: list[Register], fault: Fault) -> None:
-        holds = self.code.all_of(self.code.lanes_of(self.code.all_of(conditions)))
+        holds = self.code.in_all_lanes(self.code.all_of(conditions))
         with self.code.when(self.code.not_(holds), likely=False):
             self.fail(fault)
 

@@ -5,6 +5,7 @@ from stepwell.dialects.core.passes import Pass, PassManager
 from stepwell.dialects.cpu.cache_blocking import block_k
 from stepwell.dialects.cpu.pack_operands import pack_operands
 from stepwell.dialects.cpu.prefetch import prefetch_panels
+from stepwell.dialects.cpu.split_ranges import split_ranges
 from stepwell.dialects.cpu.strip_mine import strip_mine
 from stepwell.dialects.cpu.unroll import unroll_products
 from stepwell.dialects.cpu.vectorise import assign_lanes, clamp_edges
@@ -28,6 +29,7 @@ PASSES = PassManager[Module](
             on_kernels(strip_mine, on_cpu=True),
             after=("hoist-invariants", "split-spread-dots", "clamp-edges"),
         ),
+        Pass("split-ranges", on_kernels(split_ranges, on_cpu=True), after=("roll-tiles",)),
         Pass("block-depth", on_kernels(block_k, on_cpu=True), after=("roll-tiles",)),
         Pass("pack-operands", on_kernels(pack_operands, on_cpu=True), after=("block-depth",)),
         Pass("unroll-products", on_kernels(unroll_products, on_cpu=True), after=("pack-operands",)),

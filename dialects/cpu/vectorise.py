@@ -20,6 +20,8 @@ def assign_lanes(kernel: Kernel) -> None:
 def clamp_edges(kernel: Kernel) -> None:
     """Past an edge, load the last row again: that needs no test, unlike leaving the row out."""
     for load in kernel.body.find(Load):
+        if len(load.axes) > 2:
+            continue  # Sliding windows would no longer share their loads.
         for edge in load.edges:
             (axis,) = symbols_of(edge.index) & set(load.axes)
             if axis.name not in kernel.schedule.lanes and stride_along(edge.index, axis) == 1:

@@ -117,6 +117,9 @@ FUNCTIONS: dict[str, Signature] = {
     "select": Signature(3, frozenset(DType), np.where),
 }
 
+LONG_FUNCTIONS = frozenset({"exp", "exp2", "exp2_flush", "tanh", "erf"})
+"""Those that a CPU computes inline, as a polynomial."""
+
 
 class Combiner(Enum):
     """How a reduction, a scan or a scatter joins two elements. The value names the function."""

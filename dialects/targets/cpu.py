@@ -16,6 +16,15 @@ class Cpu:
     cores: int = field(default=1, repr=False)
     """Schedules depend on it, and a kernel's code only on its schedule."""
 
+    def has(self, feature: str) -> bool:
+        """By LLVM's name for it."""
+        return f"+{feature}" in self.features.split(",")
+
+    @property
+    def narrowest_masked(self) -> int:
+        """The bytes of the narrowest elements that a masked load or store takes."""
+        return 1 if self.has("avx512bw") else 4 if self.has("avx") else 16
+
 
 @cache
 def host_cpu() -> Cpu:

@@ -7,16 +7,21 @@ from stepwell.dialects.core.index import Index, ceil_div, highest
 from stepwell.dialects.core.ir import Value
 from stepwell.dialects.core.types import SIGNED, DType
 from stepwell.dialects.graph.algebra import Scan
+from stepwell.dialects.graph.movement import Iota
 from stepwell.dialects.graph.sorting.ops import ArgSort
 from stepwell.dialects.scalar.functions import Combiner, Fault
-from stepwell.dialects.scalar.ops import Bitcast
+from stepwell.dialects.scalar.ops import Bitcast, Cast, applied, constant_of
 from stepwell.frontend.aten.builder import OpBuilder, Operand, dim_of, promoted
 from stepwell.frontend.aten.indexing import by_element, by_slice
-from stepwell.frontend.aten.selection import position_of_rank
+from stepwell.frontend.aten.selection import position_by_bits, position_of_rank
 from stepwell.frontend.aten.table import lowers
 
+_MEAN, _MAX = 1, 2
+"""The modes of `embedding_bag`."""
 _SHORT_ROW = 1024
 """A longer row is narrowed down, and not sorted, when only some of its ranks are wanted."""
+_WORTH_COUNTING = range(64, 1 << 14)
+"""On a CPU, rows that stay in the cache for a pass for each bit, and have more pairs than that to compare."""
 _FEW_ON_CPU, _FEW_ON_GPU = 64, 8
 """Up to this many of the best are picked one by one, at a pass over the row each. A GPU sorts cheaply."""
 _PAIRS_IN_A_PICK = 8
@@ -75,7 +80,10 @@ def first_in_order(b: OpBuilder, keys: Value, count: Index) -> Value:
 
 def _at_rank(b: OpBuilder, keys: Value, rank: Index) -> Value:
     """The position of the key that a stable sort puts at `rank`."""
-    if b.memory.sizes.hint(keys.shape[-1]) > _SHORT_ROW:
+    length = b.memory.sizes.hint(keys.shape[-1])
+    if b.on_cpu and length in _WORTH_COUNTING and highest(keys.shape[-1]) < 1 << 31:
+        return position_by_bits(b, keys, rank)
+    if length > _SHORT_ROW:
         return position_of_rank(b, keys, rank)
     return b.slice(first_in_order(b, keys, rank + 1), keys.rank - 1, rank, 1)
 
@@ -167,6 +175,15 @@ def repeat_interleave(b: OpBuilder, repeats: Value) -> Value:
     return _bisect(b, b.emit(Scan(Combiner.ADD, repeats, 0)), b.iota(b.shape[0]), right=True)
 
 
+def _bag_size(offsets: Value) -> int | None:
+    """If the offsets count in equal steps from zero, as those of a matrix of indices do."""
+    while cast := offsets.defined_by(Cast):
+        offsets = cast.x
+    counted, step = applied(offsets, "mul") or (offsets, offsets)
+    size = constant_of(step)
+    return size if counted.defined_by(Iota) and isinstance(size, int) and size > 0 else None
+
+
 @lowers("_embedding_bag", "_embedding_bag_forward_only")
 def embedding_bag(
     b: OpBuilder,
@@ -178,15 +195,21 @@ def embedding_bag(
     per_sample_weights: Value | None,
     padding_idx: int,
 ) -> tuple[Value]:
-    """Padding, and whatever follows the last bag, goes to a spare bag."""
     bags, width = b.shape
-    owners = b.sub(_bisect(b, b.cast(offsets, DType.I64), b.iota(indices.shape[0]), right=True), 1)
-    owners = b.where(b.equal(indices, padding_idx), bags, owners)
     rows = b.widen(by_slice(b, table, 0, indices).read(table))
     if per_sample_weights:
         rows = b.mul(rows, b.unsqueeze(b.widen(per_sample_weights), 1))
-    zeros = b.full(0, rows.dtype, (bags + 1, width))
-    pooled = by_slice(b, zeros, 0, owners).reduce(
-        zeros, rows, ("sum", "mean", "amax")[mode], include_self=False
-    )
+    if padding_idx < 0 and (size := _bag_size(offsets)) and size * bags == indices.shape[0]:
+        combiner = Combiner.MAX if mode == _MAX else Combiner.ADD
+        pooled = b.reduce(combiner, b.reshape(rows, (bags, size, width)), [1], keepdim=False)
+        return (b.div(pooled, size) if mode == _MEAN else pooled,)
+    # Padding, and whatever follows the last bag, goes to a spare bag.
+    owners = b.sub(_bisect(b, b.cast(offsets, DType.I64), b.iota(indices.shape[0]), right=True), 1)
+    owners = b.where(b.equal(indices, padding_idx), bags, owners)
+    zeros, counts = b.full(0, rows.dtype, (bags + 1, width)), b.full(0, DType.I64, (bags + 1, 1))
+    into_bags = by_slice(b, zeros, 0, owners)
+    pooled = into_bags.reduce(zeros, rows, "amax" if mode == _MAX else "sum", include_self=mode != _MAX)
+    if mode == _MEAN:
+        counts = by_slice(b, counts, 0, owners).write(counts, 1, Combiner.ADD)
+        pooled = b.div(pooled, b.cast(b.apply("max", counts, 1), pooled.dtype))
     return (b.slice(pooled, 0, 0, bags),)

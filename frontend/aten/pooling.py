@@ -112,6 +112,11 @@ def _windows(b: OpBuilder, x: Value, geometry: Geometry, shape: Shape, fill: flo
 
 
 def _window_sums(b: OpBuilder, x: Value, geometry: Geometry) -> Value:
+    if b.on_cpu and isinstance(geometry[0], _Adaptive):
+        # One dimension at a time, so that most of the work moves whole rows and gathers no single elements.
+        for dim, along in enumerate(geometry, x.rank - len(geometry)):
+            x = b.sum(along.windows(b, b.widen(x), dim, b.shape[dim], 0), [dim + 1], keepdim=False)
+        return x
     return b.reshape(b.sum(*_windows(b, x, geometry, b.shape, 0)), b.shape)
 
 

@@ -14,6 +14,25 @@ _CHUNK = 1024
 """Each chunk has its own histogram, so that few threads add to one count."""
 
 
+def _position_among_equals(b: OpBuilder, keys: Value, found: Value, rest: Value) -> Value:
+    """Of the key that equals `found`, and follows `rest` others that do."""
+    last = keys.rank - 1
+    equals = b.emit(Scan(Combiner.ADD, b.cast(b.equal(keys, found), rest.dtype), last))
+    return b.cast(b.sum(b.cast(b.apply("le", equals, rest), rest.dtype), [last]), DType.I64)
+
+
+def position_by_bits(b: OpBuilder, keys: Value, rank: Index) -> Value:
+    """As `position_of_rank`, with digits of one bit. Counting needs no histogram, so it runs in vectors."""
+    last, sign = keys.rank - 1, Combiner.MAX.identity(keys.dtype)
+    found, below = b.full(sign, keys.dtype, (*keys.shape[:-1], 1)), b.full(0, DType.I32)
+    for bit in (sign, *(1 << n for n in reversed(range(8 * keys.dtype.bytes - 1)))):
+        tried = b.apply("xor", found, bit)
+        count = b.sum(b.cast(b.less(keys, tried), DType.I32), [last])
+        fits = b.apply("le", count, rank)
+        found, below = b.where(fits, tried, found), b.where(fits, count, below)
+    return _position_among_equals(b, keys, found, b.sub(b.operand(rank, DType.I32), below))
+
+
 def position_of_rank(b: OpBuilder, keys: Value, rank: Index) -> Value:
     """Where the key lies that a stable sort would put at `rank`. The last dimension stays, with size 1."""
     *rows, length = keys.shape
@@ -33,5 +52,4 @@ def position_of_rank(b: OpBuilder, keys: Value, rank: Index) -> Value:
         digit = b.cast(b.sum(b.cast(is_below, counts), [last]), keys.dtype)
         found = b.apply("xor", found, b.apply("shl", digit, shift))
         rest = b.sub(rest, b.sum(b.where(is_below, totals, 0), [last]))
-    equals = b.emit(Scan(Combiner.ADD, b.cast(b.equal(keys, found), counts), last))
-    return b.cast(b.sum(b.cast(b.apply("le", equals, rest), counts), [last]), DType.I64)
+    return _position_among_equals(b, keys, found, rest)

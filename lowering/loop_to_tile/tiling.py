@@ -285,7 +285,10 @@ class _Tiler:
             and all(axis in scope.origins for axis in other.parallel)
             and scope.key(other, other.kept) not in scope.known
         ]
-        return sharing_a_loop(stage, ready)
+        group = sharing_a_loop(stage, ready)
+        # Scores that are only loaded are still in a CPU's cache for a second loop, which need not rescale.
+        is_cached = self.schedule.target == "cpu" and not any(s.reduce for s in stages_behind(group[0].body))
+        return [stage] if is_cached and _is_online(group) else group
 
     def start(self, stage: loop.Stage, scope: Scope, deferred: Sequence[Symbol] = ()) -> Value:
         assert stage.combiner is not None

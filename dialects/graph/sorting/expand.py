@@ -19,7 +19,7 @@ GPU_TILE, CPU_TILE = 4096, 16
 """The longest rows for a network: what every GPU's shared memory holds, and what a CPU's registers do."""
 GPU_CHUNK, CPU_CHUNK, SHORTEST_CHUNK = 2048, 64, 16
 """The chunks of a radix sort. Longer ones need fewer histograms, and a deeper network."""
-SHORT_ROW, FEW_PAIRS = 256, 1 << 22
+GPU_SHORT_ROW, CPU_SHORT_ROW, FEW_PAIRS = 256, 448, 1 << 22
 """Comparing all pairs takes one kernel. It beats a radix sort if rows are short or pairs are few."""
 
 
@@ -49,7 +49,10 @@ class _Sorter:
         if merges and keys.dtype is not DType.I64:
             is_narrow = longest <= 1 << position_bits(DType.I32, keys.dtype)
             tags = merge_sorted(b, tagged(b, keys, DType.I32 if is_narrow else DType.I64), tile)
-        elif longest <= SHORT_ROW or longest * longest * rows <= FEW_PAIRS:
+        elif (
+            longest <= (GPU_SHORT_ROW if self.on_gpu else CPU_SHORT_ROW)
+            or longest * longest * rows <= FEW_PAIRS
+        ):
             return self.by_pairs(keys)
         elif keys.dtype is DType.I64:
             return self.by_halves(keys)
@@ -68,7 +71,8 @@ class _Sorter:
     def by_pairs(self, keys: Value) -> Value:
         b, last, order = self.b, keys.rank - 1, iota(self.b, keys.shape[-1], keys)
         own, other = b.unsqueeze(keys, last + 1), b.unsqueeze(keys, last)
-        is_earlier = b.apply("lt", order, b.unsqueeze(order, 1))
+        place = b.cast(order, DType.I32)
+        is_earlier = b.apply("lt", place, b.unsqueeze(place, 1))
         is_ahead = b.apply("select", is_earlier, b.apply("le", other, own), b.apply("lt", other, own))
-        ranks = b.reshape(b.sum(b.cast(is_ahead, DType.I64), [last + 1]), keys.shape)
+        ranks = b.cast(b.reshape(b.sum(b.cast(is_ahead, DType.I32), [last + 1]), keys.shape), DType.I64)
         return placed(b, b.broadcast(order, keys.shape), ranks)

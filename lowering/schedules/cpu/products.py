@@ -17,8 +17,8 @@ WIDEST_PANEL = 4
 """In vectors. A wider one crowds the rows out of the L1 cache."""
 CACHE_WAYS = 8
 """A tile's rows may all fall into one set of the L1 cache, so more of them than this evict each other."""
-BUSY_SUMS = 8
-"""With fewer independent accumulators, the latency of a multiply-add is not hidden."""
+BUSY_SUMS = 10
+"""Eight independent accumulators only just hide the latency of multiply-adds, and any stall then shows."""
 
 # Overheads, as fractions of one panel's time: a task's first panel is not prefetched, and the other cores
 # wait for the slowest one's last task.
@@ -32,7 +32,7 @@ def _step_time(vectors: int, scalars: int, cpu: Cpu) -> float:
     """The time to multiply so many vectors by so many broadcast scalars, counted in multiply-adds."""
     sums = vectors * scalars
     is_tight = sums + vectors + 1 == cpu.vector_registers
-    return (max(sums, BUSY_SUMS) + vectors / 2 + scalars) * (1.1 if is_tight else 1)
+    return (max(sums, BUSY_SUMS) + vectors / 2 + scalars) * (1.05 if is_tight else 1)
 
 
 def _register_tiles(cpu: Cpu) -> Iterator[tuple[int, int]]:

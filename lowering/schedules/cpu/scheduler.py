@@ -6,13 +6,17 @@ from typing import NamedTuple
 
 from stepwell.dialects.core.index import Symbol, ceil_div, round_up
 from stepwell.dialects.core.ir import symbols_in
-from stepwell.dialects.loop.analysis import reusing_contractions
+from stepwell.dialects.loop.analysis import axes_behind, reusing_contractions
 from stepwell.dialects.loop.ops import Access
 from stepwell.dialects.loop.schedule import Schedule
 from stepwell.dialects.loop.transforms.axes import FEWEST_ROWS
+from stepwell.dialects.loop.windows import as_window
+from stepwell.dialects.scalar.functions import LONG_FUNCTIONS
+from stepwell.dialects.scalar.ops import Apply, Bind
 from stepwell.dialects.targets.cpu import Cpu
 from stepwell.lowering.schedules.cpu.products import WIDEST_WHOLE_AXIS, chained_products, one_product
 from stepwell.lowering.schedules.cpu.vectors import square_axis, vector_axes
+from stepwell.lowering.schedules.cpu.windows import window_tiles
 from stepwell.lowering.schedules.shape import (
     KernelShape,
     Product,
@@ -33,6 +37,7 @@ SYMBOLIC_SIDE = 32
 MOST_VECTORS = 64
 """Each vector of a tile has its own instructions, and LLVM's time grows faster than their number."""
 FEWEST_ACCUMULATORS = 8
+SHARING_ROWS = 4
 ROWS_STREAMED, MOST_STREAMED_TILES = 8, 32
 """A matrix that a vector multiplies is read along this many rows at once, which prefetchers follow."""
 
@@ -49,6 +54,8 @@ def cpu_candidates(shape: KernelShape, cpu: Cpu) -> Iterator[Schedule]:
         rows, columns = found[0], found[1][0].n
         for tiles, blocks in one_product(shape, rows, columns, lanes, cpu):
             yield _completed(shape, found, cpu, _Tiling([columns], tiles, reusing_rows=rows, blocks=blocks))
+    elif (window := as_window(shape.stages, shape.hint)) and (sliding := window_tiles(shape, window, lanes)):
+        yield _completed(shape, found, cpu, _Tiling(*sliding, is_window=True))
     else:
         looped = [a for a in shape.free if a not in shape.rows and not _is_combined_along(shape, a)]
         yield _completed(shape, found, cpu, _Tiling(*_streaming(shape, lanes, looped), looped=looped))
@@ -70,22 +77,29 @@ class _Tiling(NamedTuple):
     """The M of a lone product, which comes with its `blocks`."""
     blocks: Mapping[Symbol, int] = {}
     looped: Sequence[Symbol] = ()
+    is_window: bool = False
 
 
 def _completed(
     shape: KernelShape, found: tuple[Symbol, list[Product]] | None, cpu: Cpu, tiling: _Tiling
 ) -> Schedule:
     """Adds the grid, the tasks and the partial sums."""
-    vectors, tiles, strips, reusing_rows, _, looped = tiling
+    vectors, tiles, strips, reusing_rows, _, looped, is_window = tiling
     lanes, walks_down = cpu.vector_bytes // shape.element_bytes, False
     independent = [axis for axis in shape.free if axis not in shape.colliding]
     shared_out = [axis for axis in independent if axis in shape.rows or tiles.get(axis, 1) < shape.size[axis]]
-    grid = sorted(shared_out, key=lambda axis: (axis is reusing_rows or axis in looped, axis in vectors))
+    # Innermost is what can reuse a panel or a reduction's result.
+    reusing = (
+        [reusing_rows]
+        if reusing_rows
+        else [a for a in shared_out if shape.reduced and not _is_combined_along(shape, a)]
+    )
+    grid = sorted(shared_out, key=lambda axis: (axis in reusing, axis in vectors))
     if reusing_rows:
         blocks = {
             axis: block for axis, block in tiling.blocks.items() if axis in grid or axis is reusing_rows
         }
-    elif walks_down := _walks_down_columns(shape, vectors):
+    elif walks_down := not is_window and _walks_down_columns(shape, vectors):
         blocks = _bands(shape, grid, tiles, vectors[0], cpu.cores)
     else:
         blocks = _tasks(shape, grid, tiles)
@@ -159,11 +173,11 @@ def _streaming(shape: KernelShape, lanes: int, looped: list[Symbol]) -> tuple[li
     for axis in vectors:
         # Several accumulators hide the latency of an addition. And a task that walks down all the rows
         # should use whole cache lines of each.
-        unroll = 4 if axis in shape.reduced else 8 if shape.reduced or shape.colliding else 1
+        unroll = 4 if axis in shape.reduced else 8 if shape.reduced or shape.colliding else _overlapped(shape)
         tiles[axis] = min(lanes * unroll, max(power_of_two_at_least(shape.size[axis]), lanes))
         if along := square_axis(shape, axis):
             tiles[along] = min(shape.size[along], lanes)
-    tiles |= _more_accumulators(shape, vectors, tiles, lanes)
+    tiles |= _more_accumulators(shape, vectors, tiles, lanes) or _sharing_positions(shape, vectors, tiles)
     for axis in shape.free:
         if axis not in shape.rows:
             tiles[axis] = round_up(min(shape.size[axis], WIDEST_WHOLE_AXIS), lanes if axis in vectors else 1)
@@ -173,6 +187,22 @@ def _streaming(shape: KernelShape, lanes: int, looped: list[Symbol]) -> tuple[li
         ):
             tiles[axis] //= 2
     return vectors, tiles
+
+
+def _overlapped(shape: KernelShape) -> int:
+    """The vectors in a map's tile. A long function is a chain of dependent steps, so several overlap."""
+    functions = [op.function for stage in shape.stages for op in stage.body.find(Apply)]
+    count = sum(function in LONG_FUNCTIONS for function in functions)
+    return {1: 4, 2: 2, 3: 2}.get(count, 1) if shape.volume(shape.axes) >= TASK_POINTS else 1
+
+
+def _sharing_positions(shape: KernelShape, vectors: list[Symbol], tiles: Tiles) -> Tiles:
+    """Where a map gathers along its vectors, several rows share the work of checking the positions."""
+    behind = {a for stage in shape.stages for bind in stage.body.find(Bind) for a in axes_behind(stage, bind)}
+    if shape.combining or shape.colliding or not behind & set(vectors):
+        return {}
+    rows = [a for a in shape.free if a not in behind and a not in tiles and shape.size[a] >= 2 * SHARING_ROWS]
+    return {rows[-1]: SHARING_ROWS} if rows else {}
 
 
 def _more_accumulators(shape: KernelShape, vectors: list[Symbol], tiles: Tiles, lanes: int) -> Tiles:

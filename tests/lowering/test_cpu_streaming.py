@@ -1,0 +1,56 @@
+"""CPU kernels that are no products, at the edges where their shortcuts end."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support.lowered import compile_recording, run_and_check
+
+
+def assert_equal_to_eager(function, *arguments, dynamic=False):
+    compiled, record = compile_recording(function, "cpu", dynamic=dynamic)
+    torch.testing.assert_close(compiled(*arguments), function(*arguments), rtol=0, atol=0, equal_nan=True)
+    return record
+
+
+@pytest.mark.parametrize("length", [5, 8, 9, 40])
+def test_gathers_from_near_and_far(length):
+    torch.manual_seed(0)
+    steps = torch.arange(48)
+    positions = torch.cat([steps // 3, 47 - steps, steps * 5, torch.randint(99, (21,))]) % length
+    assert_equal_to_eager(lambda x, at: x[:, at], torch.randn(9, length), positions)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.uint8, torch.float32], ids=str)
+def test_each_part_of_a_concatenation_has_its_own_loop(dtype):
+    parts = [(9 * torch.rand(3, width)).to(dtype) for width in (70, 3, 91)]
+    record = assert_equal_to_eager(lambda a, b, c: torch.cat([a + 1, b, c * 2], 1), *parts)
+    assert record.text["cpu"].count("tile.for") > 3
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.int64], ids=str)
+def test_ranks_among_equal_keys(dtype):
+    torch.manual_seed(0)
+    x = (3 * torch.randn(6, 150)).round().to(dtype)
+    x[0], x[1, ::2], x[2, 7] = 5, -(2**15), 2**15
+    compiled, _ = compile_recording(lambda x: x.kthvalue(60), "cpu")
+    values, positions = x.sort(stable=True)
+    assert [each.tolist() for each in compiled(x)] == [values[:, 59].tolist(), positions[:, 59].tolist()]
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=["nchw", "nhwc"])
+@pytest.mark.parametrize(("side", "window", "stride"), [(14, 7, 1), (19, 3, 2)])
+def test_depthwise_filters_and_their_gradients(side, window, stride, layout):
+    def step(x, weight):
+        y, backward = torch.func.vjp(lambda *xs: F.conv2d(*xs, None, stride, window // 2, 1, 11), x, weight)
+        return y, *backward(y)
+
+    torch.manual_seed(0)
+    x = torch.randn(2, 11, side, side).to(memory_format=layout)
+    run_and_check(step, [x, torch.randn(11, 1, window, window)], "cpu")
+
+
+@pytest.mark.parametrize("mode", ["sum", "mean", "max"])
+def test_bags_of_one_size_are_one_kernel(mode):
+    torch.manual_seed(0)
+    arguments = [torch.randint(50, (7, 5)), torch.randn(50, 19)]
+    assert run_and_check(lambda *xs: F.embedding_bag(*xs, mode=mode), arguments, "cpu").launches == 1
