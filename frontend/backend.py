@@ -46,7 +46,7 @@ from stepwell.frontend.rewrites.overrides import (
     overridden,
     prepare_for_declining,
 )
-from stepwell.frontend.rewrites.regions import inline_regions
+from stepwell.frontend.rewrites.regions import graphs_in, rewrite_regions
 from stepwell.internals.dynamo import first_call_is_fake
 from stepwell.internals.modes import outside_tracing, seen_as_compiling, without_autocast
 from stepwell.internals.tracing import BoxedCall, Traced, trace_to_aten
@@ -66,17 +66,16 @@ def compile_imported(imported: Imported, settings: Settings) -> Executable:
     return compile_watched(imported, settings)
 
 
-def _rewrite_before_autograd(graph: fx.GraphModule, declined: Mapping[str, str]) -> None:
+def _rewrite_before_autograd(graph: fx.GraphModule, declined: Mapping[str, str], freeze: bool) -> None:
     if graph.meta.get(_REWRITTEN):
         return
     graph.meta[_REWRITTEN] = True
-    for module in graph.modules():  # A checkpointed region is a graph of its own.
-        if isinstance(module, fx.GraphModule):
-            inline_regions(module.graph)
-            rewrite_assignments(module.graph)
-            if not declines_attention(declined):
-                fuse_attention(module.graph)
-            module.recompile()
+    rewrite_regions(graph, freeze)
+    for module in graphs_in(graph):  # A checkpointed region is a graph of its own.
+        rewrite_assignments(module.graph)
+        if not declines_attention(declined):
+            fuse_attention(module.graph)
+        module.recompile()
 
 
 def _resave(forward: fx.GraphModule, backward: fx.GraphModule, first_saved: int) -> None:
@@ -86,7 +85,7 @@ def _resave(forward: fx.GraphModule, backward: fx.GraphModule, first_saved: int)
 
 def trace(graph: fx.GraphModule, example_inputs: Sequence[Any], options: Options) -> Traced:
     declined = options.declined(graph)
-    _rewrite_before_autograd(graph, declined)
+    _rewrite_before_autograd(graph, declined, options.freeze)
     table = (
         restoring_eager_strides(decompositions()) | collective_decompositions() | optimizer_decompositions()
     )

@@ -5,7 +5,12 @@ from typing import Any
 import torch
 from torch import fx
 from torch._guards import TracingContext
-from torch.fx.experimental.symbolic_shapes import free_symbols, statically_known_true, sym_eq
+from torch.fx.experimental.symbolic_shapes import (
+    free_symbols,
+    free_unbacked_symbols,
+    statically_known_true,
+    sym_eq,
+)
 
 from stepwell.internals.tensors import dynamo_example_of
 
@@ -31,6 +36,11 @@ def traced_value(number: torch.SymInt) -> int | None:
 def lower_bound(expression: Any, witness: torch.SymInt) -> Any:
     """What the guards promise about `expression`, whose symbols were traced together with `witness`."""
     return witness.node.shape_env.bound_sympy(expression).lower
+
+
+def depends_on_data(examples: Any) -> bool:
+    """Whether a size of one of these tensors does."""
+    return bool(free_unbacked_symbols(examples))
 
 
 def surely_holds(condition: bool | torch.SymBool) -> bool:

@@ -1,6 +1,7 @@
 """Any set of a graph's ops, as a graph of its own. What the others would compute becomes its inputs."""
 
 from collections.abc import Callable, Collection, Sequence
+from functools import partial
 from operator import getitem
 from typing import Any
 
@@ -8,6 +9,7 @@ import torch
 from torch import Tensor, fx
 
 from stepwell.dialects.core.arrays import span_of
+from stepwell.frontend.importer.control import REGION_OPERATORS
 from stepwell.frontend.values.memory import example_of
 from stepwell.internals.operators import is_functional, named_arguments, operator_name
 from stepwell.internals.symbols import SymbolicNumber, traced_value
@@ -66,11 +68,24 @@ class Eager(fx.Interpreter):
         super().__init__(graph, garbage_collect_values=False)
         self.extra_traceback, self.run_ours = False, run_ours
         self.ops = [node for node in self.graph.nodes if _can_be_checked(node)]
+        self.regions: dict[fx.GraphModule, Eager] = {}
+        """The first run of each region of its control flow."""
+
+    def _run_region(self, graph: fx.GraphModule, *operands: Any) -> Any:
+        self.regions.setdefault(graph, eager := Eager(graph, self.run_ours))
+        return eager.run(*operands)
+
+    def with_regions(self) -> list["Eager"]:
+        return [self, *(each for region in self.regions.values() for each in region.with_regions())]
 
     def run_node(self, n: fx.Node) -> Any:
         if n.target is UPDATE and n.all_input_nodes[0].op == "placeholder":
             target, source = self.fetch_args_kwargs_from_env(n)[0][:2]
             return duplicate(target).copy_(source)
+        if operator_name(n.target) in REGION_OPERATORS:
+            args, kwargs = self.fetch_args_kwargs_from_env(n)
+            args = tuple(partial(self._run_region, x) if isinstance(x, fx.GraphModule) else x for x in args)
+            return self.call_function(n.target, args, kwargs)
         if not is_our_own(n):
             value = super().run_node(n)
             return value.detach() if isinstance(value, Tensor) else value

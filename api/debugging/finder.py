@@ -92,7 +92,9 @@ class _Finder:
             if not (self.diagnosis or checked):
                 checked.append(True)
                 self.graphs, self.latest = self.graphs + 1, eager
-                self._examine(eager, kind)
+                for each in eager.with_regions():
+                    if not self.diagnosis:
+                        self._examine(each, kind if each is eager else "inference")
             eager.update_inputs()
         return results
 

@@ -14,7 +14,7 @@ from stepwell.debugging.steps import NATIVE, Step, StepWatcher, WrongStep, blami
 from stepwell.dialects.core.errors import explained
 from stepwell.dialects.core.index import product
 from stepwell.dialects.core.module import Module
-from stepwell.dialects.host.ops import Program
+from stepwell.dialects.host.ops import entry_of
 from stepwell.dialects.loop.ops import Stage
 from stepwell.frontend.cache.graphs import Portable
 from stepwell.frontend.cache.variants import specialised
@@ -68,9 +68,9 @@ class _Watcher(StepWatcher):
     most_points, is_large = 0, False
 
     def changed(self, level: str, step: str, module: Module) -> None:
-        for program in module.find(Program) if step == "lower" and level == "loop" else ():
-            points = (product(axis.size for axis in stage.declared) for stage in program.body.find(Stage))
-            self.is_large = sum(map(program.hint, points)) > self.most_points
+        if step == "lower" and level == "loop":
+            points = (product(axis.size for axis in stage.declared) for stage in module.find(Stage))
+            self.is_large = sum(map(entry_of(module).hint, points)) > self.most_points
         if not self.is_large:
             super().changed(level, step, module)
 

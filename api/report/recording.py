@@ -56,7 +56,7 @@ class Recording:
     @contextmanager
     def recorder(self, module: Module, settings: Settings) -> Iterator[Recorder]:
         """For the time that `module` is lowered. Its entry gets a name that no other graph here has."""
-        entries = module.find(Entry)
+        entries = [entry for entry in module.find(Entry) if not entry.is_region]
         for entry in entries if self.graphs else ():
             entry.label += f"_{len(self.graphs)}"
         yield (recorder := Recorder(entries[0].label if entries else "kernels", settings))

@@ -19,6 +19,9 @@ SMOOTH = (
     "{}.abs().log1p()", "({}.abs() + 1).rsqrt()",
 )  # fmt: skip
 PIECEWISE = ("-{}", "{}.abs()", "{}.relu()", "{}.clamp(0, 2)", "{} * 2", "{} + 1", "{} ** 2", "1 - {}")
+STEPS = ("{}.tanh()", "{} / 2 + 1", "{}.softmax(-1)", "({0}.flip(-1) + {0}.mean()) / 2")
+"""For the bodies of loops. None makes an error grow much from turn to turn."""
+MOST_TURNS = 8
 WITH_POLES = ("{}.log()", "{}.sqrt()", "{}.rsqrt()", "{}.reciprocal()")
 SUMS = re.compile(r"@|linear|conv|sum")
 WITH_JUMPS = (
@@ -289,6 +292,24 @@ def update(draft: Draft) -> None:
             draft.assign(f"{x}.index_copy_({d}, {position}, {row})")
 
 
+def control(draft: Draft) -> None:
+    x = draft.operand(FLOATS, WITH_DIMENSIONS, finite=True)
+    if not x.tensor.numel() or x.shape[0] > MOST_TURNS:
+        raise Unsuitable
+    step, kind = draft.choose(STEPS), draft.choose(("cond", "repeat", "scan", "each"))
+    if kind == "cond":
+        flag, y = draft.input((), torch.bool), _partner(draft, x, (x.dtype,))
+        branches = (f"lambda: ({each}).contiguous()" for each in (f"{step.format(x)} - {y}", f"{x} * 2 + {y}"))
+        call = f"cond({flag}, {', '.join(branches)})"
+    elif kind == "repeat":
+        turns = 3 if draft.one_in(2) else f"{draft.input((), torch.int64, below=3)} + 1"
+        call = f"repeat({turns}, lambda s: ({step.format('s')}).contiguous(), {x}.contiguous())"
+    else:
+        call = f"scan(lambda s, r: {step.format('s')} + r, {x})"
+        call = call if kind == "scan" else f"each(lambda r: {step.format('r')}, {x})"
+    draft.assign(f"{call}.contiguous()", rounds=True)
+
+
 Operation = Callable[[Draft], None]
 
 FAMILIES: dict[str, tuple[Operation, ...]] = {
@@ -301,4 +322,5 @@ FAMILIES: dict[str, tuple[Operation, ...]] = {
     "attention": (attention,),
     "lookup": (lookup,),
     "update": (update,),
+    "control": (control,),
 }

@@ -10,6 +10,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
 from stepwell.frontend.values.strides import memory_order
+from stepwell.testing import control
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
@@ -120,7 +121,8 @@ def _gradients(outputs: list[torch.Tensor], leaves: list[torch.Tensor]) -> list[
 
 @dataclass(frozen=True)
 class Program:
-    """Statements over the inputs `x0`, `x1`, ..., which may use `torch`, `F` and the bare names of dtypes."""
+    """Statements over the inputs `x0`, `x1`, ..., which may use `torch`, `F`, the bare names of dtypes, and
+    the control flow of `control.py`."""
 
     inputs: tuple[Input, ...]
     statements: tuple[str, ...]
@@ -168,7 +170,7 @@ class Program:
         dtypes: Mapping[str, torch.dtype] = {
             name_of(d): floats if floats and d in FLOATS else d for d in DTYPES
         }
-        namespace: dict[str, Any] = {"torch": torch, "F": torch.nn.functional, **dtypes}
+        namespace: dict[str, Any] = {"torch": torch, "F": torch.nn.functional, **control.NAMES, **dtypes}
         exec(self.source, namespace)
         function: Callable[..., list[torch.Tensor]] = namespace["program"]
         return function

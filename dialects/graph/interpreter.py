@@ -9,10 +9,34 @@ import torch
 from stepwell.dialects.core.arrays import Array, convert, from_torch, to_torch
 from stepwell.dialects.core.function import Return
 from stepwell.dialects.core.ir import Value
-from stepwell.dialects.graph.ops import Func, Materialize, Pack, TensorOp, Unpack, Update, concrete
+from stepwell.dialects.core.types import Tensor
+from stepwell.dialects.graph.control import If, Loop, Repeat, RunsRegion, While
+from stepwell.dialects.graph.ops import Func, Materialize, Pack, Sizes, TensorOp, Unpack, Update, concrete
 from stepwell.dialects.host.interpreter import TORCH, Caller, part_of
 from stepwell.dialects.host.ops import Alias, Call
 from stepwell.dialects.scalar.ops import Check, Elementwise
+
+
+def _empty(type: Tensor, sizes: Sizes) -> torch.Tensor:
+    geometry = concrete(type.shape, sizes), concrete(type.strides or (), sizes)
+    return torch.empty_strided(*geometry, dtype=TORCH[type.dtype])
+
+
+def _run_regions(op: RunsRegion, sizes: Sizes, buffers: list[Any], values: dict[Value, Any]) -> None:
+    def run(label: str, *first: torch.Tensor) -> None:
+        region = op.region_named(label)
+        interpret(region, concrete(region.sizes, sizes), [*first, *buffers])
+
+    if isinstance(op, While):
+        run(op.test, flag := _empty(op.flag_type, sizes))
+        while flag:
+            run(op.function)
+            run(op.test, flag)
+    elif isinstance(op, If):
+        run(op.function if values[op.flag] else op.otherwise)
+    else:
+        for _ in range(concrete([op.count], sizes)[0] if isinstance(op, Repeat) else 1):
+            run(op.function)
 
 
 def interpret(func: Func, sizes: Sequence[int], inputs: Sequence[Any]) -> tuple[list[Any], list[int]]:
@@ -40,8 +64,12 @@ def interpret(func: Func, sizes: Sequence[int], inputs: Sequence[Any]) -> tuple[
             case Check():
                 op.evaluate(symbols, array(op.condition))
             case Materialize(x, type):
-                geometry = concrete(type.shape, symbols), concrete(type.strides or (), symbols)
-                results = [torch.empty_strided(*geometry, dtype=TORCH[type.dtype]).copy_(to_torch(array(x)))]
+                results = [_empty(type, symbols).copy_(to_torch(array(x)))]
+            case RunsRegion():
+                results = [_empty(result.tensor, symbols) for result in op.results]
+                for buffer, x in zip(results, op.initial if isinstance(op, Loop) else (), strict=False):
+                    buffer.copy_(to_torch(array(x)))
+                _run_regions(op, symbols, [*results, *(values[x] for x in op.inputs)], values)
             case Alias(buffer, type, offset):
                 geometry = concrete(type.shape, symbols), concrete(type.strides or (), symbols)
                 start = values[buffer].storage_offset() + concrete([offset], symbols)[0]

@@ -9,6 +9,7 @@ from stepwell.dialects.core.passes import Pass, PassManager, on_each
 from stepwell.dialects.core.rewriter import merge_common_subexpressions, remove_dead_code
 from stepwell.dialects.graph.attention import find_masks, recognize_attention
 from stepwell.dialects.graph.canonicalize import canonicalize
+from stepwell.dialects.graph.counted_loops import count_loops
 from stepwell.dialects.graph.lookups import multiply_tables
 from stepwell.dialects.graph.masked_tiles import skip_masked_tiles
 from stepwell.dialects.graph.narrowing import narrow_attention
@@ -60,6 +61,7 @@ PASSES: PassManager[Module] = PassManager(
             after=("dead-code",),
             before=("share-buffers",),
         ),
+        Pass("count-loops", count_loops, after=("dead-code",)),
         Pass("share-buffers", _on_functions(share_buffers, remove_dead_code), after=("dead-code",)),
     ],
 )

@@ -13,7 +13,7 @@ from stepwell.frontend.aten.builder import Number, OpBuilder, Operand, Unsupport
 from stepwell.frontend.aten.table import lowers
 
 
-@lowers("alias", "detach", "clone", "lift_fresh", "lift_fresh_copy")
+@lowers("alias", "detach", "detach_copy", "clone", "lift_fresh", "lift_fresh_copy")
 @lowers("expand", "_to_copy", "prims:convert_element_type")
 def same_values(b: OpBuilder, x: Operand) -> Value:
     """These only move, cast and broadcast to the result's type. `vmap` casts Python numbers too."""
@@ -86,7 +86,7 @@ def _slice_start(start: Index | None, size: Index) -> Index:
     return 0 if start is None else maximum(_from_front(start, size), 0)
 
 
-@lowers("slice.Tensor")
+@lowers("slice.Tensor", "slice_copy.Tensor")
 def slice_(b: OpBuilder, x: Value, dim: int, start: Index | None, end: Index | None, step: Index) -> Value:
     dim, size = dim_of(x, dim), x.shape[dim]
     start = _slice_start(start, size)
@@ -97,7 +97,7 @@ def slice_(b: OpBuilder, x: Value, dim: int, start: Index | None, end: Index | N
     return b.slice(x, dim, start, b.shape[dim], step)
 
 
-@lowers("select.int")
+@lowers("select.int", "select_copy.int")
 def select(b: OpBuilder, x: Value, dim: int, position: Index) -> Value:
     dim = dim_of(x, dim)
     position = _from_front(position, x.shape[dim])

@@ -14,6 +14,7 @@ from stepwell.dialects.core.types import DType
 from stepwell.dialects.graph.algebra import Convolution, Matmul
 from stepwell.dialects.graph.ops import Func, Update
 from stepwell.dialects.graph.tangents import drop_missing_tangents, is_missing
+from stepwell.dialects.host.ops import entry_of
 from stepwell.frontend.importer.imported import Imported
 from stepwell.internals.modes import outside_tracing
 
@@ -48,11 +49,12 @@ class Variant:
         for_matmuls, for_convolutions = self.tf32
         for product in float32_products(imported):
             product.tf32 = for_convolutions if isinstance(product, Convolution) else for_matmuls
-        for func in imported.module.find(Func):
-            if self.missing:
-                drop_missing_tangents(func, imported.tangents, frozenset(self.missing))
-            updated = {update.argument for update in func.body.find(Update)}
-            func.frozen = tuple(n for n in self.weights if func.body.arguments[n] not in updated)
+        func = entry_of(imported.module)
+        assert isinstance(func, Func)
+        if self.missing:
+            drop_missing_tangents(func, imported.tangents, frozenset(self.missing))
+        updated = {update.argument for update in func.body.find(Update)}
+        func.frozen = tuple(n for n in self.weights if func.body.arguments[n] not in updated)
         return imported
 
 

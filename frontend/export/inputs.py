@@ -12,7 +12,7 @@ from torch.export.graph_signature import ExportGraphSignature, InputKind, Output
 
 from stepwell.dialects.core.errors import StepwellError
 from stepwell.frontend.values.memory import example_of
-from stepwell.frontend.values.strides import memory_order, usual
+from stepwell.frontend.values.strides import dense_strides, is_dense
 from stepwell.internals.exporting import Retracing, repeat_guards, without_examples
 from stepwell.internals.operators import strided_operands
 from stepwell.internals.symbols import expression_of, traced_value
@@ -48,19 +48,6 @@ class Weight:
 def place_of(weight: Tensor) -> Hashable:
     """Equal for tied weights."""
     return storage_id(weight), weight.storage_offset(), weight.shape, weight.stride(), weight.dtype
-
-
-def _dense_strides(shape: list[Any], like: Tensor) -> list[Any]:
-    strides, step = [1] * len(shape), 1
-    for dim in reversed(memory_order(like)):
-        strides[dim], step = step, step * shape[dim]
-    return strides
-
-
-def _is_dense(x: Tensor) -> bool:
-    shape = list(map(usual, x.shape))
-    strides = zip(shape, map(usual, x.stride()), _dense_strides(shape, x), strict=True)
-    return all(size <= 1 or given == dense for size, given, dense in strides)
 
 
 def _update_in_place(graph: fx.Graph, signature: ExportGraphSignature) -> None:
@@ -167,12 +154,12 @@ class LiftedProgram:
         if not isinstance(example, Tensor):
             return self._size(example)
         self._require_plain(name, example)
-        if not _is_dense(example) and any(map(strided_operands, self.graph.graph.nodes)):
+        if not is_dense(example) and any(map(strided_operands, self.graph.graph.nodes)):
             raise StepwellError(
                 f"the model uses as_strided, so export it with a contiguous example of {name}"
             )
         shape = list(map(self._size, example.shape))
-        return self.retracing.tensor(shape, _dense_strides(shape, example), example)
+        return self.retracing.tensor(shape, dense_strides(shape, example), example)
 
     def _require_plain(self, name: str, x: Tensor) -> None:
         if storage_id(x) is None or x.is_nested or x.is_meta or hasattr(x, "__tensor_flatten__"):
@@ -189,7 +176,7 @@ class LiftedProgram:
             self.graph.graph.erase_node(node)
         else:
             shape = list(tensor.shape)
-            example = self.retracing.tensor(shape, _dense_strides(shape, tensor), tensor)
+            example = self.retracing.tensor(shape, dense_strides(shape, tensor), tensor)
             self._weights[place] = node, Weight(tensor, example)
         weight = self._weights[place][1]
         weight.names.append(name)

@@ -12,7 +12,7 @@ from stepwell.frontend.importer.fallback import Fallback
 @dataclass(frozen=True)
 class Imported:
     module: Module
-    """Holds one `graph.func`."""
+    """Holds one `graph.func`, behind those of its regions."""
     kind: str
     """One of "inference", "forward" and "backward"."""
     device: torch.device

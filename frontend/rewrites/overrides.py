@@ -9,6 +9,7 @@ from torch import fx
 from stepwell.dialects.core.errors import StepwellError
 from stepwell.frontend.aten.table import DECLINED, DECOMPOSED, USERS_LOWERINGS, lowering_of
 from stepwell.frontend.rewrites.decompositions import ATTENTION_KERNELS
+from stepwell.frontend.rewrites.regions import graphs_in
 from stepwell.internals.operators import (
     Decompositions,
     anchored_operands,
@@ -72,7 +73,7 @@ def declines_attention(declined: Mapping[str, str]) -> bool:
 def decline(graph: fx.GraphModule, declined: Mapping[str, str]) -> None:
     """Mark the nodes that ATen is to compute."""
     if reasons := _reasons(declined):
-        for node in graph.graph.nodes:
+        for node in (node for each in graphs_in(graph) for node in each.graph.nodes):
             if node.op == "call_function" and node.target in reasons:
                 node.meta[DECLINED] = reasons[node.target]
 
@@ -80,7 +81,7 @@ def decline(graph: fx.GraphModule, declined: Mapping[str, str]) -> None:
 def prepare_for_declining(graph: fx.GraphModule, ours: Decompositions, declined: Mapping[str, str]) -> None:
     """Traces the decompositions that users' lowerings displace. At import, guards would come too late."""
     displaced, lowered = ours | dict(USERS_DECOMPOSITIONS), dict(USERS_LOWERINGS)
-    for node in graph.graph.nodes if lowered else ():
+    for node in (node for each in graphs_in(graph) for node in each.graph.nodes) if lowered else ():
         if node.target in lowered and node.target in displaced and lowering_of(node.target) is None:
             traced = trace_decomposed(
                 node, overridden(ours, declined) | {node.target: displaced[node.target]}

@@ -1,6 +1,7 @@
 """From torch's symbolic ints to index expressions, and how each call finds their values."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import lru_cache, partial, reduce
 from operator import itemgetter
@@ -191,6 +192,20 @@ class Sizes:
                     if symbol.is_integer:
                         new.append(self._declare(symbol))
         return tuple(new)
+
+    @contextmanager
+    def scope(self) -> Iterator[None]:
+        """The symbols that a region declares are unknown outside it."""
+        outside = set(self._known)
+        try:
+            yield
+        finally:
+            own = {each for each in self._known.keys() - outside if each.is_Symbol}
+            self._known = {each: n for each, n in self._known.items() if own.isdisjoint(each.free_symbols)}
+
+    def knows_all_of(self, example: Any) -> bool:
+        """Of a number, or of a tensor's sizes and strides."""
+        return all(self.knows(n) for n in _ints_in(example) if isinstance(n, torch.SymInt))
 
     def reader(self) -> Callable[[Sequence[Any]], tuple[int, ...]]:
         """From the arguments of a call to the values of `parameters`. The graph cache pickles it."""

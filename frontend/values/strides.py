@@ -1,6 +1,7 @@
 """The order in which a traced tensor's dimensions lie in memory."""
 
 from itertools import pairwise
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -29,3 +30,16 @@ def is_in_order(x: Tensor) -> bool:
         for (outer_size, outer_stride), (inner_size, inner_stride) in pairwise(dims)
         if 1 in (outer_size, inner_size) and outer_stride
     )
+
+
+def dense_strides(shape: list[Any], like: Tensor) -> list[Any]:
+    strides, step = [1] * len(shape), 1
+    for dim in reversed(memory_order(like)):
+        strides[dim], step = step, step * shape[dim]
+    return strides
+
+
+def is_dense(x: Tensor) -> bool:
+    shape = list(map(usual, x.shape))
+    strides = zip(shape, map(usual, x.stride()), dense_strides(shape, x), strict=True)
+    return all(size <= 1 or given == dense for size, given, dense in strides)

@@ -8,6 +8,7 @@ from stepwell.dialects.core.index import Index, Symbol, calls_in
 from stepwell.dialects.core.ir import Block, Builder, Op, Value
 from stepwell.dialects.core.types import Shape, Tensor
 from stepwell.dialects.graph.algebra import Convolution, Matmul
+from stepwell.dialects.graph.control import Loop, RunsRegion
 from stepwell.dialects.graph.movement import Concat, Reshape, Scatter, View
 from stepwell.dialects.graph.ops import Func, Materialize, Pack, Unpack, Update
 from stepwell.dialects.graph.similarities import computed_in_attention
@@ -15,6 +16,7 @@ from stepwell.dialects.host.ops import Alias, Alloc, Call, Program, is_fresh
 from stepwell.dialects.loop.dead_code import remove_dead_stages
 from stepwell.dialects.loop.ops import Nest, Store, stages_of
 from stepwell.dialects.scalar.ops import Check
+from stepwell.lowering.graph_to_loop.control import lower_control
 from stepwell.lowering.graph_to_loop.elements import Body, NestBuilder
 from stepwell.lowering.graph_to_loop.stages import build_stages
 from stepwell.lowering.graph_to_loop.storage import (
@@ -55,7 +57,15 @@ class _Lowering:
                 with lowering(op):
                     self.lower(op)
         func = self.func
-        return Program(func.label, self.host.block, func.sizes, func.size_hints, func.frozen, func.donated)
+        return Program(
+            func.label,
+            self.host.block,
+            func.sizes,
+            func.size_hints,
+            func.frozen,
+            func.donated,
+            func.is_region,
+        )
 
     def lower(self, op: Op) -> None:
         match op:
@@ -74,6 +84,12 @@ class _Lowering:
                 self.host.insert(op.clone(self.buffers))
             case Call() | Alias():
                 self.host.insert(op.clone(self.buffers))
+            case RunsRegion():
+                for result in op.results:
+                    self.buffers[result] = self.host.emit(Alloc(result.tensor))
+                for x, result in zip(op.initial if isinstance(op, Loop) else (), op.results, strict=False):
+                    self.copy(x, self.buffers[result])
+                lower_control(op, self.buffers, self.host)
             case Pack():
                 self.pack(op)
             case Unpack(bundle, type, offset):

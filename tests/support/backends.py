@@ -21,7 +21,7 @@ def interpret_imported(imported, settings):
     """Runs the graph passes, and then the reference interpreter on what the module's text parses to."""
     verify(imported.module)
     Pipeline(settings, Observer()).run_level(imported.module, "graph")
-    func = parse_module(str(imported.module)).first
+    func = parse_module(str(imported.module)).last
     return lambda sizes, inputs: interpret(func, sizes, inputs)
 
 

@@ -14,7 +14,7 @@ from stepwell.dialects.core.ir import Block
 from stepwell.dialects.core.module import Module
 from stepwell.dialects.core.types import DType, Tensor
 from stepwell.dialects.host.interpreter import TORCH
-from stepwell.dialects.host.ops import Entry, Launch, Program
+from stepwell.dialects.host.ops import Entry, Launch, Program, entry_of
 
 USUAL_SIZE = 37
 """Small enough to interpret, and no multiple of a tile."""
@@ -23,7 +23,7 @@ USUAL_SIZE = 37
 def with_entry(module: Module) -> Module:
     """A lone kernel gets a program that launches it on the program's own arguments."""
     functions = module.find(Function)
-    entries = [function for function in functions if isinstance(function, Entry)]
+    entries = [function for function in functions if isinstance(function, Entry) and not function.is_region]
     if len(entries or functions) != 1:
         raise StepwellError("to be run, a file needs one graph.func, one host.program or one lone kernel")
     if not entries:
@@ -39,7 +39,7 @@ class Harness:
     """Seeded inputs for a module. Integers are 0 or 1, so that they can serve as indices."""
 
     def __init__(self, module: Module, sizes: Mapping[str, int]) -> None:
-        (entry,) = module.find(Entry)
+        entry = entry_of(module)
         if unknown := sorted(sizes.keys() - {size.name for size in entry.sizes}):
             known = ", ".join(size.name for size in entry.sizes) or "none"
             raise StepwellError(f"{entry.label} has no size {unknown[0]}; it has {known}")

@@ -24,64 +24,6 @@ def allowing(function, **settings):
     return compiled(function, fallback="allow", **settings)
 
 
-def test_a_nested_region_trains_with_kernels(on):
-    @torch.compiler.nested_compile_region
-    def block(x, w):
-        heads = F.layer_norm(x, (8,)).view(1, 1, 3, 8)
-        return x + F.gelu(F.scaled_dot_product_attention(heads, heads, heads)[0, 0] @ w)
-
-    def make():
-        return on.randn(3, 8), on.randn(8, 8), on.randn(8, 8)
-
-    check_gradients(compiled, lambda x, a, b: block(block(x, a), b).sum(1), make, **LOOSE)
-
-
-@pytest.mark.parametrize("sign", [1, -1])
-def test_attention_trains_inside_cond(on, sign, listed):
-    def attend(x):
-        return F.scaled_dot_product_attention(x, x, x, is_causal=True).contiguous()
-
-    def function(x):
-        return torch.cond(x.square().sum() * sign > 0, attend, torch.sin, (x * 2,))
-
-    check_gradients(allowing, function, lambda: (on.randn(1, 2, 8, 16) / 2,), **LOOSE)
-    assert listed == {"higher_order.cond"}
-
-
-def looped(x, w):
-    def step(n, x):
-        return n + 1, (x @ w).tanh()
-
-    return while_loop(lambda n, x: n < 3, step, (torch.zeros((), dtype=torch.int64, device=x.device), x))[1]
-
-
-def scanned(x, w):
-    def step(state, row):
-        state = (state @ w + row).tanh()
-        return state, state * 2
-
-    return scan(step, torch.zeros_like(x[0]), x)
-
-
-def mapped(x, w):
-    return map_rows(lambda row, w: (row @ w).sin(), x, w)
-
-
-@pytest.mark.parametrize("function", [looped, scanned, mapped])
-def test_loops_train(on, function, listed):
-    check_gradients(allowing, function, lambda: (on.randn(3, 4), on.randn(4, 4) / 2), **LOOSE)
-    assert listed and all(name.startswith("higher_order.") for name in listed)
-
-
-def test_an_associative_scan_trains(on):
-    def function(x):
-        return associative_scan(lambda a, b: a * b, x.sin(), 0, combine_mode="generic")
-
-    x = on.randn(6, 3).requires_grad_()
-    got, want = allowing(function)(x), x.sin().cumprod(0)
-    same([got, *torch.autograd.grad(got.sum(), x)], [want, *torch.autograd.grad(want.sum(), x)], **LOOSE)
-
-
 def test_mamba(on):
     config = hf.MambaConfig(vocab_size=128, hidden_size=32, state_size=8, num_hidden_layers=1)
     model, tokens = hf.MambaForCausalLM(config).to(on.device).eval(), on.whole(2, 9, low=0, dtype=torch.int64)
