@@ -14,6 +14,7 @@ if typing.TYPE_CHECKING:
     import os
     from collections.abc import Callable, Mapping, Sequence
     from contextlib import AbstractContextManager
+    from pathlib import Path
 
     import torch
     from torch.export import ExportedProgram
@@ -28,6 +29,7 @@ __all__ = [
     "__version__",
     "diagnose",
     "export",
+    "export_c",
     "inspect",
     "load",
     "parse",
@@ -54,6 +56,18 @@ def export(
     from stepwell.frontend.export.exporting import export_model
 
     export_model(model, args, path, kwargs, dynamic_shapes, target, options)
+
+
+def export_c(
+    path: str | os.PathLike[str], output: str | os.PathLike[str] | None = None, target: str | None = None
+) -> list[Path]:
+    """From a file that `export` saved, write `OUTPUT.o`, `OUTPUT.h` and `OUTPUT.weights` for a program in C.
+
+    By default `output` is the file's own name, and `target` the file's own. The model must have no fallbacks.
+    """
+    from stepwell.backends.c.writing import write_c
+
+    return write_c(path, output, target)
 
 
 def load(

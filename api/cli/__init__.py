@@ -230,6 +230,25 @@ def export_command(
         run(program, output or program.with_suffix(".stepwell"), target.value if target else "auto")
 
 
+@app.command("export-c")
+def export_c_command(
+    model: Annotated[Path, typer.Argument(exists=True, dir_okay=False, help="A .stepwell file.")],
+    output: Annotated[
+        Path | None,
+        typer.Option("--output", "-o", help="The files' name, without a suffix.", show_default="the model's"),
+    ] = None,
+    target: Annotated[
+        Target | None, typer.Option(help="The machine to compile for.", show_default="the model's")
+    ] = None,
+) -> None:
+    """Write an object file, a header and the weights, for a program in C."""
+    with _plain_errors():
+        from stepwell.backends.c.writing import write_c
+
+        for path in write_c(model, output, target.value if target else None):
+            typer.echo(f"wrote {path}")
+
+
 @app.command("run", context_settings={"allow_interspersed_args": False})
 def run_script(
     script: Annotated[Path, typer.Argument(exists=True, dir_okay=False, help="A Python script.")],

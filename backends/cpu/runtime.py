@@ -20,7 +20,7 @@ from stepwell.dialects.core.errors import StepwellError
 from stepwell.dialects.core.origins import describe
 from stepwell.internals.tensors import library_path
 
-_STATUSES = OUT_OF_MEMORY + 1
+STATUSES = OUT_OF_MEMORY + 1
 """A segment's status also tells which of its launches failed."""
 _SLEEF_FUNCTION = re.compile(SLEEF_PREFIX.encode() + rb"[a-z0-9]+_u\d\d")
 
@@ -45,28 +45,28 @@ def _imports(kernels: Sequence[bytes]) -> dict[str, int]:
     return {name: _in_torch(name) for name in names} | {"GOMP_parallel": _parallel_region() or 1}
 
 
-def _emit_narrowing(module: ir.Module) -> None:
+def emit_narrowing(module: ir.Module) -> None:
     """LLVM may join two casts into this call to its runtime library, which a process need not have."""
     code = Code(module, "__truncdfhf2", ir.HalfType(), [F64])
     code.ret(code.fptrunc(code.fptrunc(*code.function.args, F32), ir.HalfType()))
 
 
-def _emit_segment(segment: Segment) -> ir.Module:
+def emit_segment(segment: Segment) -> ir.Module:
     module = ir.Module()
-    _emit_narrowing(module)
     code = Code(module, SEGMENT_SYMBOL, I32, [POINTER, I32])
     frame, threads = code.function.args
     reader = FrameReader(segment, code, frame)
     for number, launch in enumerate(segment.launches):
         status = code.external(launch.kernel, I32, reader.arguments(launch), threads)
         with code.when(code.icmp_signed("!=", status, I32(0)), likely=False):
-            code.ret(code.add(status, I32(number * _STATUSES)))
+            code.ret(code.add(status, I32(number * STATUSES)))
     code.ret(I32(0))
     return module
 
 
 def load_segment(segment: Segment, kernels: Iterable[bytes]) -> Run:
-    objects = [machine.compile_glue(_emit_segment(segment)), *kernels]
+    emit_narrowing(module := emit_segment(segment))
+    objects = [machine.compile_glue(module), *kernels]
     library = machine.Library(objects, _imports(objects), [SEGMENT_SYMBOL])
     address, has_threads = library.address(SEGMENT_SYMBOL), bool(_parallel_region())
     arenas, has_arena, native = shared_arenas(), segment.arena_bytes != 0, segment_runner()
@@ -79,7 +79,7 @@ def load_segment(segment: Segment, kernels: Iterable[bytes]) -> Run:
             arenas.give_back(arena)
         else:
             status = native(address, threads, tuple(sizes), tuple(tensors))
-        number, status = divmod(status, _STATUSES)
+        number, status = divmod(status, STATUSES)
         if status == OUT_OF_MEMORY:
             raise MemoryError("a compiled kernel could not allocate its scratch memory")
         if status:

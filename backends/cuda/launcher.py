@@ -48,6 +48,7 @@ DRIVER_FUNCTIONS = (
 )
 
 # From cuda.h.
+MAX_DYNAMIC_SHARED_SIZE_BYTES = 8
 _PROGRAMMATIC_STREAM_SERIALIZATION = 6
 _MAP_TYPE_BY_BYTES = {1: 0, 2: 1, 4: 2, 8: 4}
 _MAP_TYPE_TF32 = 11
@@ -66,7 +67,7 @@ def aligned_arguments(kernel: tile.Kernel) -> tuple[int, ...]:
     return tuple(n for n, buffer in enumerate(kernel.body.arguments) if buffer in wide)
 
 
-def _record(code: Code, *fields: Register) -> Register:
+def record(code: Code, *fields: Register) -> Register:
     """A C struct or array on the stack."""
     type = ir.LiteralStructType([field.type for field in fields])
     struct = code.stack(type)
@@ -75,7 +76,7 @@ def _record(code: Code, *fields: Register) -> Register:
     return struct
 
 
-def _return_on_error(code: Code, status: Register) -> None:
+def return_on_error(code: Code, status: Register) -> None:
     with code.when(code.icmp_signed("!=", status, I32(0)), likely=False):
         code.ret(status)
 
@@ -110,17 +111,17 @@ def emit_launcher(kernel: tile.Kernel) -> ir.Module:
         buffer: word(arguments, n) for n, buffer in enumerate(kernel.body.arguments, len(kernel.sizes))
     }
     maps = [_encode(indices, described, addresses) for described in kernel.body.find(gpu.TensorMap)]
-    parameters = _record(code, *(code.element_at(arguments, n, I64) for n in range(count)), *maps)
+    parameters = record(code, *(code.element_at(arguments, n, I64) for n in range(count)), *maps)
     threads = gpu.block_warps(kernel) * WARP
     geometry = [code.trunc(blocks, I32), *map(I32, (1, 1, threads, 1, 1, shared_bytes(kernel)))]
     function, subject = word(node, FUNCTION), word(context, 1)
     with code.when(in_mode(Mode.LAUNCH)):
-        dependent = _record(code, I32(_PROGRAMMATIC_STREAM_SERIALIZATION), I32(0), I64(1), *[I64(0)] * 7)
+        dependent = record(code, I32(_PROGRAMMATIC_STREAM_SERIALIZATION), I32(0), I64(1), *[I64(0)] * 7)
         attributes = code.load(follows_a_kernel, typ=I32) if kernel.body.find(gpu.AwaitPrevious) else I32(0)
         code.store(I32(1), follows_a_kernel)
-        configuration = _record(code, *geometry, subject, dependent, attributes)
+        configuration = record(code, *geometry, subject, dependent, attributes)
         code.ret(code.external("cuLaunchKernelEx", I32, configuration, function, parameters, null))
-    description = _record(code, function, *geometry, parameters, null, null, null)
+    description = record(code, function, *geometry, parameters, null, null, null)
     with code.when(in_mode(Mode.RECORD)):
         handle = code.element_at(node, HANDLE, I64)
         code.ret(code.external("cuGraphAddKernelNode_v2", I32, handle, subject, null, I64(0), description))
@@ -145,17 +146,17 @@ def _encode(indices: Indices, described: gpu.TensorMap, addresses: dict[Value, R
         I32(_MAP_TYPE_TF32 if described.rounds_to_tf32 else _MAP_TYPE_BY_BYTES[element]),
         I32(rank),
         code.add(addresses[described.buffer], indices.value(described.offset * element)),
-        _record(code, *(indices.value(maximum(size, 1)) for size in described.sizes)),
-        _record(code, *(indices.value(stride * element) for stride in described.strides[1:])),
-        _record(code, *map(I32, (*described.box, 1, 1, 1)[:rank])),
-        _record(code, *[I32(1)] * rank),
+        record(code, *(indices.value(maximum(size, 1)) for size in described.sizes)),
+        record(code, *(indices.value(stride * element) for stride in described.strides[1:])),
+        record(code, *map(I32, (*described.box, 1, 1, 1)[:rank])),
+        record(code, *[I32(1)] * rank),
         *map(I32, (0, _MAP_SWIZZLE_BY_BYTES[described.box[0] * element], _L2_PROMOTION_128_BYTES, 0)),
     )
-    _return_on_error(code, status)
+    return_on_error(code, status)
     return encoded
 
 
-def emit_segment(segment: Segment, aligned: Sequence[Value], dependent_launch: bool) -> ir.Module:
+def emit_segment(segment: Segment, aligned: Sequence[Value], node_starts: Sequence[int], dependent_launch: bool) -> ir.Module:
     """`status segment(i64 *frame, i64 *context, i64 *nodes)`, which calls the launchers in order."""
     module = ir.Module()
     code = Code(module, SEGMENT_SYMBOL, I32, [POINTER] * 3)
@@ -166,13 +167,12 @@ def emit_segment(segment: Segment, aligned: Sequence[Value], dependent_launch: b
         low_bits = code.or_(low_bits, reader.address(buffer))
     with code.when(code.icmp_signed("!=", code.and_(low_bits, I64(15)), I64(0)), likely=False):
         code.ret(I32(MISALIGNED))
-    first_word, follows_a_kernel = 0, _record(code, I32(0))
-    for launch in segment.launches:
+    follows_a_kernel = record(code, I32(0))
+    for launch, first_word in zip(segment.launches, node_starts, strict=True):
         node = code.element_at(nodes, first_word, I64)
         status = code.external(launch.kernel, I32, reader.arguments(launch), context, node, follows_a_kernel)
-        _return_on_error(code, status)
+        return_on_error(code, status)
         if not dependent_launch:
             code.store(I32(0), follows_a_kernel)
-        first_word += node_words(launch)
     code.ret(I32(0))
     return module

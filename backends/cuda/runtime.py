@@ -25,9 +25,6 @@ from stepwell.internals.tensors import ALLOCATORS, current_stream
 
 FEWEST_LAUNCHES_FOR_A_GRAPH = 3
 
-# From cuda.h.
-_MAX_DYNAMIC_SHARED_SIZE_BYTES = 8
-
 _context = struct.Struct("2Q").pack
 _allocate = ALLOCATORS["cuda"]
 
@@ -56,7 +53,7 @@ def _load(binary: Binary, name: str, device: int, context: int | None) -> int:
     """Into the current context, which the arguments name. Numba's loader costs two seconds of imports."""
     module = driver.create("cuModuleLoadData", binary.cubin)
     function = driver.create("cuModuleGetFunction", module, name.encode())
-    driver.call("cuFuncSetAttribute", function, _MAX_DYNAMIC_SHARED_SIZE_BYTES, binary.shared_bytes)
+    driver.call("cuFuncSetAttribute", function, launcher.MAX_DYNAMIC_SHARED_SIZE_BYTES, binary.shared_bytes)
     return function
 
 
@@ -82,7 +79,7 @@ class CudaSegment:
         with torch.cuda.device(self.device):
             self._nodes_in(_current_context(self.device))
         own = machine.compile_glue(
-            launcher.emit_segment(segment, [segment.buffers[n] for n in self.aligned], dependent_launch)
+            launcher.emit_segment(segment, [segment.buffers[n] for n in self.aligned], self.node_starts, dependent_launch)
         )
         imports = {
             name: machine.address_of(getattr(driver.library(), name)) for name in launcher.DRIVER_FUNCTIONS

@@ -24,7 +24,7 @@ class _Plan(NamedTuple):
     """Whether tensors can be used as they are."""
 
 
-def _span_text(size: Size) -> str:
+def span_text(size: Size) -> str:
     low, high = (size.factor * n + size.offset for n in (size.low, size.high))
     steps = f" in steps of {size.factor}" if size.factor > 1 else ""
     return f"{low} or more{steps}" if size.high == LARGEST_SIZE else f"{low} to {high}{steps}"
@@ -131,7 +131,7 @@ class InputChecker:
         value, rest = divmod(found - size.offset, size.factor)
         if rest or not size.low <= value <= size.high:
             label = self._signature.label(size)
-            raise StepwellError(f"{label} is {found}, and the model was exported for {_span_text(size)}")
+            raise StepwellError(f"{label} is {found}, and the model was exported for {span_text(size)}")
         return int(value)
 
     def _require_apart(self, given: list[Any]) -> None:

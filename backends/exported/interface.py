@@ -11,7 +11,7 @@ are nested. It is one of these:
 | `{"kind": "dict", "items": [...], "names": [...]}` | a dict, a namedtuple or a record |
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -19,6 +19,7 @@ import torch
 
 from stepwell.dialects.core.index import Index, Symbol
 from stepwell.dialects.core.parser import Parser
+from stepwell.dialects.core.types import DType, Tensor
 
 Tree = Any
 
@@ -76,6 +77,10 @@ class Operand:
     def torch_dtype(self) -> torch.dtype:
         dtype: torch.dtype = getattr(torch, self.dtype)
         return dtype
+
+    def type(self, symbols: Sequence[Symbol]) -> Tensor:
+        shape, strides = (tuple(parse_index(n, symbols) for n in each) for each in (self.shape, self.strides))
+        return Tensor(next(dtype for dtype in DType if dtype.long_name == self.dtype), shape, strides)
 
 
 @dataclass(frozen=True)

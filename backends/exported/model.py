@@ -78,7 +78,7 @@ def _replacements(interface: Interface, source: Weights, strict: bool) -> dict[i
     return found
 
 
-def _allocated(operand: Operand, device: torch.device) -> Tensor:
+def allocated(operand: Operand, device: torch.device) -> Tensor:
     shape, strides = ([int(n) for n in group] for group in (operand.shape, operand.strides))
     with torch.inference_mode(False):  # An inference tensor has no version, which `freeze` relies on.
         where = "cpu" if operand.on_host else device
@@ -194,7 +194,7 @@ def load_model(
     else:
         raise StepwellError(f"{opened.name} {problem}; load it with recompile=True, or export it again")
     tensors = [
-        _allocated(operand, where).copy_(new[n].detach() if n in new else opened.tensor(operand.name))
+        allocated(operand, where).copy_(new[n].detach() if n in new else opened.tensor(operand.name))
         for n, operand in enumerate(description.interface.weights)
     ]
     return LoadedModel(description, code, tensors, where)

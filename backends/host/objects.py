@@ -204,17 +204,7 @@ class PythonFunction:
     ) -> Register:
         entries = slot, len(slots), *slots
         if entries not in self._tables:
-            contents = bytearray(struct.pack(f"{len(entries)}i", *entries))
-            type = ir.ArrayType(I8, len(contents))
-            table = ir.GlobalVariable(self.code.module, type, f"table{len(self._tables)}")
-            table.initializer, table.global_constant, table.linkage, table.align = (
-                type(contents),
-                True,
-                "private",
-                4,
-            )
-            table.type = POINTER
-            self._tables[entries] = table
+            self._tables[entries] = self.code.constant_bytes(struct.pack(f"{len(entries)}i", *entries))
         return self.code.external(
             f"stepwell.{name}", result, *self.code.function.args, self._tables[entries], *more
         )

@@ -31,7 +31,8 @@ class Segment:
         self.buffers = [buffer for buffer in wholes if not buffer.defined_by(Arena)]
         arenas = wholes.keys() - self.buffers
         launches[0].require(len(arenas) <= 1, "a run of launches has one arena")
-        self.arena_bytes: Index = arenas.pop().shape[0] if arenas else 0
+        self.arena = next(iter(arenas), None)
+        self.arena_bytes: Index = self.arena.shape[0] if self.arena else 0
         mentioned = (self.arena_bytes, *(launch.sizes for launch in launches))
         self.sizes: list[Symbol] = sorted(set(symbols_in(mentioned)), key=str)
 

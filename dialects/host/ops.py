@@ -157,6 +157,12 @@ def storage_of(buffer: Value) -> Value:
     return buffer
 
 
+def owner_of(buffer: Value) -> Value:
+    """As `storage_of`, but for a part of an arena or a bundle, the whole."""
+    part = storage_of(buffer).defined_by(Alloc)
+    return owner_of(part.arena) if part and part.arena else storage_of(buffer)
+
+
 def offset_in_storage(view: Value) -> Index:
     """In elements, from the start of `storage_of(view)`."""
     alias = view.defined_by(Alias)

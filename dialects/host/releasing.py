@@ -13,7 +13,7 @@ from stepwell.dialects.core.ir import Builder, Op, Value
 from stepwell.dialects.core.types import Tensor
 from stepwell.dialects.host.control import Control, captured_by
 from stepwell.dialects.host.memory_planning import segments
-from stepwell.dialects.host.ops import Alloc, Call, Launch, Program, Release, storage_of
+from stepwell.dialects.host.ops import Alloc, Call, Launch, Program, Release, owner_of
 
 LEAST_SAVING = 64 << 20
 """A GPU writes and reads this many bytes in about the time that the host takes to start a segment."""
@@ -28,18 +28,13 @@ class _Lifetime:
     """Whether only launches use the buffer, so that it may lie in an arena."""
 
 
-def _owner(buffer: Value) -> Value:
-    part = storage_of(buffer).defined_by(Alloc)
-    return _owner(part.arena) if part and part.arena else storage_of(buffer)
-
-
 def _lifetimes(program: Program, steps: list[Op]) -> dict[Value, _Lifetime]:
     """Of the memory that the program allocates or may free."""
     donated = {program.body.arguments[n] for n in program.donated}
     found: dict[Value, _Lifetime] = {}
     for now, step in enumerate(steps):
         for buffer in map(
-            _owner, captured_by(step) if isinstance(step, Control) else (*step.operands, *step.results)
+            owner_of, captured_by(step) if isinstance(step, Control) else (*step.operands, *step.results)
         ):
             if buffer in found:
                 found[buffer].last = now

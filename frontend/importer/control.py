@@ -14,12 +14,13 @@ from torch import fx
 
 from stepwell.dialects.core.errors import StepwellError
 from stepwell.dialects.core.function import Return
-from stepwell.dialects.core.index import Index, Symbol
+from stepwell.dialects.core.index import Index, Symbol, is_multiple
 from stepwell.dialects.core.ir import Value, symbols_in
 from stepwell.dialects.core.types import DType, Tensor
 from stepwell.dialects.graph.control import If, Invoke, Repeat, While
 from stepwell.dialects.graph.movement import Gather, Scatter
 from stepwell.dialects.graph.ops import Func, Materialize, Update
+from stepwell.dialects.host.ops import offset_in_storage
 from stepwell.frontend.aten.builder import OpBuilder, Unsupported
 from stepwell.frontend.aten.numbers import Symbolic
 from stepwell.frontend.aten.table import DECLINED
@@ -73,6 +74,13 @@ class ControlWalk(NodeWalk):
             raise Unsupported(f"it has a {x.type} where it was traced with a {type}")
         return self.memory.moved(x, type.on_host)
 
+    def aligned(self, node: fx.Node) -> Value:
+        """Its buffer, or a copy of a view that starts where a GPU's wide loads cannot."""
+        buffer = self.memory.buffer(node)
+        if is_multiple(offset_in_storage(buffer) * buffer.dtype.bytes, 16):
+            return buffer
+        return self.body.insert(Materialize(self.values[node], buffer.tensor.contiguous())).result
+
     def seen(self, operand: Any) -> Any:
         return self.values[operand] if isinstance(operand, fx.Node) else operand
 
@@ -99,7 +107,7 @@ class _Region(ControlWalk):
         if not isinstance(operand, fx.Node):
             return operand
         if isinstance(x := self.outer.values[operand], Value):
-            return self.capture(self.outer.memory.buffer(operand))
+            return self.capture(self.outer.aligned(operand))
         floats = self.outer.state.floats
         for symbol in floats.keys() & x.expression.free_symbols if isinstance(x, Symbolic) else ():
             self.state.floats[symbol] = self.capture(self.outer.memory.stored(floats[symbol]))
@@ -257,7 +265,7 @@ class _Operator:
     def invoke_subgraph(self, graph: fx.Node, name: str | None, *operands: Any) -> list[Any]:
         outer, types = self.outer, self.result_types()
         given = [
-            self.memory.buffer(x) if isinstance(outer.seen(x), Value) else outer.seen(x) for x in operands
+            outer.aligned(x) if isinstance(outer.seen(x), Value) else outer.seen(x) for x in operands
         ]
         kinds = [(x.type, given.index(x)) if isinstance(x, Value) else repr(x) for x in given]
         key = outer.seen(graph), *types, *kinds
