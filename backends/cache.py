@@ -9,12 +9,14 @@ import os
 import re
 import stat
 import tempfile
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
+from weakref import WeakSet
 
 import llvmlite
 
@@ -80,6 +82,30 @@ def _warn(problem: str) -> None:
         log.warning("%s. `stepwell doctor` says how to mend it.", problem)
 
 
+def read_trusted(path: Path) -> bytes | None:
+    try:
+        with path.open("rb") as file:
+            if is_trusted(os.fstat(file.fileno())):
+                return file.read()
+            _warn(f"Stepwell ignores the entries in {path.parent} that other users could have written")
+    except OSError:
+        pass
+    return None
+
+
+class Carrier(ABC):
+    """Takes entries to another machine. It is told of those in use, and asked for those that are missing."""
+
+    @abstractmethod
+    def note(self, name: str, entry: bytes) -> None: ...
+
+    @abstractmethod
+    def find(self, name: str) -> Iterator[bytes]: ...
+
+
+CARRIERS = WeakSet[Carrier]()
+
+
 @dataclass(frozen=True)
 class Section:
     """A folder of the cache, for one kind of entry."""
@@ -99,22 +125,28 @@ class Section:
             repr(("" if self.precious else compiler_version(), *parts)).encode()
         ).hexdigest()
 
-    def read(self, key: str) -> bytes | None:
-        try:
-            with (self.folder / key).open("rb") as file:
-                if not is_trusted(os.fstat(file.fileno())):
-                    _warn(
-                        f"Stepwell ignores the entries in {self.folder} that other users could have written"
-                    )
-                    return None
-                seal, payload = file.read(_SEAL_BYTES), file.read()
+    def _candidates(self, key: str) -> Iterator[bytes]:
+        if entry := read_trusted(self.folder / key):
             with suppress(OSError):
                 os.utime(self.folder / key)  # The cap drops what was used longest ago.
-        except OSError:
-            return None
-        return payload if seal == _seal(key, payload) else None
+            yield entry
+        for carrier in list(CARRIERS):
+            with suppress(OSError):
+                yield from carrier.find(f"{self.name}-{key}")
+
+    def _tell_carriers(self, key: str, entry: bytes) -> None:
+        for carrier in list(CARRIERS):
+            carrier.note(f"{self.name}-{key}", entry)
+
+    def read(self, key: str) -> bytes | None:
+        for entry in self._candidates(key):
+            if entry[:_SEAL_BYTES] == _seal(key, payload := entry[_SEAL_BYTES:]):
+                self._tell_carriers(key, entry)
+                return payload
+        return None
 
     def write(self, key: str, payload: bytes) -> None:
+        self._tell_carriers(key, _seal(key, payload) + payload)
         try:
             self.store(key, payload)
         except OSError as error:

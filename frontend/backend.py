@@ -21,12 +21,12 @@ from stepwell.frontend.autograd.padding import pad_saved
 from stepwell.frontend.autograd.partition import partition, seed_dropouts
 from stepwell.frontend.autograd.saved_tensors import bundle_saved
 from stepwell.frontend.autograd.wrapper import callable_of
+from stepwell.frontend.cache import carriers  # noqa: F401  (it joins the cache to torch's)
 from stepwell.frontend.cache.graphs import Portable, TracingEntry, cached_program, is_usable
 from stepwell.frontend.cache.variants import Variant, specialised, tf32_flags
 from stepwell.frontend.calls.admission import admitting
 from stepwell.frontend.diagnostics.crashes import leaving_script_on_crash
 from stepwell.frontend.diagnostics.watchers import compile_watched
-from stepwell.frontend.environment import with_environment
 from stepwell.frontend.importer import fallback
 from stepwell.frontend.importer.imported import Imported
 from stepwell.frontend.importer.walk import import_graph
@@ -108,7 +108,7 @@ def trace(graph: fx.GraphModule, example_inputs: Sequence[Any], options: Options
     return traced
 
 
-def _importer(graph: fx.GraphModule, kind: str) -> Callable[[], Portable]:
+def importer_of(graph: fx.GraphModule, kind: str) -> Callable[[], Portable]:
     """A backward graph may be imported much later, so the forward pass's determinism flag is read now."""
     deterministic = torch.are_deterministic_algorithms_enabled()
 
@@ -120,7 +120,7 @@ def _importer(graph: fx.GraphModule, kind: str) -> Callable[[], Portable]:
     return imported
 
 
-def _when_needed(kind: str, build: Callable[[], BoxedCall]) -> BoxedCall:
+def when_needed(kind: str, build: Callable[[], BoxedCall]) -> BoxedCall:
     """A model that is only evaluated, with gradients left on, never needs its backward graph."""
 
     @cache
@@ -159,18 +159,22 @@ def aten_backend(options: Options, compile_aten: Callable[[fx.GraphModule, str],
         if traced.boundary and (saving := traced.boundary.saving):
             traced.boundary = replace(traced.boundary, saving=replace(saving, takes_missing_tangents=False))
         graphs = traced.graphs.items()
-        calls = {kind: _when_needed(kind, partial(compile_aten, aten, kind)) for kind, aten in graphs}
+        calls = {kind: when_needed(kind, partial(compile_aten, aten, kind)) for kind, aten in graphs}
         calls = {kind: _without_autocast(call) for kind, call in calls.items()}
         return _after_fake_call(traced, _joined(traced, calls))
 
     return stepwell
 
 
+def _unwrapped(module: Module, run: Executable) -> Executable:
+    return run
+
+
 @dataclass(frozen=True)
-class _Compiler:
+class Compiler:
     options: Options
-    compile_graph: CompileGraph
-    wrap: Wrap
+    compile_graph: CompileGraph = compile_imported
+    wrap: Wrap = _unwrapped
 
     def stepwell(self, graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         """Dynamo's messages call a backend by its function's name."""
@@ -178,7 +182,7 @@ class _Compiler:
         again = partial(self._traced_again, graph)
         if entry and (found := entry.read()):
             graphs = found.graphs.items()
-            calls = {kind: _when_needed(kind, partial(self._compiled, each)) for kind, each in graphs}
+            calls = {kind: when_needed(kind, partial(self.compiled, each)) for kind, each in graphs}
             return admitting(callable_of(found.boundary, calls), inputs, found.assumptions, again)
         traced, call = self._traced(graph, inputs, entry)
         return _after_fake_call(traced, admitting(call, inputs, traced.assumptions, again))
@@ -194,7 +198,7 @@ class _Compiler:
         with warming_up(nodes, any(getattr(x, "is_cuda", False) for x in inputs)):
             with entry.noting_restarts() if entry else nullcontext():
                 traced = trace(graph, inputs, self.options)
-            importers = {kind: _importer(aten, kind) for kind, aten in traced.graphs.items()}
+            importers = {kind: importer_of(aten, kind) for kind, aten in traced.graphs.items()}
             calls = {kind: self._imported_when_needed(kind, each) for kind, each in importers.items()}
             if entry and traced.boundary:
                 entry.write(traced.boundary, traced.assumptions, importers)
@@ -212,17 +216,17 @@ class _Compiler:
         return self.compile_graph is compile_imported and self.options.target not in EMULATORS and is_usable()
 
     def _imported_when_needed(self, kind: str, importer: Callable[[], Portable]) -> BoxedCall:
-        return _when_needed(kind, lambda: self._compiled(importer()))
+        return when_needed(kind, lambda: self.compiled(importer()))
 
-    def _compiled(self, graph: Portable) -> BoxedCall:
+    def compiled(self, graph: Portable) -> BoxedCall:
         options, outline = self.options, graph.outline
-        build = partial(self._built, graph, options.settings(outline.device))
+        build = partial(self.built, graph, options.settings(outline.device))
         (fallback.refuse if options.fallback == "error" else fallback.log_once)(outline.fallbacks)
         freeze = options.freeze and outline.kind == "inference"
         call = outline.convention.wrap(specialised(build, outline, graph.follows_flags, freeze))
         return _without_autocast(call) if outline.fallbacks else call
 
-    def _built(self, graph: Portable, settings: Settings, variant: Variant) -> Executable:
+    def built(self, graph: Portable, settings: Settings, variant: Variant) -> Executable:
         if self._caches():
             return self.wrap(*cached_program(graph, variant, settings, self.compile_graph))
         imported = variant.applied_to(graph.take())
@@ -230,20 +234,10 @@ class _Compiler:
 
 
 def make_backend(
-    options: Options, compile_graph: CompileGraph = compile_imported, wrap: Wrap = lambda module, run: run
+    options: Options, compile_graph: CompileGraph = compile_imported, wrap: Wrap = _unwrapped
 ) -> Backend:
     """A backend for `torch.compile` that gives each graph it imports to `compile_graph`.
 
     Only the default `compile_graph` uses the graph cache. `wrap` sees every lowered program, cached or not.
     """
-    return _Compiler(options, compile_graph, wrap).stepwell
-
-
-def stepwell_backend(
-    gm: fx.GraphModule,
-    example_inputs: Sequence[Any],
-    mode: str | None = None,
-    options: Mapping[str, Any] | None = None,
-) -> Callable[..., Any]:
-    """What `torch.compile(..., backend="stepwell")` finds through the package's entry point."""
-    return make_backend(with_environment(mode, options))(gm, example_inputs)
+    return Compiler(options, compile_graph, wrap).stepwell

@@ -299,7 +299,9 @@ def control(draft: Draft) -> None:
     step, kind = draft.choose(STEPS), draft.choose(("cond", "repeat", "scan", "each"))
     if kind == "cond":
         flag, y = draft.input((), torch.bool), _partner(draft, x, (x.dtype,))
-        branches = (f"lambda: ({each}).contiguous()" for each in (f"{step.format(x)} - {y}", f"{x} * 2 + {y}"))
+        branches = (
+            f"lambda: ({each}).contiguous()" for each in (f"{step.format(x)} - {y}", f"{x} * 2 + {y}")
+        )
         call = f"cond({flag}, {', '.join(branches)})"
     elif kind == "repeat":
         turns = 3 if draft.one_in(2) else f"{draft.input((), torch.int64, below=3)} + 1"

@@ -22,7 +22,11 @@ from stepwell.testing.usages import HOOKS, UPSTREAMS, Call, Usage
 
 T = TypeVar("T")
 
-MIX = ("pointwise",) * 5 + ("movement",) * 3 + ("reduction", "matmul", *(name for name in FAMILIES if name != "control"))
+MIX = (
+    ("pointwise",) * 5
+    + ("movement",) * 3
+    + ("reduction", "matmul", *(name for name in FAMILIES if name != "control"))
+)
 """Mostly the ops that fuse into others, as that is where a compiler has the most to get wrong. Control flow
 is slow to trace, and comes only when it is asked for."""
 

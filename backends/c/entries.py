@@ -91,7 +91,9 @@ class Entries:
         """`NAME_sizes` has those that give the first program's sizes. The rest follow, even for a 1."""
         first, indices = self.programs[0], Indices(code)
         symbols = [Symbol(symbol.name, low=-LARGEST_SIZE) for symbol in first.program.sizes]
-        given = {(size.input, size.dim): _word(code, sizes, n) for n, size in enumerate(first.signature.sizes)}
+        given = {
+            (size.input, size.dim): _word(code, sizes, n) for n, size in enumerate(first.signature.sizes)
+        }
         with code.scope():
             _bind_sizes(indices, first.signature, symbols, given, are_checked=False)
             return {place: indices.value(n) for place, n in _shapes(first.signature, symbols).items()} | given
@@ -109,7 +111,9 @@ class Entries:
         operands = [None if operand.is_int else next(given) for operand in signature.inputs]
         weights = _word(code, buffers, fields.WEIGHTS)
         operands += [code.add(weights, I64(offset)) for offset in self.layout.weight_offsets]
-        addresses = dict(zip(program.body.arguments, map(operands.__getitem__, signature.arguments), strict=True))
+        addresses = dict(
+            zip(program.body.arguments, map(operands.__getitem__, signature.arguments), strict=True)
+        )
         assert program.body.last is not None
         addresses |= zip(program.body.last.operands, given, strict=True)
         workspace = _word(code, buffers, fields.WORKSPACE), offsets
@@ -152,7 +156,9 @@ class Entries:
         self._opening_and_closing()
         code = self._function("plan_for", POINTER, POINTER)
         _require_pointers(code, *code.function.args)
-        self._dispatch(code, code.function.args[0], lambda n: self._call(code, f"plan.{n}", *code.function.args))
+        self._dispatch(
+            code, code.function.args[0], lambda n: self._call(code, f"plan.{n}", *code.function.args)
+        )
 
         code = self._function("run", POINTER, POINTER, POINTER, self.machine.context)
         opened, sizes, buffers, _ = code.function.args
@@ -192,7 +198,11 @@ class Entries:
         layout = self.layout
         needed = _word(code, plan, 0)
         _require(code, ">=", _word(code, buffers, fields.WORKSPACE_BYTES), needed, Status.SMALL_WORKSPACE)
-        places = fields.WEIGHTS, fields.WORKSPACE, *range(fields.FIRST_TENSOR, fields.FIRST_TENSOR + len(layout.tensors))
+        places = (
+            fields.WEIGHTS,
+            fields.WORKSPACE,
+            *range(fields.FIRST_TENSOR, fields.FIRST_TENSOR + len(layout.tensors)),
+        )
         starts = record(code, *(_word(code, buffers, n) for n in places))
         planned = (_word(code, plan, n) for n in layout.plan_offsets[:-1])
         lengths = record(code, I64(layout.weight_offsets[-1]), needed, *planned)
@@ -205,9 +215,13 @@ class Entries:
 
             def apart(other: Register, _: Any) -> list[Register]:
                 other_start = _word(code, starts, other)
-                end = code.intrinsic("umin", code.add(start, length), code.add(other_start, _word(code, lengths, other)))
+                end = code.intrinsic(
+                    "umin", code.add(start, length), code.add(other_start, _word(code, lengths, other))
+                )
                 meet = code.icmp_unsigned("<", code.intrinsic("umax", start, other_start), end)
-                either = code.icmp_signed("!=", code.or_(_word(code, written, n), _word(code, written, other)), I64(0))
+                either = code.icmp_signed(
+                    "!=", code.or_(_word(code, written, n), _word(code, written, other)), I64(0)
+                )
                 fail_if(code, code.and_(meet, either), Status.OVERLAP)
                 return []
 

@@ -7,7 +7,6 @@ from stepwell.backends.c.layout import Field, Layout
 from stepwell.backends.c.status import MESSAGES
 from stepwell.backends.exported.inputs import span_text
 from stepwell.dialects.core.index import Index
-from stepwell.dialects.core.ir import substituted
 from stepwell.dialects.core.types import DType
 
 _HEADER = Template("""\

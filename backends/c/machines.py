@@ -16,6 +16,7 @@ from stepwell.backends.cpu.arithmetic import SLEEF_PREFIX
 from stepwell.backends.cuda import driver, launcher
 from stepwell.backends.llvm import machine
 from stepwell.backends.llvm.code import I8, I32, I64, POINTER, Code, Register
+from stepwell.backends.llvm.data import constant_bytes
 from stepwell.backends.runtime.segment import SEGMENT_SYMBOL, Segment
 from stepwell.dialects.targets.cpu import host_cpu
 from stepwell.dialects.tile.ops import Kernel
@@ -23,7 +24,15 @@ from stepwell.dialects.tile.ops import Kernel
 _EAX, _EBX, _ECX, _EDX = range(4)
 _CPUID_BITS = {
     (1, 0, _ECX): {"ssse3": 9, "fma": 12, "sse4.1": 19, "sse4.2": 20, "movbe": 22, "avx": 28, "f16c": 29},
-    (7, 0, _EBX): {"bmi": 3, "avx2": 5, "bmi2": 8, "avx512f": 16, "avx512dq": 17, "avx512bw": 30, "avx512vl": 31},
+    (7, 0, _EBX): {
+        "bmi": 3,
+        "avx2": 5,
+        "bmi2": 8,
+        "avx512f": 16,
+        "avx512dq": 17,
+        "avx512bw": 30,
+        "avx512vl": 31,
+    },
     (7, 0, _ECX): {"avx512vbmi": 1, "avx512vbmi2": 6, "gfni": 8, "avx512vnni": 11},
     (7, 0, _EDX): {"avx512fp16": 23},
     (7, 1, _EAX): {"avxvnni": 4, "avx512bf16": 5},
@@ -91,7 +100,9 @@ class Cpu(Machine):
         self.names = {}
         for kernel in kernels:
             module = cpu_kernels.emit_kernel(kernel)
-            self.vector_functions |= {f.name: f.ftype for f in module.functions if f.name.startswith(SLEEF_PREFIX)}
+            self.vector_functions |= {
+                f.name: f.ftype for f in module.functions if f.name.startswith(SLEEF_PREFIX)
+            }
             self.names[kernel.label] = self._add_kernel(module, kernel.label)
             machine.optimise(self.parts[-1], self.target)
 
@@ -149,15 +160,19 @@ class Gpu(Machine):
     def run(self, segment: Segment, code: Code, frame: Register, opened: Register, context: Register) -> None:
         """To launch a kernel, its launcher reads only the function from its node."""
         launches = segment.launches
-        aligned = (each.buffers[n] for each in launches for n in self.binaries[each.kernel].aligned)
+        aligned = {segment.whole_of(x.buffers[n]) for x in launches for n in self.binaries[x.kernel].aligned}
         nodes = [self.functions[launch.kernel] - launcher.FUNCTION for launch in launches]
-        module = launcher.emit_segment(segment, list(dict.fromkeys(map(segment.whole_of, aligned))), nodes, True)
+        module = launcher.emit_segment(segment, [x for x in segment.buffers if x in aligned], nodes, True)
         mode = launcher.record(code, I64(launcher.Mode.LAUNCH.value), context)
-        launcher.return_on_error(code, code.external(self._add_segment(module, self.names), I32, frame, mode, opened))
+        launcher.return_on_error(
+            code, code.external(self._add_segment(module, self.names), I32, frame, mode, opened)
+        )
 
     def read_flag(self, code: Code, address: Register, context: Register) -> Register:
         flag = code.stack(I8)
-        launcher.return_on_error(code, code.external("cuMemcpyDtoHAsync_v2", I32, flag, address, I64(1), context))
+        launcher.return_on_error(
+            code, code.external("cuMemcpyDtoHAsync_v2", I32, flag, address, I64(1), context)
+        )
         launcher.return_on_error(code, code.external("cuStreamSynchronize", I32, context))
         return code.load(flag, typ=I8)
 
@@ -171,8 +186,8 @@ class Gpu(Machine):
         fail_if(code, is_old, Status.WRONG_MACHINE)
         for n, (label, binary) in enumerate(self.loaded):
             module, function = (code.element_at(opened, 2 * n + word, I64) for word in (1, 2))
-            call("cuModuleLoadData", module, code.constant_bytes(binary.cubin))
-            name = code.constant_bytes(label.encode() + b"\0")
+            call("cuModuleLoadData", module, constant_bytes(code.module, binary.cubin))
+            name = constant_bytes(code.module, label.encode() + b"\0")
             call("cuModuleGetFunction", function, code.load(module, typ=I64), name)
             shared = I32(launcher.MAX_DYNAMIC_SHARED_SIZE_BYTES), I32(binary.shared_bytes)
             call("cuFuncSetAttribute", code.load(function, typ=I64), *shared)

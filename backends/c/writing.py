@@ -57,7 +57,9 @@ def _layout(prefix: str, interface: Interface, first: Signature, module: Module)
     tensors = [(f"in {x.name}", x.type(symbols), x.is_updated) for x in first.inputs if not x.is_int]
     tensors += [(name, _returned(module).values[n].tensor.contiguous(), True) for name, n in buffers.items()]
     names = identifiers([*(name for name, *_ in tensors), *ints])
-    fields = [Field(name, type, is_written) for name, (_, type, is_written) in zip(names, tensors, strict=False)]
+    fields = [
+        Field(name, type, is_written) for name, (_, type, is_written) in zip(names, tensors, strict=False)
+    ]
     return Layout(prefix, interface, fields, names[len(fields) :])
 
 
@@ -65,7 +67,13 @@ def _require_alike(layout: Layout, signature: Signature, module: Module) -> None
     """One header serves all programs."""
     other = _layout(layout.prefix, layout.interface, signature, module)
     kinds = [
-        ([(field.name, field.type.dtype, len(field.type.shape), field.is_written) for field in each.tensors], each.ints)
+        (
+            [
+                (field.name, field.type.dtype, len(field.type.shape), field.is_written)
+                for field in each.tensors
+            ],
+            each.ints,
+        )
         for each in (layout, other)
     ]
     if kinds[0] != kinds[1]:
@@ -103,13 +111,16 @@ def _settings(opened: File, target: str | None) -> tuple[Settings, tuple[int, in
     return Settings(target or opened.requirements.target, skip_passes=skipped), (major, minor)
 
 
-def write_c(path: str | os.PathLike[str], output: str | os.PathLike[str] | None, target: str | None) -> list[Path]:
+def write_c(
+    path: str | os.PathLike[str], output: str | os.PathLike[str] | None, target: str | None
+) -> list[Path]:
     opened = File(path)
     stem = Path(path).with_suffix("") if output is None else Path(output)
     stem = stem.with_suffix("") if stem.suffix in _SUFFIXES else stem
     if not re.fullmatch("[A-Za-z][A-Za-z0-9_]*", stem.name):
         raise StepwellError(
-            f"{stem.name!r} would begin the names in C, and is no identifier; give an output such as 'build/model'"
+            f"{stem.name!r} would begin the names in C, and is no identifier; "
+            "give an output such as 'build/model'"
         )
     paths = [stem.with_suffix(suffix) for suffix in _SUFFIXES]
     for each in paths:
@@ -130,12 +141,17 @@ def write_c(path: str | os.PathLike[str], output: str | os.PathLike[str] | None,
         (pipeline := Pipeline(settings)).to_loops(module)
         binaries = {} if settings.target == "cpu" else compile_kernels(module, settings, capability)
         pipeline.to_tiles(module)
+        (program,) = module.find(Program)
         with llvm.LOCK:
             machine.add_kernels(module.find(Kernel), binaries)
-            entries.add(Compiled(signature, *module.find(Program), list(ints.values())))
+            entries.add(Compiled(signature, program, list(ints.values())))
     with llvm.LOCK:
         code = _object_file(entries, machine)
-    contents = [code], [header(layout, settings.target, machine.code_words).encode()], _weights(opened, layout)
+    contents = (
+        [code],
+        [header(layout, settings.target, machine.code_words).encode()],
+        _weights(opened, layout),
+    )
     with ExitStack() as stack:  # All three are replaced, or none.
         for each, parts in zip(paths, contents, strict=True):
             with stack.enter_context(replacing(each)).open("wb") as file:

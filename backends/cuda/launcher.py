@@ -156,7 +156,9 @@ def _encode(indices: Indices, described: gpu.TensorMap, addresses: dict[Value, R
     return encoded
 
 
-def emit_segment(segment: Segment, aligned: Sequence[Value], node_starts: Sequence[int], dependent_launch: bool) -> ir.Module:
+def emit_segment(
+    segment: Segment, aligned: Sequence[Value], node_starts: Sequence[int], dependent_launch: bool
+) -> ir.Module:
     """`status segment(i64 *frame, i64 *context, i64 *nodes)`, which calls the launchers in order."""
     module = ir.Module()
     code = Code(module, SEGMENT_SYMBOL, I32, [POINTER] * 3)

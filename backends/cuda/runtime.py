@@ -79,7 +79,9 @@ class CudaSegment:
         with torch.cuda.device(self.device):
             self._nodes_in(_current_context(self.device))
         own = machine.compile_glue(
-            launcher.emit_segment(segment, [segment.buffers[n] for n in self.aligned], self.node_starts, dependent_launch)
+            launcher.emit_segment(
+                segment, [segment.buffers[n] for n in self.aligned], self.node_starts, dependent_launch
+            )
         )
         imports = {
             name: machine.address_of(getattr(driver.library(), name)) for name in launcher.DRIVER_FUNCTIONS

@@ -15,7 +15,8 @@ from llvmlite import ir
 
 from stepwell.backends.llvm import machine
 from stepwell.backends.llvm.builtins import Builtin, Builtins, tuple_item
-from stepwell.backends.llvm.code import I8, I32, I64, POINTER, VOID, Code, Register
+from stepwell.backends.llvm.code import I32, I64, POINTER, VOID, Code, Register
+from stepwell.backends.llvm.data import constant_bytes
 
 Slot = int
 
@@ -204,7 +205,9 @@ class PythonFunction:
     ) -> Register:
         entries = slot, len(slots), *slots
         if entries not in self._tables:
-            self._tables[entries] = self.code.constant_bytes(struct.pack(f"{len(entries)}i", *entries))
+            self._tables[entries] = constant_bytes(
+                self.code.module, struct.pack(f"{len(entries)}i", *entries)
+            )
         return self.code.external(
             f"stepwell.{name}", result, *self.code.function.args, self._tables[entries], *more
         )

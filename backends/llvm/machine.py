@@ -20,6 +20,7 @@ LOCK = threading.RLock()
 def target_machine(triple: str, cpu: str, features: str, level: int = 3) -> Any:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
+    llvm.initialize_native_asmparser()
     target = llvm.Target.from_triple(triple)
     if triple.startswith("nvptx"):
         return target.create_target_machine(cpu, features, opt=level)

@@ -62,7 +62,9 @@ def plan_workspace(program: Program) -> Placement:
     for op in (op for op in ops if isinstance(op, Launch | Control)):
         for owner in map(owner_of, op.operands):
             if owner.op and owner not in ops[-1].operands:
-                uses[owner] += spans[next(each for each in (op, *op.ancestors()) if each.parent is owner.op.parent)]
+                uses[owner] += spans[
+                    next(each for each in (op, *op.ancestors()) if each.parent is owner.op.parent)
+                ]
     lifetimes = {buffer: range(min(at), max(at) + 1) for buffer, at in uses.items()}
     return _placed(dict(sorted(lifetimes.items(), key=lambda item: item[1].start)), program)
 

@@ -22,7 +22,7 @@ class Transcriber(torch.nn.Module):
 
 
 def export(model, target):
-    samples, length = torch.zeros(16_000, dtype=torch.int16), torch.export.Dim("length", min=1000)
+    samples, length = torch.zeros(16_000, dtype=torch.int16), torch.export.Dim.DYNAMIC(min=1000)
     stepwell.export(Transcriber(model), (samples,), "wav2vec2.stepwell", None, ({0: length},), target)
     stepwell.export_c("wav2vec2.stepwell")
 

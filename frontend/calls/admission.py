@@ -43,6 +43,7 @@ from stepwell.internals.tensors import (
 log = logging.getLogger("stepwell")
 
 Call = Callable[..., Any]
+Trace = Callable[[Sequence[Any]], Call]
 
 MOST_REMEMBERED = 256
 VARIANTS_WORTH_A_WARNING = 8
@@ -208,9 +209,7 @@ def _refuse_overlap(cause: str) -> NoReturn:
 class _Variants:
     """One graph of Dynamo's, compiled for each way in which its inputs have lain in memory."""
 
-    def __init__(
-        self, first: Call, examples: Sequence[Any], assumptions: Assumptions, trace: Callable[..., Call]
-    ) -> None:
+    def __init__(self, examples: Sequence[Any], assumptions: Assumptions) -> None:
         positions = [n for n, example in enumerate(examples) if storage_id(example) is not None]
         self._tensors: Callable[[Any], Sequence[Tensor]] = inner_tensors
         self._numbers = picker([n for n, example in enumerate(examples) if isinstance(example, torch.SymInt)])
@@ -219,7 +218,6 @@ class _Variants:
             self._tensors = picker(positions)
             self._updated = set(map(positions.index, assumptions.updated))
             self._anchored = tuple(map(positions.index, assumptions.anchored))
-        self._trace, self._first = trace, first
         self._addresses: Callable[[tuple[Tensor, ...]], Hashable] = self._first_addresses
         self._others: dict[Hashable, Call] = {}
         self._separate: set[Hashable] = set()
@@ -227,7 +225,7 @@ class _Variants:
         tensors = self._tensors(examples)
         self._traced = self._offsets(tensors), self._sharing(examples, tensors)
 
-    def choose(self, inputs: Sequence[Any]) -> Call:
+    def choose(self, inputs: Sequence[Any], first: Call, trace: Trace) -> Call:
         tensors, sharing = self._tensors(inputs), None
         if self._updated:
             addresses = self._addresses(tuple(tensors)), *self._numbers(inputs)
@@ -240,7 +238,7 @@ class _Variants:
                         self._separate = set()
                     self._separate.add(addresses)
         arrangement = self._offsets(tensors), sharing
-        return self._first if arrangement == self._traced else self._other(arrangement, inputs)
+        return first if arrangement == self._traced else self._other(arrangement, inputs, trace)
 
     def _first_addresses(self, tensors: tuple[Tensor, ...]) -> Hashable:
         """Dynamo's guards keep the inputs of later calls as plain as these."""
@@ -271,13 +269,13 @@ class _Variants:
                 if other != position and pair not in merged and overlap(tensors[position], tensors[other]):
                     _refuse_overlap("torch does not know them as views of one tensor")
 
-    def _other(self, arrangement: Hashable, inputs: Sequence[Any]) -> Call:
+    def _other(self, arrangement: Hashable, inputs: Sequence[Any], trace: Trace) -> Call:
         """These are compiled for fixed sizes, as no guards could tell which others they serve."""
         shapes = [(x.shape, x.stride()) for x in self._tensors(inputs)]
         key = arrangement, *shapes, *(x for x in leaves(inputs) if isinstance(x, int | float))
         if key not in self._others:
             try:
-                self._others[key] = self._trace(inputs)
+                self._others[key] = trace(inputs)
             except AssertionError as error:
                 if "aot_autograd() does not yet handle" not in str(error):
                     raise
@@ -290,20 +288,29 @@ class _Variants:
         return self._others[key]
 
 
-def admitting(
-    first: Call, examples: Sequence[Any], assumptions: Assumptions, trace: Callable[[Sequence[Any]], Call]
-) -> Call:
-    """What Dynamo calls. `first` is compiled for the examples, and `trace` compiles for other inputs."""
+class Admission:
+    """The checks ahead of one graph of Dynamo's. It can be pickled until it has seen a call."""
+
+    def __init__(self, examples: Sequence[Any], assumptions: Assumptions) -> None:
+        is_assuming = assumptions.updated or assumptions.anchored
+        self._variants = _Variants(examples, assumptions) if is_assuming else None
+
+    def ahead_of(self, first: Call, trace: Trace) -> Call:
+        """`first` is compiled for the examples, and `trace` compiles for other inputs."""
+        choose = self._variants.choose if self._variants else None
+
+        def run(*inputs: Any) -> Any:
+            if has_tangents(inputs):
+                raise StepwellError(
+                    "a dual tensor was passed to compiled code, which would drop its tangent. "
+                    "Call torch.func.jvp inside the compiled function instead"
+                )
+            return (choose(inputs, first, trace) if choose else first)(*inputs)
+
+        return run
+
+
+def admitting(first: Call, examples: Sequence[Any], assumptions: Assumptions, trace: Trace) -> Call:
+    """What Dynamo calls."""
     guard_weights_too()
-    is_assuming = assumptions.updated or assumptions.anchored
-    choose = _Variants(first, examples, assumptions, trace).choose if is_assuming else None
-
-    def run(*inputs: Any) -> Any:
-        if has_tangents(inputs):
-            raise StepwellError(
-                "a dual tensor was passed to compiled code, which would drop its tangent. "
-                "Call torch.func.jvp inside the compiled function instead"
-            )
-        return (choose(inputs) if choose else first)(*inputs)
-
-    return run
+    return Admission(examples, assumptions).ahead_of(first, trace)

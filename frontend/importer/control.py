@@ -22,9 +22,9 @@ from stepwell.dialects.graph.movement import Gather, Scatter
 from stepwell.dialects.graph.ops import Func, Materialize, Update
 from stepwell.dialects.host.ops import offset_in_storage
 from stepwell.frontend.aten.builder import OpBuilder, Unsupported
+from stepwell.frontend.aten.complex import Pair
 from stepwell.frontend.aten.numbers import Symbolic
 from stepwell.frontend.aten.table import DECLINED
-from stepwell.frontend.importer.in_place import InPlace
 from stepwell.frontend.importer.nodes import NodeWalk
 from stepwell.frontend.rewrites.regions import graphs_in
 from stepwell.frontend.values.memory import example_of
@@ -37,10 +37,8 @@ from stepwell.internals.tracing import fill_in_examples
 
 
 class ControlWalk(NodeWalk):
-    def __init__(
-        self, sizes: Sizes, device: torch.device, deterministic: bool, in_place: InPlace, regions: list[Func]
-    ) -> None:
-        super().__init__(sizes, device, deterministic, in_place)
+    def __init__(self, sizes: Sizes, device: torch.device, deterministic: bool, regions: list[Func]) -> None:
+        super().__init__(sizes, device, deterministic)
         self.regions = regions
         """Of the whole module, each behind those that it runs."""
         self.nested: dict[Hashable, tuple[Func, list[int | Value]]] = {}
@@ -89,8 +87,7 @@ class _Region(ControlWalk):
     """Its first arguments are its `own`. The rest are what it has `captured` of the function around it."""
 
     def __init__(self, outer: ControlWalk, node: fx.Node, types: Sequence[Tensor]) -> None:
-        device, deterministic = outer.memory.device, outer.state.deterministic
-        super().__init__(outer.sizes, device, deterministic, InPlace({}, set()), outer.regions)
+        super().__init__(outer.sizes, outer.memory.device, outer.state.deterministic, outer.regions)
         self.outer, self.node, self.fallbacks = outer, node, outer.fallbacks
         self.own = [self.body.add_argument(type) for type in types]
         self.memory.overwritten.update(self.own)
@@ -106,7 +103,7 @@ class _Region(ControlWalk):
         """What stands here for a node of the graph around the region. Anything else is the region's own."""
         if not isinstance(operand, fx.Node):
             return operand
-        if isinstance(x := self.outer.values[operand], Value):
+        if isinstance(x := self.outer.values[operand], Value | Pair):
             return self.capture(self.outer.aligned(operand))
         floats = self.outer.state.floats
         for symbol in floats.keys() & x.expression.free_symbols if isinstance(x, Symbolic) else ():
@@ -120,7 +117,7 @@ class _Region(ControlWalk):
             if placeholder.users:
                 self._bind(placeholder, self.taken(operand))
         self._walk(graph)
-        if self.updates:
+        if self.updates or self.late_copies:
             raise Unsupported("it updates its inputs")
         return list(map(self.seen, leaves(graph.graph.output_node().args[0])))
 
@@ -265,7 +262,7 @@ class _Operator:
     def invoke_subgraph(self, graph: fx.Node, name: str | None, *operands: Any) -> list[Any]:
         outer, types = self.outer, self.result_types()
         given = [
-            outer.aligned(x) if isinstance(outer.seen(x), Value) else outer.seen(x) for x in operands
+            outer.aligned(x) if isinstance(outer.seen(x), Value | Pair) else outer.seen(x) for x in operands
         ]
         kinds = [(x.type, given.index(x)) if isinstance(x, Value) else repr(x) for x in given]
         key = outer.seen(graph), *types, *kinds

@@ -1,42 +1,28 @@
 """From AOTAutograd's graph of ATen ops to a `graph.func`, in one forward walk."""
 
 from collections.abc import Hashable, Iterator, Sequence
-from functools import reduce
-from operator import getitem
 from typing import Any
 
 import torch
 from torch import fx
 
-from stepwell.dialects.core.errors import StepwellError
 from stepwell.dialects.core.function import Return
-from stepwell.dialects.core.index import Expr, Symbol
-from stepwell.dialects.core.ir import Block, Value
+from stepwell.dialects.core.index import Expr
+from stepwell.dialects.core.ir import Value
 from stepwell.dialects.core.module import Module
 from stepwell.dialects.core.types import Tensor
 from stepwell.dialects.graph.ops import Func, Update
 from stepwell.dialects.graph.tangents import tangent_sources
-from stepwell.dialects.host.ops import Call, Opaque
-from stepwell.dialects.scalar.ops import Constant
-from stepwell.frontend.aten import lowerings_of
-from stepwell.frontend.aten.builder import GraphState, OpBuilder, Unsupported
-from stepwell.frontend.aten.complex import Pair
-from stepwell.frontend.aten.numbers import Symbolic
-from stepwell.frontend.aten.table import DECLINED, DECOMPOSED, INLINED
 from stepwell.frontend.autograd.saved_tensors import DONATED
 from stepwell.frontend.calls.admission import ArgumentSpec
 from stepwell.frontend.calls.convention import Convention
-from stepwell.frontend.importer.complex import Pairs, is_complex_op
+from stepwell.frontend.importer.complex import Pairs
 from stepwell.frontend.importer.control import ControlWalk
-from stepwell.frontend.importer.fallback import CallArguments, Fallback
 from stepwell.frontend.importer.imported import Imported
 from stepwell.frontend.importer.in_place import updates_in_place
-from stepwell.frontend.locations import importing, source_of
-from stepwell.frontend.rewrites.collectives import is_collective
-from stepwell.frontend.values.memory import DTYPES, Memory, example_of, main_device
+from stepwell.frontend.values.memory import DTYPES, example_of, main_device
 from stepwell.frontend.values.sizes import Sizes
-from stepwell.internals.operators import operator_name, wrapped_name
-from stepwell.internals.symbols import SymbolicNumber, expression_of, is_ragged
+from stepwell.internals.symbols import expression_of
 from stepwell.internals.tensors import leaves, share_storage, storage_id
 from stepwell.internals.tracing import fill_in_examples
 

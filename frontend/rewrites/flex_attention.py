@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, fx
 
 from stepwell.frontend.aten.table import DECLINED, INLINED
+from stepwell.frontend.rewrites.regions import graphs_in
 from stepwell.frontend.values.memory import example_of
 from stepwell.internals.operators import Decompositions, operator_name
 from stepwell.internals.tracing import trace_decomposed
@@ -137,7 +138,7 @@ def _learnt_buffers(node: fx.Node) -> set[Any]:
 
 def expand_flex_attention(graph: fx.GraphModule, decompositions: Decompositions) -> None:
     """The graph keeps torch's operator, so that torch can still run it."""
-    for node in graph.graph.nodes:
+    for node in (node for each in graphs_in(graph) for node in each.graph.nodes):
         expansion: Callable[..., Any]
         match operator_name(node.target):
             case "higher_order.flex_attention":

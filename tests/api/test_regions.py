@@ -21,14 +21,14 @@ def arguments():
 
 
 def test_a_report_and_opt(tmp_path):
-    report = stepwell.inspect(function, arguments())
+    report = stepwell.inspect(function, arguments(), target="cpu")
     assert "graph.while @test" in report.ir("graph") and "host.else" in report.ir("loop")
     assert not report.fallbacks and any("tanh" in str(kernel.operators) for kernel in report.kernels)
     report.save_html(page := tmp_path / "page.html")
     assert page.stat().st_size
     for level in ("graph", "loop"):
         (path := tmp_path / f"{level}.sw").write_text(report.ir(level))
-        result = CliRunner().invoke(app, ["opt", str(path), "--target", "emulator", "--run"])
+        result = CliRunner().invoke(app, ["opt", str(path), "--target", "cpu", "--run"])
         assert result.exit_code == 0 and ": ok" in result.output, result.output
 
 

@@ -22,7 +22,7 @@ source line. These always fall back:
   products compile, unless the tensor is an input that is updated or lazily conjugated.
 - FFTs, matrix factorisations, and most of `torch.special`
 - `flex_attention` in float64
-- control-flow operators such as `torch.cond` and `scan`, with all that is inside them
+- [a few kinds of control flow](deploying.md#control-flow), such as branches whose results differ in shape
 - custom operators, and ATen operators whose kernel you have overridden. One that updates an input, such as a
   cache, gets the input itself if nothing else in the graph reads its old contents, and otherwise a copy.
 - a random operator that is given a `generator`, and a tensor made with `pin_memory`

@@ -10,13 +10,14 @@ import numpy as np
 import torch
 
 import stepwell
-from stepwell.backends.compile.driver import build_module, load_module, lower_module
+from stepwell.backends.compile import kernels
+from stepwell.backends.compile.driver import build_module, load_module
 from stepwell.backends.cuda import driver, runtime
 from stepwell.backends.runtime.interpreted import run_kernel
 from stepwell.dialects.core.arrays import NUMPY
 from stepwell.dialects.core.index import evaluate
-from stepwell.dialects.tile.ops import Kernel
 from stepwell.internals.tensors import ALLOCATORS
+from stepwell.lowering.pipeline import Pipeline
 from stepwell.lowering.settings import Settings
 
 PRIMARY, GREEN = 100, 200
@@ -87,9 +88,12 @@ class Driver:
     def cuGraphLaunch(self, graph, stream):
         self.replays += 1
 
+    def cuMemcpyDtoHAsync_v2(self, destination, source, count, stream):
+        ctypes.memmove(destination, source, count)
+
     def cuGraphDestroy(self, graph): ...
 
-    cuGraphExecDestroy = cuGraphDestroy
+    cuGraphExecDestroy = cuModuleUnload = cuStreamSynchronize = cuGraphDestroy
 
     def cuFuncSetAttribute(self, function, attribute, value): ...
 
@@ -103,14 +107,21 @@ class EmulatingDriver(Driver):
         super().__init__()
         self.kernels, self.loaded, self.graphs, self.launches = {}, {}, {}, 0
 
-    def learn(self, text):
-        """The emulator cannot read cubins, so it needs the graph that they are made from."""
-        lower_module(module := stepwell.parse(text), Settings("sm_90"))
-        self.kernels |= {kernel.label: kernel for kernel in module.find(Kernel)}
+    def keep_kernels(self, monkeypatch):
+        """The emulator cannot read cubins, so it keeps each kernel as it is sent to be compiled."""
+        sources = kernels._sources
+
+        def noting(module, settings):
+            found = sources(module, settings)
+            for text in found.values():
+                Pipeline(settings).to_tiles(lowered := stepwell.parse(text))
+                self.kernels[lowered.first.label] = lowered.first
+            return found
+
+        monkeypatch.setattr(kernels, "_sources", noting)
 
     def compile(self, imported, settings):
         """For `make_backend`. It takes a graph that was traced on the CPU down the whole way for a GPU."""
-        self.learn(str(imported.module))
         binaries = build_module(imported.module, Settings("sm_90"), (9, 0))
         return load_module(imported.module, binaries, torch.device("cuda:0"))
 
@@ -163,6 +174,7 @@ def install(stand_in, monkeypatch):
 @contextlib.contextmanager
 def emulated_gpu(monkeypatch):
     stand_in = install(EmulatingDriver(), monkeypatch)
+    stand_in.keep_kernels(monkeypatch)
     library = stand_in.library()
     monkeypatch.setattr(driver, "library", lambda: library)
     monkeypatch.setattr(runtime, "_allocate", ALLOCATORS["cpu"])

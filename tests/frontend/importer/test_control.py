@@ -1,10 +1,16 @@
 """Control flow as regions, against eager."""
 
+import re
+import runpy
+from pathlib import Path
+
 import pytest
 import torch
 import torch.nn.functional as F
+import transformers as hf
 from support.backends import Interpreted, compiled
-from support.eager import EXACT, LOOSE, agree, check, check_gradients, same
+from support.eager import EXACT, LOOSE, agree, check, check_gradients, same, seeded
+from support.lowered import compile_recording
 from torch._higher_order_ops import associative_scan, scan, while_loop
 from torch._higher_order_ops import map as map_rows
 from torch._higher_order_ops.associative_scan import associative_scan_op
@@ -205,3 +211,17 @@ def test_a_model_with_regions_exports(tmp_path):
     options = {"fallback": "error"}
     stepwell.export(function, (x, w), tmp_path / "f", dynamic_shapes=({0: rows}, None), options=options)
     same(stepwell.load(tmp_path / "f")(x[:4], w), function(x[:4], w), **LOOSE)
+
+
+@torch.no_grad()
+def test_the_example_decodes_as_generate_does_and_never_waits():
+    decode = runpy.run_path(Path(__file__).parents[3] / "examples" / "greedy_decoding.py")["decode"]
+    sizes = {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 4, "num_key_value_heads": 2}
+    config = hf.LlamaConfig(
+        vocab_size=99, num_hidden_layers=1, eos_token_id=None, initializer_range=1.0, **sizes
+    )
+    model, prompt = seeded(lambda: hf.LlamaForCausalLM(config).eval()), torch.tensor([[5, 6, 7]])
+    run, record = compile_recording(decode, "cpu")
+    same(run(model, prompt, 6), model.generate(prompt, max_new_tokens=6, do_sample=False)[:, 3:], **EXACT)
+    host = record.text["loop"].partition("host.program")[2]
+    assert "host.repeat 5" in host and not re.search(r"host\.(while|call|if)", host)

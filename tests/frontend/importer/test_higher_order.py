@@ -5,10 +5,8 @@ import torch
 import torch.nn.functional as F
 import transformers as hf
 from support.backends import compiled
-from support.eager import LOOSE, check_gradients, same, seeded
+from support.eager import LOOSE, same, seeded
 from torch import nn
-from torch._higher_order_ops import associative_scan, scan, while_loop
-from torch._higher_order_ops import map as map_rows
 
 from stepwell.frontend.importer import fallback
 
