@@ -6,9 +6,10 @@ buffers. Threads take one block after another until none is left.
 
 from llvmlite import ir
 
+from stepwell.backends.cpu import matrix
 from stepwell.backends.cpu.accesses import VectorAccesses
 from stepwell.backends.cpu.arithmetic import CpuArithmetic
-from stepwell.backends.llvm.code import I32, I64, POINTER, VOID, Code, Register, memory_type
+from stepwell.backends.llvm.code import I1, I32, I64, POINTER, VOID, Code, Register, memory_type
 from stepwell.backends.llvm.indices import Indices
 from stepwell.dialects.core.index import Symbol, product
 from stepwell.dialects.core.ir import Op
@@ -17,6 +18,7 @@ from stepwell.dialects.loop.transforms.strides import CACHE_LINE_BYTES
 from stepwell.dialects.scalar.functions import LONG_FUNCTIONS, Fault
 from stepwell.dialects.scalar.networks import network_steps
 from stepwell.dialects.scalar.ops import Apply
+from stepwell.dialects.targets.cpu import MATRIX_INSTRUCTIONS
 from stepwell.dialects.tile import ops as tile
 
 FAULTS = list(Fault)
@@ -74,6 +76,9 @@ class _Worker(VectorAccesses):
         _bind_sizes(kernel, self.indices, arguments)
         for n, buffer in enumerate(kernel.body.arguments, len(kernel.sizes)):
             self.handles[buffer] = code.load(code.element_at(arguments, n, I64), typ=POINTER)
+        products = kernel.body.find(tile.MultiplyPanels)
+        if has_tiles := any(MATRIX_INSTRUCTIONS[op.instruction].has_tiles for op in products):
+            matrix.configure_tiles(code)
         scratch = [op.result for op in kernel.body.find(tile.Scratch)]
         for buffer in scratch:
             size = (buffer.tensor.numel * buffer.dtype.bytes // 64 + 1) * 64
@@ -85,6 +90,8 @@ class _Worker(VectorAccesses):
                 self.leave(OUT_OF_MEMORY)
         self.take_blocks()
         code.position_at_end(self.end)
+        if has_tiles:
+            matrix.release_tiles(code)
         for buffer in scratch:
             code.external("free", VOID, self.handles[buffer])
         code.ret_void()
@@ -114,10 +121,21 @@ class _Worker(VectorAccesses):
             self.code.external("llvm.prefetch.p0", VOID, address, *map(I32, _READ_DATA_INTO_L2))
         elif isinstance(op, tile.Sort):
             self.sort(op)
+        elif isinstance(op, tile.MultiplyPanels):
+            self.multiply_panels(op)
         elif isinstance(op, Apply) and op.function in LONG_FUNCTIONS and self.lanes(op.result.axes) > 1:
             self.interleaved(op)
         elif not isinstance(op, tile.Scratch):
             super().op(op)
+
+    def multiply_panels(self, op: tile.MultiplyPanels) -> None:
+        sums, rows, columns = (
+            self.indices.address(self.handles[x], offset, memory_type(x.dtype))
+            for x, offset in zip(op.operands, (op.sums_at, op.rows_at, 0), strict=True)
+        )
+        own, adds = MATRIX_INSTRUCTIONS[op.instruction], self.indices.holds(op.adds) or I1(1)
+        steps = self.indices.value(op.steps)
+        matrix.Panels(self.code, own, sums, rows, columns, op.pitch // own.group, steps, adds).multiply()
 
     def interleaved(self, op: Apply) -> None:
         """LLVM splits each step of a wide vector into registers, so their long chains overlap."""

@@ -1,1 +1,1 @@
-"""The passes that fit a tile kernel to a CPU's vectors and caches. They add no ops."""
+"""The passes that fit a tile kernel to a CPU's vectors and caches."""

@@ -19,7 +19,7 @@ from stepwell.dialects.core.ir import Block, Builder, Effect, Op, Value, Yield, 
 from stepwell.dialects.core.masks import Bound
 from stepwell.dialects.core.rewriter import remove_dead_code
 from stepwell.dialects.core.slicing import backward_slice
-from stepwell.dialects.core.types import Tensor, Tile
+from stepwell.dialects.core.types import DType, Tensor, Tile
 from stepwell.dialects.scalar.ops import Bind, constant_of
 from stepwell.dialects.tile.ops import Dot, For, Kernel, Let, Load, Scratch, Store, width
 
@@ -29,6 +29,10 @@ FEWEST_STEPS_IN_A_PART = 8
 
 def most_steps(counter: Symbol) -> Index | None:
     return highest(counter.size) if highest(counter.size) <= 1 << 16 else upper_bound(counter.size)
+
+
+def flat_scratch(kernel: Kernel, dtype: DType, length: Index) -> Value:
+    return kernel.body.insert(Scratch(Tensor(dtype, (length,), (1,))), kernel.body.first).result
 
 
 def new_scratch(kernel: Kernel, like: Tile, counters: list[Symbol]) -> tuple[Value, Index] | None:
@@ -42,8 +46,7 @@ def new_scratch(kernel: Kernel, like: Tile, counters: list[Symbol]) -> tuple[Val
     ]
     axes = sorted(like.axes, key=lambda axis: axis.name in kernel.schedule.lanes)
     panel = Tensor(like.dtype, (*limits, *map(width, axes))).contiguous()
-    scratch = Scratch(Tensor(panel.dtype, (product(panel.shape),), (1,)))
-    return kernel.body.insert(scratch, kernel.body.first).result, panel.offset((*counters, *axes))
+    return flat_scratch(kernel, like.dtype, product(panel.shape)), panel.offset((*counters, *axes))
 
 
 def block_k(kernel: Kernel) -> None:

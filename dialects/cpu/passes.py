@@ -3,6 +3,7 @@
 from stepwell.dialects.core.module import Module
 from stepwell.dialects.core.passes import Pass, PassManager
 from stepwell.dialects.cpu.cache_blocking import block_k
+from stepwell.dialects.cpu.matrix_instructions import use_matrix_instruction
 from stepwell.dialects.cpu.pack_operands import pack_operands
 from stepwell.dialects.cpu.prefetch import prefetch_panels
 from stepwell.dialects.cpu.split_ranges import split_ranges
@@ -23,7 +24,12 @@ PASSES = PassManager[Module](
             after=("assign-lanes",),
             required=True,
         ),
-        Pass("clamp-edges", on_kernels(clamp_edges, on_cpu=True), after=("simplify-tiles",)),
+        Pass(
+            "use-matrix-instruction",
+            on_kernels(use_matrix_instruction, on_cpu=True),
+            after=("hoist-invariants", "split-spread-dots"),
+        ),
+        Pass("clamp-edges", on_kernels(clamp_edges, on_cpu=True), after=("use-matrix-instruction",)),
         Pass(
             "roll-tiles",
             on_kernels(strip_mine, on_cpu=True),

@@ -12,7 +12,7 @@ from stepwell.dialects.core.rewriter import Rules
 from stepwell.dialects.core.types import Tile
 from stepwell.dialects.scalar.ops import Bind, Constant, Masked, ScalarBuilder
 from stepwell.dialects.scalar.passes import clean_up
-from stepwell.dialects.tile.ops import Access, Broadcast, Dot, For, Kernel, Load, Store
+from stepwell.dialects.tile.ops import Access, Broadcast, Dot, For, Kernel, Load, MultiplyPanels, Store
 
 MOST_STEPS, MOST_PIECES = 1024, 8
 SHORT_BODY = 24
@@ -50,8 +50,8 @@ def drop_idle_broadcast(op: Broadcast, b: ScalarBuilder) -> Value | None:
 
 
 def split_ranges(kernel: Kernel) -> None:
-    if kernel.body.find(Dot):
-        return  # The passes that follow look for a product's loops as the tiler left them.
+    if any(isinstance(op, Dot | MultiplyPanels) for op in kernel.body.walk()):
+        return  # The passes that follow look for a product's loops in one piece.
     for loop in kernel.body.find(For):
         if not loop.body.find(For) and (lengths := _pieces(loop)):
             _split(kernel, loop, lengths)

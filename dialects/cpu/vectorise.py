@@ -2,7 +2,7 @@
 
 from stepwell.dialects.core.index import minimum, stride_along, symbols_of
 from stepwell.dialects.core.ir import substituted
-from stepwell.dialects.tile.layout import lanes, layout_of, registers
+from stepwell.dialects.tile.layout import lane_count, lanes, layout_of, registers
 from stepwell.dialects.tile.ops import Axis, Kernel, Load, width
 
 
@@ -19,12 +19,17 @@ def assign_lanes(kernel: Kernel) -> None:
 
 def clamp_edges(kernel: Kernel) -> None:
     """Past an edge, load the last row again: that needs no test, unlike leaving the row out."""
+    layouts = kernel.layouts
     for load in kernel.body.find(Load):
         if len(load.axes) > 2:
             continue  # Sliding windows would no longer share their loads.
+        in_vectors = [
+            a for a in load.axes if a.name in kernel.schedule.lanes or lane_count(layouts[a] or ()) > 1
+        ]
         for edge in load.edges:
             (axis,) = symbols_of(edge.index) & set(load.axes)
-            if axis.name not in kernel.schedule.lanes and stride_along(edge.index, axis) == 1:
+            is_transposed = in_vectors and stride_along(load.offset, axis) == 1
+            if axis not in in_vectors and not is_transposed and stride_along(edge.index, axis) == 1:
                 clamped = {axis: minimum(axis, edge.limit - 1 - (edge.index - axis))}
                 load.offset, load.mask = substituted((load.offset, load.mask), clamped)
                 load.edges = tuple(other for other in load.edges if other != edge)

@@ -46,6 +46,8 @@ class Schedule:
     """GPU: whether the consumer warps compute the factor that has the `rows`, and multiply it from there."""
     rolled: dict[str, int] = field(default_factory=dict)
     """CPU: the axes to strip-mine, as their tiles outgrow the registers, and each one's strip length."""
+    instruction: str | None = None
+    """CPU: the matrix instruction that the kernel's product takes, such as AMX's `tdpbf16ps`."""
 
     def extent(self, axis: str) -> int:
         return self.tile.get(axis, 1)

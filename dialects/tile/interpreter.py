@@ -16,6 +16,7 @@ from stepwell.dialects.core.ir import Block, Op, Value, Yield, yielded
 from stepwell.dialects.core.masks import holds
 from stepwell.dialects.scalar.networks import sorted_along
 from stepwell.dialects.scalar.ops import Bind, Check, Elementwise
+from stepwell.dialects.targets.cpu import MATRIX_INSTRUCTIONS
 from stepwell.dialects.tile import ops as tile
 
 
@@ -95,6 +96,8 @@ class Interpreter:
                 return self.as_tile(self.as_matrix(operands[0], rows, columns), type.rows, type.columns)
             case tile.Dot():
                 return self.dot(*operands)
+            case tile.MultiplyPanels():
+                self.multiply_panels(op, *operands)
             case tile.Axis() | tile.Prefetch() | Yield():
                 pass
             case _:
@@ -120,6 +123,20 @@ class Interpreter:
             sums, [n if dim in kept else 1 for dim, n in enumerate(accumulator.shape)]
         )
         return total
+
+    def multiply_panels(self, op: tile.MultiplyPanels, sums: Array, rows: Array, columns: Array) -> None:
+        own = MATRIX_INSTRUCTIONS[op.instruction]
+        m, k, n = np.ogrid[: own.m, : own.k * self.index(op.steps), : own.n]
+
+        def flushed(x: Array) -> Array:
+            x = x.astype(sums.dtype)
+            return np.where(abs(x) < np.finfo(np.float32).tiny, x * 0, x)
+
+        left = points.load(rows, (self.index(op.rows_at) + op.pitch * m + k)[:, :, 0], True)
+        right = points.load(columns, ((k // own.group * own.n + n) * own.group + k % own.group)[0], True)
+        at = (self.index(op.sums_at) + own.n * m + n)[:, 0]
+        earlier = points.load(sums, at, holds(op.adds, self.symbols))
+        points.store(sums, at, True, flushed(earlier + flushed(left) @ flushed(right)), None)
 
     def check_run(self, access: tile.Access) -> None:
         """A run must be neighbours in memory that the mask takes or leaves together."""

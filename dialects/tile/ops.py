@@ -14,6 +14,7 @@ from stepwell.dialects.core.types import Tensor, Tile, Type
 from stepwell.dialects.loop.schedule import Schedule
 from stepwell.dialects.scalar.functions import Combiner
 from stepwell.dialects.scalar.networks import fits_network
+from stepwell.dialects.targets.cpu import MATRIX_INSTRUCTIONS
 from stepwell.dialects.tile.layout import Layout, extent, thread_bits
 
 
@@ -284,3 +285,37 @@ class Dot(Op):
     def over(self) -> tuple[Symbol, ...]:
         axes = dict.fromkeys((*axes_of(self.a), *axes_of(self.b)))
         return tuple(axis for axis in axes if axis not in self.accumulator.axes)
+
+
+@op(
+    "tile.multiply_panels",
+    "$instruction $sums[$sums_at], $rows[$rows_at], $columns, $steps",
+    "adding if $adds",
+    effect=Effect.WRITE,
+)
+class MultiplyPanels(Op):
+    """Stores the M by N sums of a CPU's matrix instruction, over `steps` vectors of K. All lie in scratch.
+
+    The `rows` lie `pitch` apart. In `columns`, the neighbours along K that fill 32 bits come together, then
+    N, and then the rest of K. The earlier sums are added where `adds` holds. Subnormal floats count as zero.
+    """
+
+    instruction: str
+    sums: Value
+    rows: Value
+    columns: Value
+    pitch: int
+    steps: Index
+    adds: Mask = ()
+    sums_at: Index = 0
+    rows_at: Index = 0
+
+    def infer(self) -> tuple[()]:
+        self.require(
+            self.instruction in MATRIX_INSTRUCTIONS, f"takes one of {', '.join(MATRIX_INSTRUCTIONS)}"
+        )
+        own = MATRIX_INSTRUCTIONS[self.instruction]
+        dtypes = [own.sums, own.operands, own.operands]
+        self.require([x.dtype for x in self.operands] == dtypes, f"takes buffers of {dtypes}")
+        self.require(self.pitch % own.group == 0, "its rows must be whole 32-bit words apart")
+        return ()

@@ -9,8 +9,8 @@ import math
 from stepwell.dialects.core.ir import Value
 from stepwell.dialects.core.rewriter import Rules
 from stepwell.dialects.core.types import DType
-from stepwell.dialects.scalar.ops import Apply, Cast, Constant, Masked, ScalarBuilder
-from stepwell.dialects.tile.ops import Dot
+from stepwell.dialects.scalar.ops import Apply, Bitcast, Cast, Constant, Masked, ScalarBuilder, constant_of
+from stepwell.dialects.tile.ops import Broadcast, Dot
 
 LARGEST_EXACT = 256
 """Both kinds of 16-bit float hold every whole number up to this."""
@@ -35,6 +35,31 @@ def _range(x: Value) -> tuple[float, float]:
             (low, high), (least, most) = _range(left), _range(right)
             low, high = min(low, least), max(high, most)
     return (low, high) if max(-low, high) <= LARGEST_EXACT else (-math.inf, math.inf)
+
+
+def is_exact_in(x: Value, dtype: DType) -> bool:
+    """Whether int8 or bfloat16 holds every value that `x` can have."""
+    if isinstance(x.op, Masked | Broadcast):
+        return all(constant_of(each) == 0 or is_exact_in(each, dtype) for each in x.op.operands)
+    low, high = _range(x)
+    if dtype is DType.I8:
+        return low >= -128 and high <= 127
+    is_float8 = isinstance(x.op, Cast) and x.op.x.dtype.is_float and x.op.x.dtype.bytes == 1
+    return x.dtype is dtype or math.isfinite(high) or is_float8
+
+
+def converted_exactly(b: ScalarBuilder, x: Value, dtype: DType) -> Value:
+    """A cast of a value that `dtype` holds, and that therefore needs no rounding."""
+    if x.dtype is dtype:
+        return x
+    if masked := x.defined_by(Masked):
+        kept, otherwise = (converted_exactly(b, each, dtype) for each in masked.operands)
+        return b.emit(Masked(kept, otherwise, masked.type.with_dtype(dtype), masked.mask))
+    if dtype is not DType.BF16:
+        is_widened = isinstance(x.op, Cast) and math.isfinite(_range(x.op.x)[1])
+        return converted_exactly(b, x.op.operands[0], dtype) if x.op and is_widened else b.cast(x, dtype)
+    upper = b.apply("shr", b.emit(Bitcast(b.cast(x, DType.F32), DType.I32)), 16)
+    return b.emit(Bitcast(b.cast(upper, DType.I16), dtype))
 
 
 def _unrounded(x: Value) -> Value | None:

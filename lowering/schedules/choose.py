@@ -60,5 +60,10 @@ def _check(kernel: Kernel, schedule: Schedule, shape: KernelShape) -> None:
         block > 0 and block % schedule.extent(axis) == 0 for axis, block in schedule.block.items()
     )
     kernel.require(whole_tiles, "a block must be a whole number of tiles")
+    usable = [each.name for each in host_cpu().matrix_instructions]
+    kernel.require(
+        schedule.instruction in (None, *usable),
+        f"this CPU's matrix instructions are: {', '.join(usable) or 'none'}",
+    )
     kernel.require(schedule.warps in (1, 2, 4, 8, 16), "warps must be 1, 2, 4, 8 or 16")
     kernel.require(schedule.finishing_warps in (0, 1, 2, 4), "finishing_warps must be 0, 1, 2 or 4")

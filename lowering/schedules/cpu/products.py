@@ -1,11 +1,15 @@
 """Tiles and tasks for products of matrices on a CPU, chosen by an estimate of their time."""
 
+import itertools
+import math
 from collections.abc import Iterator
 
-from stepwell.dialects.core.index import Symbol, ceil_div, round_up
+from stepwell.dialects.core.index import Symbol, ceil_div, highest, round_up
 from stepwell.dialects.core.remarks import Unit, cheapest_first
+from stepwell.dialects.cpu.matrix_instructions import LONGEST_INTEGER_SUM, PANEL_BYTES
 from stepwell.dialects.loop.analysis import is_triangular
-from stepwell.dialects.targets.cpu import Cpu
+from stepwell.dialects.targets.cpu import Cpu, MatrixInstruction
+from stepwell.dialects.tile.whole_numbers import is_exact_in
 from stepwell.lowering.schedules.shape import KernelShape, Product, Tiles
 
 WIDEST_WHOLE_AXIS = 128
@@ -23,6 +27,11 @@ BUSY_SUMS = 10
 # Overheads, as fractions of one panel's time: a task's first panel is not prefetched, and the other cores
 # wait for the slowest one's last task.
 STARTING_A_TASK, WAITING_FOR_A_TASK = 0.15, 0.25
+
+MOST_PACKED = 384
+"""The rows, and the columns, of a task with a matrix instruction. Its sums and rows fill the L2 cache."""
+PACKING_A_ROW, PACKING_A_COLUMN = 4, 8
+"""For each element, in multiply-adds of one lane."""
 
 LONGEST_LINK, LONGEST_CAUSAL_LINK = 64, 32
 """The tile of the axis between two chained products. A causal mask skips only whole tiles."""
@@ -67,6 +76,52 @@ def one_product(
 
     flops = _step_flops(sum(shape.volume(stage.reduce) for stage in shape.combining), lanes, cpu)
     return (option[1:] for option in cheapest_first(options(), lambda option: option[0], Unit.FLOPS, flops))
+
+
+def matrix_instruction(shape: KernelShape, product: Product, cpu: Cpu) -> MatrixInstruction | None:
+    """The fastest that rounds neither factor. K must fill at least half of a vector."""
+    stage = product.contraction.stage
+    if shape.element_bytes != 4 or stage.mask or stage.stop:
+        return None
+    terms = highest(math.prod((axis.size for axis in stage.reduce), start=1))
+    for each in cpu.matrix_instructions:
+        is_exact = all(is_exact_in(factor.value, each.factors) for factor in product.contraction.factors)
+        can_overflow = not each.sums.is_float and 2 * terms > LONGEST_INTEGER_SUM
+        if is_exact and not can_overflow and 2 * shape.size[stage.reduce[-1]] >= each.k:
+            return each
+    return None
+
+
+def matrix_product(
+    shape: KernelShape, rows: Symbol, product: Product, instruction: MatrixInstruction, cpu: Cpu
+) -> Iterator[tuple[Tiles, Tiles]]:
+    """Tiles and blocks. A task packs its own rows and columns, so large tasks pack least."""
+    columns, k = product.n, product.contraction.stage.reduce[-1]
+    tiles = {rows: min(instruction.m, CACHE_WAYS), columns: instruction.n}
+    other_tasks = shape.volume(set(shape.rows) - {rows, columns})
+    longest = PANEL_BYTES // instruction.operands.bytes
+    even = round_up(ceil_div(shape.size[k], shape.tile_count([k], {k: longest})), instruction.k)
+    parts = {k: longest} if not shape.is_fixed(k) else {k: even} if shape.size[k] > even else {}
+
+    def options() -> Iterator[tuple[float, Tiles]]:
+        heights, widths = (
+            _even_blocks(shape.size[axis], unit, MOST_PACKED)
+            for axis, unit in ((rows, instruction.m), (columns, instruction.n))
+        )
+        for height, width in itertools.product(heights, widths):
+            blocks = {rows: height, columns: width}
+            rounds = ceil_div(shape.tile_count(blocks, blocks) * other_tasks, cpu.cores)
+            task = height * width / instruction.speed + PACKING_A_ROW * height + PACKING_A_COLUMN * width
+            yield (rounds + WAITING_FOR_A_TASK) * task / instruction.lanes, blocks
+
+    flops = _step_flops(shape.volume(product.contraction.stage.reduce), instruction.lanes, cpu)
+    for _, blocks in cheapest_first(options(), lambda option: option[0], Unit.FLOPS, flops):
+        yield tiles, blocks | parts
+
+
+def _even_blocks(size: int, unit: int, most: int) -> list[int]:
+    """The multiples of `unit` that divide an axis among some number of tasks as evenly as they can."""
+    return sorted({round_up(ceil_div(size, ceil_div(size, n)), unit) for n in range(unit, most + 1, unit)})
 
 
 def chained_products(

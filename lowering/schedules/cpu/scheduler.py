@@ -14,7 +14,13 @@ from stepwell.dialects.loop.windows import as_window
 from stepwell.dialects.scalar.functions import LONG_FUNCTIONS
 from stepwell.dialects.scalar.ops import Apply, Bind
 from stepwell.dialects.targets.cpu import Cpu
-from stepwell.lowering.schedules.cpu.products import WIDEST_WHOLE_AXIS, chained_products, one_product
+from stepwell.lowering.schedules.cpu.products import (
+    WIDEST_WHOLE_AXIS,
+    chained_products,
+    matrix_instruction,
+    matrix_product,
+    one_product,
+)
 from stepwell.lowering.schedules.cpu.vectors import square_axis, vector_axes
 from stepwell.lowering.schedules.cpu.windows import window_tiles
 from stepwell.lowering.schedules.shape import (
@@ -52,6 +58,14 @@ def cpu_candidates(shape: KernelShape, cpu: Cpu) -> Iterator[Schedule]:
         min(shape.size[found[0]], shape.size[found[1][0].n]) >= FEWEST_ROWS or _is_recomputed(shape, found[1])
     ):
         rows, columns = found[0], found[1][0].n
+        if not _is_recomputed(shape, found[1]) and (
+            instruction := matrix_instruction(shape, found[1][0], cpu)
+        ):
+            for tiles, blocks in matrix_product(shape, rows, found[1][0], instruction, cpu):
+                tiling = _Tiling(
+                    [columns], tiles, reusing_rows=rows, blocks=blocks, instruction=instruction.name
+                )
+                yield _completed(shape, found, cpu, tiling)
         for tiles, blocks in one_product(shape, rows, columns, lanes, cpu):
             yield _completed(shape, found, cpu, _Tiling([columns], tiles, reusing_rows=rows, blocks=blocks))
     elif (window := as_window(shape.stages, shape.hint)) and (sliding := window_tiles(shape, window, lanes)):
@@ -78,13 +92,14 @@ class _Tiling(NamedTuple):
     blocks: Mapping[Symbol, int] = {}
     looped: Sequence[Symbol] = ()
     is_window: bool = False
+    instruction: str | None = None
 
 
 def _completed(
     shape: KernelShape, found: tuple[Symbol, list[Product]] | None, cpu: Cpu, tiling: _Tiling
 ) -> Schedule:
     """Adds the grid, the tasks and the partial sums."""
-    vectors, tiles, strips, reusing_rows, _, looped, is_window = tiling
+    vectors, tiles, strips, reusing_rows, _, looped, is_window, instruction = tiling
     lanes, walks_down = cpu.vector_bytes // shape.element_bytes, False
     independent = [axis for axis in shape.free if axis not in shape.colliding]
     shared_out = [axis for axis in independent if axis in shape.rows or tiles.get(axis, 1) < shape.size[axis]]
@@ -104,7 +119,9 @@ def _completed(
     else:
         blocks = _tasks(shape, grid, tiles)
     run = _run_length(shape, found)
-    for axis in shape.reduced:
+    summed = found[1][0].contraction.stage.reduce if found and instruction else ()
+    blocks |= {axis: tiling.blocks[axis] for axis in summed if axis in tiling.blocks}
+    for axis in (axis for axis in shape.reduced if axis not in summed):
         steps = ceil_div(run * strips[axis], tiles[axis]) if axis in strips else run
         if shape.tile_count([axis], tiles) > steps or not shape.is_fixed(axis):
             blocks[axis] = steps * tiles.get(axis, 1)
@@ -118,10 +135,11 @@ def _completed(
         "cpu",
         names(grid),
         by_name(tiles),
-        by_name(blocks) | _sums_of_short_axes(shape, tiles, blocks, run),
+        by_name(blocks) | ({} if summed else _sums_of_short_axes(shape, tiles, blocks, run)),
         names(deferred),
         by_name(dict.fromkeys(vectors, lanes)),
         rolled=by_name(strips),
+        instruction=instruction,
     )
 
 

@@ -21,7 +21,7 @@ tile.kernel @f sizes(m) (%a: f32[m, 100]{100, 1}, %b: f16[16, 100]{100, 1}, %y: 
 # CHECK: tile.axis j < 16 {layout = [(register, 2, 1), (lane, 8, 1)]}
 # CHECK-NEXT: const 0.0
 # CHECK-NEXT: tile.for k_pack < 13
-# CHECK: tile.store %3[j + 128*k_pack + 16*k_pack1]
+# CHECK: tile.store %3[j + 128*k_pack + 16*k_within]
 # CHECK: tile.for rows
 # CHECK: 100*min(i, m - 6*rows - 1) + 600*rows] : f32<i>
 # CHECK-NEXT: tile.load %3[j + 16*k] : f32<j>

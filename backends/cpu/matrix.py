@@ -1,0 +1,146 @@
+"""`tile.multiply_panels` with AMX's tile registers, or with dot products in vectors."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import product
+
+from llvmlite import ir
+
+from stepwell.backends.llvm.code import F32, I8, I16, I32, I64, POINTER, VOID, Code, Register, register_type
+from stepwell.dialects.targets.cpu import MatrixInstruction
+
+TILES, TILE_ROWS, TILE_ROW_BYTES = 8, 16, 64
+_PALETTE = 1
+
+
+class _BFloat(ir.Type):  # type: ignore[misc]
+    def _to_string(self) -> str:
+        return "bfloat"
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _BFloat)
+
+    def __hash__(self) -> int:
+        return hash(_BFloat)
+
+
+def configure_tiles(code: Code) -> None:
+    """Each thread gives all the tile registers their largest shape. Other libraries choose their own."""
+    header, unused = bytes([_PALETTE]).ljust(16, b"\0"), 16 - TILES
+    row_bytes = TILE_ROW_BYTES.to_bytes(2, "little") * TILES + bytes(2 * unused)
+    record = bytearray(header + row_bytes + bytes([TILE_ROWS]) * TILES + bytes(unused))
+    stored = ir.GlobalVariable(code.module, ir.ArrayType(I8, len(record)), "tile configuration")
+    stored.linkage, stored.global_constant, stored.initializer = "private", True, stored.value_type(record)
+    stored.type = POINTER
+    code.external("llvm.x86.ldtilecfg", VOID, stored)
+
+
+def release_tiles(code: Code) -> None:
+    """Linux need then not save their 8 kB when it switches threads."""
+    code.external("llvm.x86.tilerelease", VOID)
+
+
+@dataclass(frozen=True)
+class Panels:
+    """The operands of one `tile.multiply_panels`. Offsets in here count 32-bit words."""
+
+    code: Code
+    instruction: MatrixInstruction
+    sums: Register
+    rows: Register
+    columns: Register
+    pitch: int
+    steps: Register
+    adds: Register
+
+    def multiply(self) -> None:
+        self._in_tiles() if self.instruction.has_tiles else self._in_vectors()
+
+    def _at(
+        self, pointer: Register, words: Register | int, step: Register | None = None, by: int = 0
+    ) -> Register:
+        moved = self.code.element_at(pointer, self.code.mul(step, I64(by)), I32) if step else pointer
+        return self.code.element_at(moved, words, I32)
+
+    def _in_tiles(self) -> None:
+        """Tiles 0 to 3 hold the sums, 4 and 5 the rows, and 6 and 7 the columns."""
+        code, n, side = self.code, self.instruction.n, TILE_ROWS
+        quarters = {2 * i + j: (i, j) for i, j in product((0, 1), (0, 1))}
+
+        def move(name: str, tile: int, pointer: Register, pitch: int) -> None:
+            code.external(f"llvm.x86.{name}64", VOID, I8(tile), pointer, I64(4 * pitch))
+
+        def move_sums(name: str) -> None:
+            for tile, (i, j) in quarters.items():
+                move(name, tile, self._at(self.sums, side * (i * n + j)), n)
+
+        def step(number: Register, _: list[Register]) -> list[Register]:
+            for tile, (i, j) in quarters.items():
+                if j == 0:
+                    move(
+                        "tileloadd",
+                        4 + i,
+                        self._at(self.rows, side * i * self.pitch, number, side),
+                        self.pitch,
+                    )
+                if i == 0:
+                    move("tileloadd", 6 + j, self._at(self.columns, side * j, number, side * n), n)
+                code.external(f"llvm.x86.{self.instruction.name}", VOID, I8(tile), I8(4 + i), I8(6 + j))
+            return []
+
+        with code.if_else(self.adds) as (later, first):
+            with later:
+                move_sums("tileloadd")
+            with first:
+                for tile in quarters:
+                    code.external("llvm.x86.tilezero", VOID, I8(tile))
+        code.repeat(self.steps, [], step)
+        move_sums("tilestored")
+
+    def _in_vectors(self) -> None:
+        code, instruction, lanes = self.code, self.instruction, self.instruction.lanes
+        type, words = ir.VectorType(register_type(instruction.sums), lanes), ir.VectorType(I32, lanes)
+        places = list(product(range(instruction.m), (0, 1)))
+        addresses = [self._at(self.sums, i * instruction.n + j * lanes) for i, j in places]
+        dot = _DOTS[instruction.name]
+
+        def step(number: Register, sums: list[Register]) -> list[Register]:
+            at = [self._at(self.columns, j * lanes, number, instruction.n) for j in (0, 1)]
+            columns = [code.load(pointer, typ=words, align=4) for pointer in at]
+            at = [self._at(self.rows, i * self.pitch, number, 1) for i in range(instruction.m)]
+            rows = [code.splat(code.load(pointer, typ=I32, align=4), lanes) for pointer in at]
+            return [
+                dot(code, so_far, rows[i], columns[j]) for so_far, (i, j) in zip(sums, places, strict=True)
+            ]
+
+        starts = code.either(
+            self.adds,
+            lambda: [code.load(address, typ=type, align=4) for address in addresses],
+            lambda: [type(None)] * len(places),
+        )
+        for address, x in zip(
+            addresses, code.repeat(code.mul(self.steps, I64(lanes)), starts, step), strict=True
+        ):
+            code.store(x, address, align=4)
+
+
+def _pairs(code: Code, element: ir.Type, *words: Register) -> list[Register]:
+    return [code.bitcast(x, ir.VectorType(element, 2 * x.type.count)) for x in words]
+
+
+def _bfloat16_dot(code: Code, sums: Register, a: Register, b: Register) -> Register:
+    pairs = _pairs(code, _BFloat(), a, b)
+    return code.external("llvm.x86.avx512bf16.dpbf16ps.512", ir.VectorType(F32, 16), sums, *pairs)
+
+
+def _integer_dot(code: Code, sums: Register, a: Register, b: Register) -> Register:
+    """Where the CPU has VNNI, LLVM makes one `vpdpwssd` of the two instructions."""
+    name = "avx512.pmaddw.d.512" if sums.type.count == 16 else "avx2.pmadd.wd"
+    return code.add(sums, code.external(f"llvm.x86.{name}", sums.type, *_pairs(code, I16, a, b)))
+
+
+_DOTS: dict[str, Callable[[Code, Register, Register, Register], Register]] = {
+    "vdpbf16ps": _bfloat16_dot,
+    "vpdpwssd": _integer_dot,
+    "vpmaddwd": _integer_dot,
+}

@@ -1,0 +1,75 @@
+"""The ops that compute a product's factor, and copies of them that take several steps of a loop at once."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from typing import Any, cast
+
+from stepwell.dialects.core.index import Index, Symbol, calls_in, fresh_symbol, stride_along
+from stepwell.dialects.core.ir import Builder, Op, Value, substituted, symbols_in
+from stepwell.dialects.core.masks import Mask
+from stepwell.dialects.core.slicing import backward_slice
+from stepwell.dialects.core.types import Tile
+from stepwell.dialects.scalar.ops import Elementwise
+from stepwell.dialects.tile.layout import Digit, extent, layout_of
+from stepwell.dialects.tile.ops import Axis, Broadcast, For, Kernel, Load, Scratch
+
+
+def prologue_of(x: Value, loop: For | Kernel) -> list[Op] | None:
+    """The ops in `loop` that compute `x`, if they only load from the kernel's arguments and compute."""
+    needed = backward_slice([x.op])
+    ops = [op for op in loop.body.walk() if op in needed]
+    carried = {
+        value
+        for each in (loop, *loop.body.find(For))
+        if isinstance(each, For)
+        for value in each.body.arguments
+    }
+    is_pure = all(
+        isinstance(op, Elementwise | Broadcast)
+        or (isinstance(op, Load) and not op.buffer.defined_by(Scratch))
+        for op in ops
+    )
+    return ops if is_pure and not any(carried.intersection(op.operands) for op in ops) else None
+
+
+def reads_along(ops: Iterable[Op], counter: Symbol) -> bool:
+    """Whether they load neighbouring elements as the counter goes, perhaps each several times."""
+
+    def is_unpacked(load: Load) -> bool:
+        divides = any(counter in call.symbols and call.function == "//" for call in calls_in(load.offset))
+        return divides and load.buffer.dtype.bytes == 1
+
+    loads = (op for op in ops if isinstance(op, Load))
+    return any(stride_along(load.offset, counter) == 1 or is_unpacked(load) for load in loads)
+
+
+def new_axis(kernel: Kernel, stem: str, digit: Digit) -> Symbol:
+    axis = fresh_symbol(stem, extent((digit,)), kernel.names)
+    kernel.body.insert(Axis(axis, layout_of(digit)), kernel.body.first)
+    return axis
+
+
+def over_steps(
+    b: Builder, ops: list[Op], moved: Mapping[Symbol, Index], within: Symbol, inside: Mask
+) -> Value:
+    """What the last op gives for several steps, along the axis `within`. Beyond `inside` any value will do.
+
+    `moved` gives the loop's counter in terms of that axis, and may put other axes in the place of old ones.
+    """
+    values: dict[Value, Value] = {}
+    renamed = {old: new for old, new in moved.items() if isinstance(new, Symbol)}
+    for op in ops:
+        fields = {name: substituted(getattr(op, name), moved) for name in op.indexing_fields}
+        operands = {name: values.get(x := getattr(op, name), x) for name in op.operand_fields}
+        if "type" not in fields:
+            values[op.result] = b.emit(op.clone(values))
+            continue
+        if isinstance(op, Load) and within in symbols_in(tuple(fields.values())):
+            fields["edges"] += inside
+        is_varying = within in symbols_in(tuple(fields.values())) or any(
+            within in getattr(x.type, "axes", ()) for x in operands.values()
+        )
+        axes = tuple(renamed.get(axis, axis) for axis in op.result.axes)
+        fields["type"] = Tile(op.result.dtype, (*axes, within) if is_varying else axes)
+        values[op.result] = b.emit(replace(cast(Any, op), **fields, **operands))
+    return values[ops[-1].result]

@@ -1,0 +1,163 @@
+"""Products on AMX and on the dot products of AVX-512, which every machine can interpret and compile."""
+
+import ctypes
+from dataclasses import replace
+
+import llvmlite.binding as llvm
+import pytest
+import torch
+import torch.nn.functional as F
+from support import sapphire_rapids
+from support.lowered import Record, assert_as_accurate_as_eager, compile_recording
+from support.sapphire_rapids import SAPPHIRE_RAPIDS
+
+import stepwell
+from stepwell.backends.compile.driver import interpret_module, lower_module
+from stepwell.backends.llvm import machine
+from stepwell.backends.runtime import interpreted
+from stepwell.dialects.targets import cpu as targets
+from stepwell.frontend.backend import make_backend
+from stepwell.frontend.options import Options
+from stepwell.lowering.schedules import choose
+
+WITHOUT_AMX = replace(SAPPHIRE_RAPIDS, features=SAPPHIRE_RAPIDS.features.replace("+amx", "-amx"))
+CPUS = {"amx": SAPPHIRE_RAPIDS, "avx512": WITHOUT_AMX}
+INSTRUCTIONS = {"amx": ("tdpbf16ps", "tdpbssd"), "avx512": ("vdpbf16ps", "vpdpwssd")}
+
+
+def halves(*shape):
+    return torch.randn(shape).bfloat16()
+
+
+def codes(*shape):
+    return torch.randint(-128, 128, shape, dtype=torch.int8)
+
+
+def in_groups(x, packed, scales):
+    nibbles = torch.stack([packed & 15, packed >> 4], -1).view(len(packed), -1, 32)
+    return F.linear(x, ((nibbles.to(x.dtype) - 8) * scales).flatten(1))
+
+
+def channels_last(*shape):
+    return halves(*shape).to(memory_format=torch.channels_last)
+
+
+PRODUCTS = {
+    "linear": (lambda *xs: F.linear(*xs).relu(), lambda: (halves(37, 75), halves(45, 75), halves(45))),
+    "long K": (torch.mm, lambda: (halves(9, 1101), halves(1101, 33))),
+    "transposed batch": (lambda a, b: a.mT @ b, lambda: (halves(2, 50, 19), halves(2, 50, 40))),
+    "convolution": (
+        lambda x, w: F.conv2d(x, w, padding=1),
+        lambda: (channels_last(1, 24, 5, 7), channels_last(36, 24, 3, 3)),
+    ),
+    "int8 weights": (
+        lambda x, w, scales: F.linear(x, w.to(x.dtype)) * scales,
+        lambda: (halves(8, 70), codes(40, 70), halves(40)),
+    ),
+    "int4 weights": (in_groups, lambda: (halves(8, 64), codes(40, 32).view(torch.uint8), halves(40, 2, 1))),
+}
+
+
+def compile_for(cpu, function, monkeypatch, dynamic=False):
+    """Its kernels go to `interpreted.run_kernel`."""
+    monkeypatch.setattr(choose, "host_cpu", lambda: cpu)
+    record = Record()
+
+    def lower(imported, settings):
+        lower_module(imported.module, settings, record)
+        return interpret_module(imported.module)
+
+    torch.compiler.reset()
+    return torch.compile(
+        function, backend=make_backend(Options(fallback="error"), lower), dynamic=dynamic
+    ), record
+
+
+@pytest.fixture(params=["interpreted", "emitted"])
+def each_runner(request, monkeypatch):
+    if request.param == "emitted":
+        monkeypatch.setattr(interpreted, "run_kernel", sapphire_rapids.run_kernel)
+
+
+@pytest.mark.usefixtures("each_runner")
+@pytest.mark.parametrize(("name", "cpu"), [*((name, "amx") for name in PRODUCTS), ("linear", "avx512")])
+def test_bfloat16_products(name, cpu, monkeypatch):
+    torch.manual_seed(0)
+    function, operands = PRODUCTS[name]
+    compiled, record = compile_for(CPUS[cpu], function, monkeypatch)
+    assert_as_accurate_as_eager(compiled, function, operands())
+    assert f"tile.multiply_panels {INSTRUCTIONS[cpu][0]}" in record.text["cpu"]
+
+
+@pytest.mark.usefixtures("each_runner")
+@pytest.mark.parametrize(
+    ("cpu", "k", "transposes"), [("amx", 1100, True), ("amx", 70, False), ("avx512", 70, True)]
+)
+def test_int8_products_are_exact(cpu, k, transposes, monkeypatch):
+    torch.manual_seed(0)
+    a, b = codes(19, k), codes(40, k).T if transposes else codes(k, 40)
+    a[0], b[:, 0] = -128, -128
+    compiled, record = compile_for(CPUS[cpu], torch._int_mm, monkeypatch)
+    assert torch.equal(compiled(a, b).double(), a.double() @ b.double())
+    assert f"tile.multiply_panels {INSTRUCTIONS[cpu][1]}" in record.text["cpu"]
+
+
+@pytest.mark.usefixtures("each_runner")
+def test_one_kernel_serves_every_size(monkeypatch):
+    torch.manual_seed(0)
+    compiled, record = compile_for(SAPPHIRE_RAPIDS, F.linear, monkeypatch, dynamic=True)
+    for m, n, k in ((40, 70, 90), (2, 3, 5), (97, 33, 600)):
+        assert_as_accurate_as_eager(compiled, F.linear, (halves(m, k), halves(n, k)))
+    assert len(record.code["llvm"]) == 1 and "tdpbf16ps" in record.code["llvm"][0]
+
+
+def test_what_lies_beyond_an_operand_never_reaches_a_sum(monkeypatch):
+    a, b = (torch.full((40, 64), torch.nan).bfloat16()[:33, :33].fill_(1) for _ in range(2))
+    assert (compile_for(SAPPHIRE_RAPIDS, F.linear, monkeypatch)[0](a, b) == 33).all()
+
+
+@pytest.mark.parametrize("cpu", CPUS)
+def test_the_assembly_has_the_instructions(cpu, monkeypatch):
+    compiled, record = compile_for(CPUS[cpu], lambda x, w: (x @ x, torch._int_mm(w, w)), monkeypatch)
+    compiled(halves(64, 64), codes(64, 64))
+    target, assembly = machine.target_machine("x86_64-unknown-linux-gnu", "sapphirerapids", ""), ""
+    for text in record.code["llvm"]:
+        machine.optimise(module := machine.parse(text, target), target)
+        assembly += target.emit_assembly(module)
+    assert all(name in assembly for name in INSTRUCTIONS[cpu])
+    assert assembly.count("ldtilecfg") == assembly.count("tilerelease") == (2 if cpu == "amx" else 0)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
+def test_other_floats_are_not_rounded_for_an_instruction(dtype, monkeypatch):
+    compiled, record = compile_for(SAPPHIRE_RAPIDS, lambda x: x @ x, monkeypatch)
+    compiled(torch.randn(32, 32).to(dtype))
+    assert "instruction" not in record.text["cpu"]
+
+
+def test_this_cpu_runs_its_own_instructions():
+    torch.manual_seed(0)
+    a, b = codes(70, 1500), codes(1500, 50)
+    compiled, record = compile_recording(torch._int_mm, "cpu")
+    assert torch.equal(compiled(a, b).double(), a.double() @ b.double())
+    assert ("multiply_panels" in record.text["cpu"]) == bool(targets.host_cpu().matrix_instructions)
+
+
+def test_a_pinned_instruction_must_be_one_of_this_cpu(monkeypatch):
+    monkeypatch.setattr(choose, "host_cpu", lambda: WITHOUT_AMX)
+    text = stepwell.inspect(lambda x: x @ x, (halves(32, 32),), target="cpu").ir("loop")
+    with pytest.raises(stepwell.StepwellError, match="matrix instructions are: vpdpwssd, vdpbf16ps"):
+        lower_module(stepwell.parse(text.replace("vdpbf16ps", "tdpbf16ps")), Options().settings_for("cpu"))
+
+
+@pytest.mark.parametrize(("status", "first"), [(0, "tdpbssd"), (-1, "vpdpwssd")])
+def test_where_linux_refuses_the_tiles_the_vectors_run(status, first, monkeypatch):
+    class Libc:
+        def syscall(self, *arguments):
+            assert [each.value for each in arguments] == [158, 0x1023, 18]
+            return status
+
+    features = llvm.FeatureMap(dict.fromkeys(sapphire_rapids.FEATURES.split(","), True))
+    monkeypatch.setattr(llvm, "get_host_cpu_features", lambda: features)
+    monkeypatch.setattr(ctypes, "CDLL", lambda name: Libc())
+    assert targets.host_cpu.__wrapped__().matrix_instructions[0].name == first
