@@ -21,10 +21,10 @@ app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_
 
 Device = StrEnum("Device", ["auto", "cpu", "cuda"])
 Peer = StrEnum("Peer", ["eager", "inductor"])
-Mode = StrEnum("Mode", ["default", "max-autotune", "sm_80"])
+Mode = StrEnum("Mode", ["default", "max-autotune", "sm_80", "export"])
 InductorMode = StrEnum(
     "InductorMode",
-    ["usual", "default", "reduce-overhead", "max-autotune", "coordinate-descent", "early-launch"],
+    ["usual", "default", "reduce-overhead", "max-autotune", "coordinate-descent", "early-launch", "aot"],
 )
 Level = StrEnum("Level", ["loop", "gpu", "cpu", "llvm", "ptx"])
 Target = StrEnum("Target", ["cpu", *GPUS])  # type: ignore[misc]
@@ -338,6 +338,8 @@ def bench(
         ("--kind", kind and not sweep, "--sweep"),
         ("--memory-bound", memory_bound and not sweep, "--sweep"),
         ("--kernels", kernels and not (blocks or sweep), "--blocks or --sweep"),
+        ("--mode export", "export" in (mode or ()) and (blocks or sweep), "workloads"),
+        ("--inductor aot", "aot" in (inductor or ()) and (blocks or sweep), "workloads"),
         ("--warm", warm and (blocks or sweep), "workloads"),
     ):
         if is_idle:

@@ -30,6 +30,7 @@ from stepwell.frontend.rewrites.regions import graphs_in
 from stepwell.frontend.values.memory import example_of
 from stepwell.frontend.values.sizes import Sizes
 from stepwell.frontend.values.strides import is_dense
+from stepwell.internals.control import updating_call
 from stepwell.internals.operators import operator_name
 from stepwell.internals.symbols import SymbolicNumber, expression_of
 from stepwell.internals.tensors import leaves
@@ -45,14 +46,14 @@ class ControlWalk(NodeWalk):
         """Each nested region so far, with its inputs: the position of an operand, or a constant."""
 
     def _lower(self, node: fx.Node, new_sizes: tuple[Symbol, ...]) -> Any:
-        lower = REGION_OPERATORS.get(operator_name(node.target) or "")
-        if lower is None or DECLINED in node.meta:
+        name, args, updated = updating_call(node) or (operator_name(node.target) or "", node.args, [])
+        if name not in REGION_OPERATORS or DECLINED in node.meta:
             return super()._lower(node, new_sizes)
-        if any(node.kwargs.values()):
+        if not updated and any(node.kwargs.values()):
             raise Unsupported("it updates its inputs")
         regions, fallbacks = len(self.regions), len(self.fallbacks)
         try:
-            results = lower(_Operator(self, node, new_sizes), *node.args)
+            results = REGION_OPERATORS[name](_Operator(self, node, new_sizes, updated), *args)
         except (Unsupported, StepwellError) as reason:
             del self.regions[regions:], self.fallbacks[fallbacks:]
             raise Unsupported(str(reason)) from None
@@ -110,16 +111,19 @@ class _Region(ControlWalk):
             self.state.floats[symbol] = self.capture(self.outer.memory.stored(floats[symbol]))
         return x
 
-    def inline(self, graph: fx.GraphModule, operands: Sequence[Any]) -> list[Any]:
-        """Builds the graph's ops, and gives its results."""
+    def inline(
+        self, graph: fx.GraphModule, operands: Sequence[Any], updated: Sequence[int] = ()
+    ) -> list[Any]:
+        """Builds the graph's ops. It gives its results, and then what those operands have become."""
         fill_in_examples(graph.graph)
         for placeholder, operand in zip(graph.graph.find_nodes(op="placeholder"), operands, strict=True):
             if placeholder.users:
                 self._bind(placeholder, self.taken(operand))
         self._walk(graph)
+        news = [self.updates.pop(x, x) for x in (self.taken(operands[n]) for n in updated)]
         if self.updates or self.late_copies:
             raise Unsupported("it updates its inputs")
-        return list(map(self.seen, leaves(graph.graph.output_node().args[0])))
+        return [*map(self.seen, leaves(graph.graph.output_node().args[0])), *news]
 
     def _bind(self, placeholder: fx.Node, x: Any) -> None:
         example = example_of(placeholder)
@@ -187,8 +191,12 @@ def _draws_or_has_effects(*graphs: fx.GraphModule) -> bool:
 class _Operator:
     """One node that holds graphs. Each of torch's operators is a method, which takes the node's arguments."""
 
-    def __init__(self, outer: ControlWalk, node: fx.Node, new_sizes: tuple[Symbol, ...]) -> None:
+    def __init__(
+        self, outer: ControlWalk, node: fx.Node, new_sizes: tuple[Symbol, ...], updated: list[int]
+    ) -> None:
         self.outer, self.node, self.new_sizes, self.memory = outer, node, new_sizes, outer.memory
+        self.updated = updated
+        """The operands that it updates in place, by position."""
         self.examples = leaves(example_of(node))
         self.b = outer.builder(node, on_host=False)
         self.counter = Tensor(DType.I64, (), ())
@@ -252,7 +260,8 @@ class _Operator:
         types, branches = self.result_types(), {}
         for role, graph in (("then", then), ("otherwise", otherwise)):
             with self.region(types) as branches[role]:
-                branches[role].give(self.present(branches[role].inline(self.outer.seen(graph), operands)))
+                results = branches[role].inline(self.outer.seen(graph), operands, self.updated)
+                branches[role].give(self.present(results))
         (first, second), inputs, sizes = self.functions(**branches)
         type = self.flag_type(example_of(condition) if isinstance(condition, fx.Node) else condition)
         flag = self.outer.builder(self.node, type.on_host).operand(self.outer.seen(condition), DType.BOOL)
@@ -285,17 +294,27 @@ class _Operator:
     def _while(
         self, test: fx.Node, body: fx.Node, carried: Sequence[Any], more: Sequence[Any], types: list[Tensor]
     ) -> Sequence[Value]:
-        """State beyond what is `carried` counts the turns."""
-        count, graph = len(carried), self.outer.seen(test)
+        """The state is what is `carried`, what is updated, and perhaps a count of the turns."""
+        graph, first_updated = self.outer.seen(test), len(carried)
+        count = first_updated + len(self.updated)
+
+        def operands(own: Sequence[Value]) -> list[Any]:
+            updated = dict(zip(self.updated, own[first_updated:count], strict=True))
+            return [*own[:first_updated], *(updated.get(n, x) for n, x in enumerate(more))]
+
         (flag,) = leaves(graph.graph.output_node().args[0])
         flag_type = self.flag_type(example_of(flag) if isinstance(flag, fx.Node) else flag)
         with self.region([flag_type, *types]) as tester:
-            tester.give(tester.inline(graph, [*tester.own[1 : 1 + count], *more]))
+            tester.give(tester.inline(graph, operands(tester.own[1:])))
         with self.region(types) as step:
-            state = step.inline(self.outer.seen(body), [*step.own[:count], *more])
+            state = step.inline(
+                self.outer.seen(body), operands(step.own), [first_updated + n for n in self.updated]
+            )
             step.give([*state, *map(step.next_turn, step.own[count:])])
         (first, second), inputs, sizes = self.functions(test=tester, body=step)
-        initial = self.initial([*carried, *[0] * (len(types) - count)], types)
+        initial = self.initial(
+            [*carried, *(more[n] for n in self.updated), *[0] * (len(types) - count)], types
+        )
         loop = While(second, inputs, tuple(types), initial, first, flag_type.on_host, sizes=sizes)
         return self.b.insert(loop).results
 

@@ -12,6 +12,7 @@ import torch
 from torch import fx
 
 from stepwell.frontend.values.memory import example_of
+from stepwell.internals.control import updating_call
 from stepwell.internals.operators import WrappedUpdate, updated_by, without_cloning
 from stepwell.internals.tensors import leaves, storage_id
 
@@ -30,6 +31,8 @@ def _updates_behind(copy: fx.Node) -> list[WrappedUpdate]:
     updates = []
     while update := updated_by(value):
         call, value = update
+        if updating_call(call):
+            return []  # It becomes a region, whose updates are values like any other.
         if value.users.keys() - {call, copy} or leaves((call.args, call.kwargs)).count(value) > 1:
             return []
         updates.append(update)

@@ -26,6 +26,7 @@ from stepwell.frontend.locations import importing, source_of
 from stepwell.frontend.rewrites.collectives import is_collective
 from stepwell.frontend.values.memory import Memory, example_of
 from stepwell.frontend.values.sizes import Sizes
+from stepwell.internals.control import updating_call
 from stepwell.internals.operators import operator_name, wrapped_name
 from stepwell.internals.symbols import SymbolicNumber, expression_of, is_ragged
 from stepwell.internals.tensors import leaves
@@ -71,8 +72,10 @@ class NodeWalk(ABC):
         held: Any = reduce(getattr, str(node.target).split("."), node.graph.owning_module)
         type = self.memory.type_of(held)
         is_literal = all(user.target is aten.lift_fresh_copy.default for user in node.users)
-        if isinstance(held, fx.GraphModule):
-            self.values[node] = held
+        if isinstance(held, fx.GraphModule) or (
+            any(map(updating_call, node.users)) and not torch.is_tensor(held)
+        ):
+            self.values[node] = held  # It is passed only if torch has to run its user.
         elif isinstance(type, Tensor) and type.numel in (0, 1) and is_literal:
             constant = Constant(held.item() if type.numel else 0, type.with_shape(type.shape))
             self.values[node] = self.body.insert(constant).result

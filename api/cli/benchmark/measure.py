@@ -13,6 +13,7 @@ import torch
 from stepwell.accuracy import Sample, judge, perturbed
 from stepwell.cli.benchmark.choosing import Choice
 from stepwell.cli.benchmark.compilers import OurCompiler, inductor
+from stepwell.cli.benchmark.exports import AHEAD_OF_TIME, Exporter
 from stepwell.cli.benchmark.results import EAGER, STEPWELL, Compiler, Figures
 from stepwell.cli.benchmark.steps import Step, Workload, Wrap
 from stepwell.cli.benchmark.time_limit import time_limit
@@ -99,6 +100,8 @@ class _Draws:
         floats, wide = self.workload.floats(), self.wide.floats()
         for name, values in perturbed(self.originals, number).items():
             floats[name].data, wide[name].data = values, values.double()
+        if isinstance(self.wrap, Exporter):
+            self.wrap.reload_weights()
         return Sample(*(_as_vector(step(), self.device) for step in self.steps))
 
 
@@ -117,14 +120,19 @@ class Trial:
             self.description += ", with dynamic shapes"
         torch.backends.cudnn.benchmark = workload.repeats_shapes
         self.ours = OurCompiler(workload.fallback, self.job.mode)
-        compiler = self.ours if self.job.family == STEPWELL else _inductor(self.job.mode, workload)
-        dynamic = self.job.choice.dynamic or None
-        self.wrap: Wrap = _eager if self.job.family == EAGER else partial(compiler, dynamic=dynamic)
+        self.wrap = self._wrap()
         self.step = workload.make_step(self.wrap)
         traced_before = tracing_seconds()
         with time_limit(self.job.timeout, FIRST_CALL, ends_process=self.has_own_process):
             self.figures.first_call_s = self._seconds(1)
         self.figures.tracing_s = None if self.job.family == EAGER else tracing_seconds() - traced_before
+
+    def _wrap(self) -> Wrap:
+        job = self.job
+        if (job.family, job.mode) in AHEAD_OF_TIME:
+            return Exporter(job.family, self.workload, job.choice.dynamic)
+        compiler = self.ours if job.family == STEPWELL else _inductor(job.mode, self.workload)
+        return _eager if job.family == EAGER else partial(compiler, dynamic=job.choice.dynamic or None)
 
     def warm_up(self) -> None:
         """The peak includes the recording of CUDA graphs, whose replays allocate nothing, and no tuning."""
@@ -188,4 +196,5 @@ class Trial:
             events = [event.name for event in profile.events() if event.device_type.name == "CUDA"]
             if count := len([name for name in events if not name.startswith(("Memcpy", "Memset"))]):
                 return count
-        return self.ours.launches_of(self.step) if self.job.family == STEPWELL else None
+        is_counted = self.job.family == STEPWELL and not isinstance(self.wrap, Exporter)
+        return self.ours.launches_of(self.step) if is_counted else None

@@ -95,6 +95,13 @@ def test_decoding_is_also_in_tokens_a_second(bench):
     assert rate == pytest.approx(1000 / milliseconds, rel=0.01, abs=1)
 
 
+@pytest.mark.parametrize(("build", "verdict"), [(decoding, "ok (error"), (training, "only for inference")])
+def test_an_export_is_timed(command, monkeypatch, build, verdict):
+    monkeypatch.setitem(WORKLOADS, "small", build)
+    result = command("bench", "small", "--without", "inductor", "--mode", "export", "--rounds", 1)
+    assert "stepwell export" in result.stdout and verdict in result.stdout
+
+
 def test_a_mismatch_is_shown_and_fails_the_run(bench):
     result = bench(drifting=inference(lambda y: y + (1e-4 if torch.compiler.is_compiling() else 0)))
     assert result.exit_code == 1 and "MISMATCH" in result.stdout

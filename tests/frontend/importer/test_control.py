@@ -103,6 +103,24 @@ def test_state_may_swap_and_be_transposed(on):
     check(compiled, function, lambda: (on.whole(5, 5), on.whole(5, 5)), **EXACT)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="torch refuses updates inside control flow")
+@torch.no_grad()
+def test_tensors_from_outside_are_updated(on):
+    def function(x, cache, total):
+        def step(n, x):
+            total.add_(cache.sum())
+            cache.index_copy_(0, n[None], x[None])
+            return n + 1, x + cache.sum(0)
+
+        before = cache * 2
+        x = while_loop(lambda n, x: n < 3, step, (zero(x), x))[1]
+        return before, torch.cond(x[0] > 0, lambda: total.add_(1) * x, lambda: x - total), cache + 1
+
+    run = compiled(function, fullgraph=True)
+    for seed in range(4):
+        agree(run, function, lambda: (on.whole(5), on.whole(4, 5), on.whole()), seed, **EXACT)
+
+
 def test_each_turn_draws_anew(on):
     noise = compiled(lambda x: map_rows(lambda row: row + torch.rand_like(row), x))(on.whole(4, 8) * 0)
     assert noise.unique().numel() == 32
