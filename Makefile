@@ -18,6 +18,9 @@ OPINFO := OMP_NUM_THREADS=1 PYTHONPATH=tests $(BIN)/python -m support.opinfo_swe
 # mypy finds a package by its folder's name, so it gets a tree of links shaped like the installed package.
 TYPED := build/typed/stepwell
 
+# transformers, diffusers and peft import torchao wherever they find it, so only its own tests see it.
+TORCHAO := build/torchao
+
 # Compiling every installed module takes a minute, so Python compiles and keeps only those that are imported.
 unexport PYTHONDONTWRITEBYTECODE
 
@@ -55,7 +58,9 @@ programs: $(READY)
 	$(PROGRAMS) --programs 2000 --calls --device $(DEVICE)
 
 models: $(READY)
-	$(PYTEST) tests/sweeps
+	$(PYTEST) tests/sweeps -k "not torchao"
+	test -d $(TORCHAO) || $(BIN)/python -m pip install --no-deps --target $(TORCHAO) torchao==0.17.0
+	PYTHONPATH=$(TORCHAO) $(PYTEST) tests/sweeps/test_language_models.py -k torchao
 
 operators: $(READY)
 	$(OPINFO) --dtype float32 --gradients

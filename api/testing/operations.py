@@ -23,7 +23,7 @@ STEPS = ("{}.tanh()", "{} / 2 + 1", "{}.softmax(-1)", "({0}.flip(-1) + {0}.mean(
 """For the bodies of loops. None makes an error grow much from turn to turn."""
 MOST_TURNS = 8
 WITH_POLES = ("{}.log()", "{}.sqrt()", "{}.rsqrt()", "{}.reciprocal()")
-SUMS = re.compile(r"@|linear|conv|sum")
+SUMS = re.compile(r"@|linear|conv|sum|_mm")
 WITH_JUMPS = (
     "{}.floor()",
     "{}.round()",
@@ -125,6 +125,23 @@ def cast(draft: Draft) -> None:
     draft.assign(f"{source}.to({name_of(dtype)}, copy=True)" if dtype is not torch.bool else f"{x}.bool()")
 
 
+def round_trip(draft: Draft) -> None:
+    """Through a dtype for which eager has little but casts and copies."""
+    if draft.differentiable:
+        raise Unsuitable  # The gradient would be rounded too, and noise would decide which way.
+    x = draft.operand(NUMBERS, exact=True)
+    names = ("float8_e4m3fn", "float8_e5m2") if x.dtype in FLOATS else ("uint16", "uint32", "uint64")
+    narrow = f"{x}.clamp(-100, 100)" if x.dtype in FLOATS else x
+    draft.assign(f"{narrow}.to(torch.{draft.choose(names)}).to({name_of(x.dtype)})")
+
+
+def complex_product(draft: Draft) -> None:
+    x = draft.operand((torch.float32,), (2, 3, 1), finite=True)
+    real, imag = (draft.input(x.shape[-1:], x.dtype, finite=True) for _ in range(2))
+    turn = f"torch.complex({real}, {imag}){draft.choose(('', '.conj()'))}"
+    draft.assign(f"torch.view_as_real(torch.complex({x}, {x}.flip(0)) * {turn}) * 1")
+
+
 def view(draft: Draft) -> None:
     x = draft.operand(ranks=WITH_DIMENSIONS)
     d, other = _dimension(draft, x), draft.choose(range(x.rank))
@@ -221,6 +238,31 @@ def linear(draft: Draft) -> None:
     draft.assign(f"F.linear({x}, {weight}, {None if draft.one_in(3) else draft.input((width,), x.dtype)})")
 
 
+def quantised_linear(draft: Draft) -> None:
+    x = draft.operand(MATRIX_FLOATS, WITH_DIMENSIONS)
+    (width, k), dtype = (_width(draft, x), x.shape[-1]), name_of(x.dtype)
+    if k % 2 == 0 and draft.one_in(2):
+        packed = draft.input((width, k // 2), torch.uint8)
+        weight = f"(torch.stack([{packed} & 15, {packed} >> 4], -1).flatten(1).to({dtype}) - 8)"
+    else:
+        stored = draft.choose(("", ".to(torch.float8_e4m3fn)"))
+        weight = f"{draft.input((width, k), torch.int8)}{stored}.to({dtype})"
+    draft.assign(f"F.linear({x}, {weight} * {draft.input((width, 1), x.dtype, finite=True)})")
+
+
+def integer_matmul(draft: Draft) -> None:
+    """In the sizes and layouts that eager takes on a GPU."""
+    m, n, k = (draft.choose((24, 72, 136)) for _ in range(3))
+    x, y = (draft.input((rows, k), torch.int8) for rows in (m, n))
+    draft.assign(f"torch._int_mm({x}.contiguous().clone(), {y}.contiguous().clone().T)")
+
+
+def experts(draft: Draft) -> None:
+    x = draft.operand(MATRIX_FLOATS, (3,))
+    weights = draft.input((3, x.shape[-1], _width(draft, x)), x.dtype)
+    draft.assign(f"{x} @ {weights}[{draft.input(x.shape[:1], torch.int64, below=3)}]")
+
+
 def convolution(draft: Draft) -> None:
     x = draft.operand(MATRIX_FLOATS, (3, 4))
     groups = draft.choose([n for n in (1, 1, 2, x.shape[1]) if n and x.shape[1] % n == 0])
@@ -236,7 +278,7 @@ def convolution(draft: Draft) -> None:
     draft.assign(f"F.{kind}{len(window)}d({x}, {weight}, {bias}, {settings})")
 
 
-def attention(draft: Draft) -> None:
+def _heads(draft: Draft) -> tuple[Variable, Variable, Variable]:
     """Operands are finite, as a tile that is skipped passes on no NaN."""
     q = draft.operand(MATRIX_FLOATS, (4, 3), finite=True) if draft.one_in(3) else None
     q = q if q and all(q.shape[:-2]) else None  # torch 2.11 divides by zero heads, and crashes
@@ -250,8 +292,22 @@ def attention(draft: Draft) -> None:
         draft.choose(MATRIX_FLOATS),
         finite=True,
     )
-    rows, keys = q.shape[-2], draft.size(beside=40) if draft.one_in(2) else q.shape[-2]
+    keys = draft.size(beside=40) if draft.one_in(2) else q.shape[-2]
     k, v = (draft.input(_resized(q, q.rank - 2, keys), q.dtype, finite=True) for _ in "kv")
+    return q, k, v
+
+
+def modified_attention(draft: Draft) -> None:
+    q, k, v = _heads(draft)
+    scores = draft.choose(SMOOTH).format(f"({q} @ {k}.mT / 8)")
+    if draft.one_in(2):
+        scores = f"{scores} + {draft.input(k.shape[-2:-1], q.dtype, finite=True)}"
+    draft.assign(f"({scores}).softmax(-1) @ {v}", rounds=True)
+
+
+def attention(draft: Draft) -> None:
+    q, k, v = _heads(draft)
+    rows, keys = q.shape[-2], k.shape[-2]
     masking = draft.choose(("is_causal=True", "attn_mask=None", torch.bool, q.dtype))
     if isinstance(masking, torch.dtype):
         masking = f"attn_mask={draft.input((draft.choose((rows, 1)), keys), masking, finite=True)}"
@@ -315,13 +371,16 @@ def control(draft: Draft) -> None:
 Operation = Callable[[Draft], None]
 
 FAMILIES: dict[str, tuple[Operation, ...]] = {
-    "pointwise": (arithmetic, smooth, piecewise, cast, where, quotient, pole, jump, comparison, bitwise),
+    "pointwise": (
+        *(arithmetic, smooth, piecewise, cast, where, quotient, pole, jump, comparison, bitwise),
+        *(round_trip, complex_product),
+    ),
     "movement": (view, subscript, cat, pad),
     "reduction": (reduction, statistic, argmax, cumsum, sort),
     "normalisation": (softmax, layer_norm),
-    "matmul": (matmul, linear),
+    "matmul": (matmul, linear, matmul, linear, quantised_linear, integer_matmul, experts),
     "convolution": (convolution,),
-    "attention": (attention,),
+    "attention": (attention, attention, modified_attention),
     "lookup": (lookup,),
     "update": (update,),
     "control": (control,),

@@ -35,6 +35,9 @@ BY_PART = (
 )
 """Every operand of these that holds data must be complex."""
 
+ON_NEGATED = ("select", "clone")
+"""What torch applies to a lazily negated tensor before any other operator sees it."""
+
 COMPLEX_LOWERINGS: dict[str, Lowering] = {}
 
 
@@ -108,6 +111,13 @@ def full(b: OpBuilder, *, fill_value: Number | complex) -> Pair:
 def conjugate(b: OpBuilder, z: AnyOperand) -> Pair:
     real, imag = _pair(b, z)
     return Pair(real, b.apply("neg", imag))
+
+
+@_lowers("_neg_view")
+def negated(b: OpBuilder, x: Pair | Value) -> Value:
+    if isinstance(x, Pair):
+        raise Unsupported("it negates a complex tensor lazily")
+    return b.apply("neg", x)
 
 
 @_lowers("where")

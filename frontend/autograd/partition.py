@@ -35,8 +35,13 @@ def partition(
         if "recompute" in node.meta and torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()):
             # Under checkpointing, saving a seed or a draw is simpler than replaying torch's generator.
             node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
-    for node in joint.graph.find_nodes(op="call_function", target=aten._conj.default):
-        node.meta["recompute"] = CheckpointPolicy.MUST_RECOMPUTE  # No kernel reads a lazy conjugate.
+    for node in joint.graph.nodes:
+        if (
+            isinstance(x := example_of(node), torch.Tensor)
+            and (x.is_conj() or x.is_neg())
+            and node.all_input_nodes
+        ):
+            node.meta["recompute"] = CheckpointPolicy.MUST_RECOMPUTE  # No kernel reads such a lazy view.
     open_norms(joint.graph, whole)
     forget_pooled_inputs(joint.graph, whole)
     mark_recomputed(joint.graph, more["num_fwd_outputs"], whole)

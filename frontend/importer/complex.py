@@ -20,7 +20,14 @@ from stepwell.dialects.graph.ops import Materialize
 from stepwell.dialects.host.ops import Opaque
 from stepwell.frontend.aten import lowering_of
 from stepwell.frontend.aten.builder import GraphState, OpBuilder, Unsupported
-from stepwell.frontend.aten.complex import BY_PART, COMPLEX_LOWERINGS, TAKING_INDICES, Pair, name_of
+from stepwell.frontend.aten.complex import (
+    BY_PART,
+    COMPLEX_LOWERINGS,
+    ON_NEGATED,
+    TAKING_INDICES,
+    Pair,
+    name_of,
+)
 from stepwell.frontend.values.memory import example_of
 from stepwell.internals.operators import is_functional
 from stepwell.internals.tensors import leaves, share_storage
@@ -28,14 +35,24 @@ from stepwell.internals.tensors import leaves, share_storage
 aten = torch.ops.aten
 
 _PARTS = {torch.complex64: torch.float32, torch.complex128: torch.float64}
+_PARTS |= {part: part for part in _PARTS.values()}
 
 
 def _is_complex(example: Any) -> bool:
     return isinstance(example, torch.Tensor) and example.is_complex()
 
 
+def _is_negated(example: Any) -> bool:
+    """Lazily, as the imaginary part of a conjugate is."""
+    return isinstance(example, torch.Tensor) and example.is_neg() and not example.is_complex()
+
+
+def _examples(node: fx.Node) -> list[Any]:
+    return leaves([example_of(each) for each in (node, *node.all_input_nodes)])
+
+
 def is_complex_op(node: fx.Node) -> bool:
-    return any(map(_is_complex, leaves([example_of(each) for each in (node, *node.all_input_nodes)])))
+    return any(_is_complex(example) or _is_negated(example) for example in _examples(node))
 
 
 class _PairBuilder(OpBuilder):
@@ -54,6 +71,12 @@ class _PairBuilder(OpBuilder):
         if _is_complex(example):
             pair = Pair(*(self.memory.moved(x, self.on_host) for x in self.pairs.parts(argument)))
             return pair if self.part is None else pair[self.part]
+        if (
+            _is_negated(example)
+            and self.part is None
+            and isinstance(self.memory.values[argument].type, Tensor)
+        ):
+            return self.memory.moved(self.memory.values[argument], self.on_host)
         if self.part is not None and isinstance(example, torch.Tensor):
             is_index = not example.is_floating_point() and name_of(self.node) in TAKING_INDICES
             if not is_index:
@@ -75,7 +98,7 @@ class Pairs:
         self.updated = [example_of(copy) for copy in copies]
 
     def part_type(self, example: Any) -> Any:
-        if not _is_complex(example):
+        if not (_is_complex(example) or _is_negated(example)):
             return self.memory.type_of(example)
         if example.dtype not in _PARTS or example.layout is not torch.strided or example.is_nested:
             return Opaque()
@@ -113,6 +136,8 @@ class Pairs:
             made = [Pair(b.full(0, b.dtype), b.full(0, b.dtype))]
         elif name in COMPLEX_LOWERINGS and is_functional(node.target):
             made = [COMPLEX_LOWERINGS[name](b, node)]
+        elif name in ON_NEGATED and on_reals and not any(map(_is_complex, _examples(node))):
+            made = [on_reals(b, node)]
         elif name in BY_PART and on_reals and leaves(example) and all(map(_is_complex, leaves(example))):
             builders = [_PairBuilder(self, node, 0, new_sizes), _PairBuilder(self, node, 1)]
             b, parts = builders[0], [leaves(on_reals(each, node)) for each in builders]

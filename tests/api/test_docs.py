@@ -43,7 +43,9 @@ def folder(tmp_path, monkeypatch):
         sys.modules.pop(saved.stem, None)
 
 
-@pytest.mark.parametrize("name", ["tutorial", "extending", "report", "debugging", "deploying"])
+@pytest.mark.parametrize(
+    "name", ["tutorial", "extending", "report", "debugging", "deploying", "language_models"]
+)
 def test_a_pages_code_runs(name, folder, command, capsys, monkeypatch):
     monkeypatch.setitem(sys.modules, name, ModuleType(name))  # Dynamo imports a function's module.
     namespace, page = vars(sys.modules[name]), DOCS / f"{name}.md"

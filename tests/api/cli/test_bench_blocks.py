@@ -106,7 +106,7 @@ def test_a_sweep_follows_its_seed_and_its_names_spell_its_blocks(device):
     specs = draw_blocks(200, 7, (), False, device)
     assert specs[:50] == draw_blocks(50, 7, (), False, device) != draw_blocks(50, 8, (), False, device)
     assert [Spec.parse(str(spec), device) for spec in specs] == specs
-    assert {spec.kind_name for spec in specs} == {name for name, kind in KINDS.items() if kind.swept}
+    assert {spec.kind_name for spec in specs} == set(KINDS)
     assert len({(spec.train, spec.dynamic) for spec in specs}) == 4
     assert all(spec.kind.volume(spec.values) <= spec.kind.limit.on(device) for spec in specs)
     assert all(spec.kind.memory_bound for spec in draw_blocks(50, 7, (), True, device))
@@ -135,7 +135,7 @@ def tiny_variants(kind):
 @pytest.mark.parametrize("name", KINDS)
 def test_each_kind_agrees_with_its_float64_reference(name):
     kind = KINDS[name]
-    trains = kind.trains and name != "flex_documents"  # torch has no backward pass for it on a CPU.
+    trains = kind.trains_on("cpu")
     for values in tiny_variants(kind):
         trial = BlockTrial(Spec(name, values, "f32", trains), "cpu", 1)
         for got, eager, exact in trial._samples(trial.block.eager or trial.block.function, 0).values():

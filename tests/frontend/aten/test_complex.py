@@ -85,5 +85,14 @@ def test_an_input_is_read_before_it_is_updated(on):
     )
 
 
+def test_the_parts_of_a_conjugate(on):
+    def function(x, y):
+        z = torch.complex(x, y).conj()
+        return z.imag * z.real, torch.view_as_real(z * 2j) * 1
+
+    check_gradients(compiled, function, lambda: (on.randn(5), on.randn(5)), **LOOSE)
+    check(compiled, lambda z: (z.conj().imag, z.conj().imag + 1), lambda: (pairs(on, 4),), **LOOSE)
+
+
 def test_a_mask_picks_complex_elements(on):
     check(compiled, lambda z, x: z[x > 0] * 2, lambda: (pairs(on, 9), on.randn(9)), **LOOSE)

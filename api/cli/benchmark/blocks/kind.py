@@ -66,12 +66,15 @@ class Kind:
     memory_bound: bool
     trains: bool
     dynamic: bool
-    swept: bool
-    """Whether a sweep draws it without being asked to."""
+    trains_on_cpu: bool
+    """Whether torch has its backward pass there."""
 
     @property
     def sizes(self) -> dict[str, Size]:
         return {name: each for name, each in self.parameters.items() if isinstance(each, Size)}
+
+    def trains_on(self, device: str) -> bool:
+        return self.trains and (self.trains_on_cpu or device != "cpu")
 
     def dtypes_on(self, device: str) -> tuple[str, ...]:
         return ("f32", "f32", "bf16") if device == "cpu" and len(self.dtypes) > 1 else self.dtypes
@@ -117,14 +120,16 @@ def kind(
     memory_bound: bool = True,
     trains: bool = True,
     dynamic: bool = True,
-    swept: bool = True,
+    trains_on_cpu: bool = True,
     **parameters: Size | tuple[int, ...] | tuple[str, ...],
 ) -> Callable[[Builder], Builder]:
     """Declares a builder, which takes a `Factory` and the parameters by name."""
 
     def register(build: Builder) -> Builder:
         name = build.__name__
-        KINDS[name] = Kind(name, build, parameters, limit, dtypes, memory_bound, trains, dynamic, swept)
+        KINDS[name] = Kind(
+            name, build, parameters, limit, dtypes, memory_bound, trains, dynamic, trains_on_cpu
+        )
         return build
 
     return register

@@ -24,7 +24,7 @@ def _draw(kind: Kind, random: Random, device: str) -> Spec:
     trains, dynamic = random.random() < TRAINING_SHARE, random.random() < DYNAMIC_SHARE
     can_be_symbolic = kind.dynamic and next(iter(values.values())) != 1  # Dynamo specialises a size of 1.
     dtype = random.choice(kind.dtypes_on(device))
-    return Spec(kind.name, values, dtype, trains and kind.trains, dynamic and can_be_symbolic)
+    return Spec(kind.name, values, dtype, trains and kind.trains_on(device), dynamic and can_be_symbolic)
 
 
 def draw_blocks(count: int, seed: int, names: Sequence[str], memory_bound: bool, device: str) -> list[Spec]:
@@ -32,7 +32,7 @@ def draw_blocks(count: int, seed: int, names: Sequence[str], memory_bound: bool,
     for name in names:
         if name not in KINDS:
             raise StepwellError(f"{name!r} is not a kind of block; choose from {', '.join(KINDS)}")
-    kinds = [kind for kind in KINDS.values() if kind.name in names or (kind.swept and not names)]
+    kinds = [kind for kind in KINDS.values() if kind.name in names or not names]
     kinds = [kind for kind in kinds if kind.memory_bound or not memory_bound]
     if not kinds:
         raise StepwellError(f"none of {', '.join(names)} is memory-bound")

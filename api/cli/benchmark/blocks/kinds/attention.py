@@ -116,7 +116,13 @@ def soft_capped_attention(make: Factory, length: int, batch: int, heads: int, si
 
 
 @_attention(
-    _SCORES, dynamic=False, swept=False, length=_LENGTH, heads=_HEADS, size=_HEAD_SIZE, document=(1500, 300)
+    _SCORES,
+    dynamic=False,
+    trains_on_cpu=False,
+    length=_LENGTH,
+    heads=_HEADS,
+    size=_HEAD_SIZE,
+    document=(1500, 300),
 )
 def flex_documents(make: Factory, length: int, heads: int, size: int, document: int) -> Block:
     """Causal and soft-capped, over packed documents of one length."""

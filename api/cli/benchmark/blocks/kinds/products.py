@@ -97,11 +97,10 @@ def linear_cross_entropy(make: Factory, rows: int, width: int, vocabulary: int) 
     dtypes=("bf16",),
     memory_bound=False,
     trains=False,
-    swept=False,
     rows=Size((16384, 2048, 4096)),
     experts=EXPERTS,
-    n=Size((1536, 768), ragged=False),
-    k=Size((2048, 1024), ragged=False),
+    n=Size((1536, 768), ragged=False, least=96),
+    k=Size((2048, 1024), ragged=False, least=64),
 )
 def grouped_experts(make: Factory, rows: int, experts: int, n: int, k: int) -> Block:
     def one_by_one(x: Tensor, weights: Tensor, ends: Tensor) -> Tensor:

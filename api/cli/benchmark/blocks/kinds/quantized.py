@@ -15,10 +15,10 @@ INT4_GROUP = 128
 """How many weights share a scale."""
 FP8_MAX = 448
 
-_quantized = partial(kind, dtypes=("bf16",), memory_bound=False, trains=False, swept=False)
+_quantized = partial(kind, dtypes=("bf16",), memory_bound=False, trains=False)
 _WEIGHTS = Limit(1 << 32, 1 << 23)
 _FEW_ROWS = Size((1, 4, 16, 32), least=32)
-_SIDE = Size((8192, 1024, 2048, 4096), ragged=False)
+_SIDE = Size((8192, 1024, 2048, 4096), ragged=False, least=32)
 
 
 @_quantized(_WEIGHTS, rows=_FEW_ROWS, width=Size((8192, 2048, 4096), power=2), layers=(6,))
