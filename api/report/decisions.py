@@ -39,11 +39,20 @@ class Decisions:
         self._made_by: dict[Op, str] = {}
         self._nests: dict[Op, Op] = {}
         """By the launches that they became."""
+        self._copies: dict[Op, tuple[Op, tuple[Op, ...]]] = {}
+        """For each inlined nest and its launch, the region's own nest and the calls that led to it."""
 
     def note(self, step: str, remark: Remark) -> None:
         fusion = None
+        if remark.topic == "inlined":
+            old, new = ([op, *(op.region.find(Nest) if op.region else ())] for op in remark.ops[:2])
+            for nest, copy in zip(old, new, strict=True):
+                original, calls = self._copies.get(nest, (nest, ()))
+                self._copies[copy] = original, (*calls, remark.ops[2])
+            return
         if remark.topic == "outlined":
-            self._nests[remark.ops[1]] = remark.ops[0]
+            nest, launch = remark.ops
+            self._nests[launch], _ = self._copies[launch] = self._copies.get(nest, (nest, ()))
             return
         if remark.topic in ("fused", "refused"):
             first, second = remark.ops
@@ -70,6 +79,9 @@ class Decisions:
         for first, second in sorted(neighbours, key=lambda pair: (position[pair[1]], position[pair[0]])):
             if not isinstance(first, Launch) or not isinstance(second, Launch):
                 continue
+            is_a_repeat = second in self._nests and launches[self._fused[self._nests[second]]] is not second
+            if is_a_repeat and self._calls(first) == self._calls(second):
+                continue  # The last call of a region speaks for all.
             between = actions[position[first] : position[second]]
             given = reasons.get((first, second))
             # Nests are compared in their old order, which fusion may have reversed.
@@ -78,6 +90,10 @@ class Decisions:
                 found[first.kernel, second.kernel, (first, second) in feeds, tuple(why.items())] += 1
         self.separations += (Separation(self.graph, *key, times) for key, times in found.items())
         self._events, self._made_by, self._nests, self._fused = [], {}, {}, UnionFind()
+        self._copies = {}
+
+    def _calls(self, launch: Op) -> tuple[Op, ...]:
+        return self._copies.get(launch, (launch, ()))[1]
 
     def _replay(self, launches: dict[Op, Launch], feeds: set[tuple[Op, Op]]) -> dict[Pair, dict[str, str]]:
         """For each pair of launches, the last word of each pass. It goes from the last event to the first."""
@@ -118,6 +134,8 @@ class Decisions:
     def _why_not_compared(self, pair: Pair, between: Sequence[Op], plan: Plan) -> str:
         if call := next((op for op in between if isinstance(op, Call)), None):
             return f"never compared, as ATen runs {call.target} between them"
+        if any(self._calls(op) != self._calls(pair[1]) for op in between):
+            return "never compared, as the edge of a region lies between them"
         if pair not in plan.feeds:
             return "never compared, as neither reads what the other writes"
         if set(plan.feeds[pair]) <= set(plan.written(pair[1])):

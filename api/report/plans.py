@@ -7,6 +7,7 @@ import networkx as nx
 from stepwell.dialects.core.ir import Op, Value
 from stepwell.dialects.core.printer import names_in
 from stepwell.dialects.core.types import Tensor
+from stepwell.dialects.host.control import Control
 from stepwell.dialects.host.ops import Alloc, Arena, Call, Launch, Program, storage_of
 from stepwell.dialects.loop.ops import Kernel, Store
 from stepwell.report.records import Buffer
@@ -50,7 +51,9 @@ class Plan:
         nodes: dict[Op, tuple[str, int]] = {op: (self.program.label, n) for n, op in enumerate(self.actions)}
         for op in self.actions:
             kind = "kernel" if isinstance(op, Launch) else "aten"
-            graph.add_node(nodes[op], name=_name(op), kind=kind, source=location(op.origin))
+            around = [each.name.removeprefix("host.") for each in op.ancestors() if isinstance(each, Control)]
+            inside = " > ".join(reversed(around))
+            graph.add_node(nodes[op], name=_name(op), kind=kind, source=location(op.origin), inside=inside)
         for (first, second), buffers in self.feeds.items():
             named = [f"{self.names[buffer]}: {buffer.type}" for buffer in dict.fromkeys(buffers)]
             graph.add_edge(nodes[first], nodes[second], type=str(buffers[-1].type), buffers=named)

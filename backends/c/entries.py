@@ -18,7 +18,7 @@ from stepwell.backends.llvm.indices import Indices
 from stepwell.dialects.core.index import LARGEST_SIZE, Index, Symbol
 from stepwell.dialects.core.types import Tensor
 from stepwell.dialects.host.memory_planning import plan_workspace
-from stepwell.dialects.host.ops import Program
+from stepwell.dialects.host.ops import Program, is_fresh, storage_of
 
 _OPEN = int.from_bytes(b"stepwell")
 _WIDE = ir.IntType(128)
@@ -115,7 +115,10 @@ class Entries:
             zip(program.body.arguments, map(operands.__getitem__, signature.arguments), strict=True)
         )
         assert program.body.last is not None
-        addresses |= zip(program.body.last.operands, given, strict=True)
+        # A result may be a view of the whole of a buffer, which then lies in the caller's memory.
+        results = dict.fromkeys(map(storage_of, program.body.last.operands))
+        program.require(all(map(is_fresh, results)), "must return buffers of its own")
+        addresses |= zip(results, given, strict=True)
         workspace = _word(code, buffers, fields.WORKSPACE), offsets
         Emitter(program, indices, self.machine, addresses, workspace).emit()
 

@@ -10,10 +10,13 @@ from stepwell.dialects.core.ir import Op
 
 T = TypeVar("T")
 
-Topic = Literal["fused", "refused", "weighed", "split", "outlined", "estimated", "declined", "cached"]
+Topic = Literal[
+    "fused", "refused", "weighed", "split", "inlined", "outlined", "estimated", "declined", "cached"
+]
 """Two nests were fused, or refused. Splitting a nest was weighed, and a new nest was split off an old one.
-A nest was outlined into a launch. A scheduler estimated its next candidate. A pass declined what a kernel's
-schedule asks. Kernels were found in the cache."""
+An op of a region was copied to where the region is run. A nest was outlined into a launch. A scheduler
+estimated its next candidate. A pass declined what a kernel's schedule asks. Kernels were found in the
+cache."""
 
 
 class Unit(StrEnum):

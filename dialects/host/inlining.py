@@ -7,6 +7,7 @@ region join the segment around them, so a call of it costs the host nothing.
 from stepwell.dialects.core.function import Return
 from stepwell.dialects.core.ir import Builder
 from stepwell.dialects.core.module import Module
+from stepwell.dialects.core.remarks import remark
 from stepwell.dialects.host.control import Invoke, callee
 from stepwell.dialects.host.ops import Program
 
@@ -19,7 +20,7 @@ def inline_regions(module: Module) -> None:
         values = dict(zip(body.arguments, invoke.buffers, strict=True))
         for op in body:
             if not isinstance(op, Return):
-                builder.insert(op.clone(values))
+                remark("inlined", op, builder.insert(op.clone(values)), invoke)
         invoke.erase()
     for program in programs:
         if program.is_region:

@@ -59,9 +59,10 @@ def plan_workspace(program: Program) -> Placement:
     for control in program.body.find(Control):
         spans[control] = position[control], position[control] + len(list(control.body.walk()))
     uses: dict[Value, list[int]] = defaultdict(list)
+    returned = set(map(owner_of, ops[-1].operands))
     for op in (op for op in ops if isinstance(op, Launch | Control)):
         for owner in map(owner_of, op.operands):
-            if owner.op and owner not in ops[-1].operands:
+            if owner.op and owner not in returned:
                 uses[owner] += spans[
                     next(each for each in (op, *op.ancestors()) if each.parent is owner.op.parent)
                 ]

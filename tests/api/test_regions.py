@@ -24,6 +24,10 @@ def test_a_report_and_opt(tmp_path):
     report = stepwell.inspect(function, arguments(), target="cpu")
     assert "graph.while @test" in report.ir("graph") and "host.else" in report.ir("loop")
     assert not report.fallbacks and any("tanh" in str(kernel.operators) for kernel in report.kernels)
+    places = {place for _, place in report.networkx().nodes(data="inside")}
+    assert places == {"", "while", "while > if", "while > else"}
+    assert all("edge of a region" in each.reasons[0][1] for each in report.separations)
+    assert any(fusion.refusal is None and "tanh" in fusion.kernels[0] for fusion in report.fusions)
     report.save_html(page := tmp_path / "page.html")
     assert page.stat().st_size
     for level in ("graph", "loop"):

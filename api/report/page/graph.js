@@ -46,7 +46,7 @@ class GraphView {
     const kernel = this.page.kernels.get(node.name);
     const y = node.row * BOX.row;
     const choose = () => this.page.change({ launch: this.selected === node ? null : node.id, match: null }, true);
-    const notes = [kernel?.seconds && asTime(kernel.seconds), baseName(node.source)].filter(Boolean).join("  ");
+    const notes = [kernel?.seconds && asTime(kernel.seconds), baseName(node.source), node.inside && `in ${node.inside}`].filter(Boolean).join("  ");
     const attributes = { class: "node", role: "button", tabindex: -1, style: `--hue: var(--${hueOf(node)})` };
     return svg("g", { ...attributes, onclick: choose, onkeydown: keys({ Enter: choose, " ": choose }) },
       svg("rect", { y, width: BOX.width, height: BOX.height, rx: 6 }),

@@ -63,6 +63,16 @@ def test_results_are_eagers_and_lie_in_the_callers_memory(build, target):
         assert built.plan(len(ids))[5:11] == [32 * len(ids), 8, len(ids), 28, 7, count]
 
 
+def test_results_that_share_memory_in_eager_each_get_their_own(build):
+    def function(x):
+        y = x.sin()
+        return y.t(), y.t(), y @ y.t(), x
+
+    x, outputs = torch.randn(3, 4), [torch.zeros(shape) for shape in ((4, 3), (4, 3), (3, 3), (3, 4))]
+    assert build(function, (x,)).run([], x, *outputs) == 0
+    same(outputs, function(x), **LOOSE)
+
+
 def lookup(x, ids):
     return x[ids].cumsum(0).softmax(0)
 
