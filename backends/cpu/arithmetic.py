@@ -4,12 +4,16 @@ Functions that `approximations` lacks come from SLEEF, the vector library in tor
 a lane at a time from C's library.
 """
 
+import math
+
 from llvmlite import ir
 
 from stepwell.backends.llvm import approximations
 from stepwell.backends.llvm.arithmetic import Arithmetic
 from stepwell.backends.llvm.code import Register, number_like, register_type, shaped_like
+from stepwell.dialects.core.ir import Value
 from stepwell.dialects.core.types import DType
+from stepwell.dialects.scalar.ops import Apply, Cast, Constant
 from stepwell.dialects.targets.cpu import host_cpu
 
 SLEEF_PREFIX = "Sleef_"
@@ -21,6 +25,18 @@ _SLEEF_ERRORS = {
     "hypot": "u05",
 }
 """The error bound in each name, in tenths of an ulp. SLEEF's other functions overflow too early."""
+
+
+def has_short_nans(x: Value, depth: int = 4) -> bool:
+    """Whether any NaN in it fits in bfloat16. Arithmetic passes on an operand's NaN, or makes a short one."""
+    match x.op:
+        case Cast(source):
+            return source.dtype is DType.BF16 or not source.dtype.is_float
+        case Constant(number):
+            return not math.isnan(number)
+        case Apply(inputs, "add" | "sub" | "mul" | "div" | "neg" | "max" | "min") if depth:
+            return all(has_short_nans(each, depth - 1) for each in inputs)
+    return False
 
 
 class CpuArithmetic(Arithmetic):

@@ -8,16 +8,28 @@ from llvmlite import ir
 
 from stepwell.backends.cpu import matrix
 from stepwell.backends.cpu.accesses import VectorAccesses
-from stepwell.backends.cpu.arithmetic import CpuArithmetic
-from stepwell.backends.llvm.code import I1, I32, I64, POINTER, VOID, Code, Register, memory_type
+from stepwell.backends.cpu.arithmetic import CpuArithmetic, has_short_nans
+from stepwell.backends.llvm.code import (
+    I1,
+    I16,
+    I32,
+    I64,
+    POINTER,
+    VOID,
+    Code,
+    Register,
+    memory_type,
+    shaped_like,
+)
 from stepwell.backends.llvm.indices import Indices
+from stepwell.backends.llvm.tiles import Point
 from stepwell.dialects.core.index import Symbol, product
 from stepwell.dialects.core.ir import Op
-from stepwell.dialects.core.types import unflatten
+from stepwell.dialects.core.types import DType, unflatten
 from stepwell.dialects.loop.transforms.strides import CACHE_LINE_BYTES
 from stepwell.dialects.scalar.functions import LONG_FUNCTIONS, Fault
 from stepwell.dialects.scalar.networks import network_steps
-from stepwell.dialects.scalar.ops import Apply
+from stepwell.dialects.scalar.ops import Apply, Cast
 from stepwell.dialects.targets.cpu import MATRIX_INSTRUCTIONS
 from stepwell.dialects.tile import ops as tile
 
@@ -127,6 +139,16 @@ class _Worker(VectorAccesses):
             self.interleaved(op)
         elif not isinstance(op, tile.Scratch):
             super().op(op)
+
+    def element(self, op: Op, point: Point) -> Register:
+        if (
+            isinstance(op, Cast)
+            and (op.x.dtype, op.dtype) == (DType.F32, DType.BF16)
+            and has_short_nans(op.x)
+        ):
+            rounded = self.arithmetic.upper_half_rounded(self.register(op.x, point))
+            return self.code.trunc(rounded, shaped_like(rounded, I16))
+        return super().element(op, point)
 
     def multiply_panels(self, op: tile.MultiplyPanels) -> None:
         sums, rows, columns = (

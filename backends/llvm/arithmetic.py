@@ -60,11 +60,15 @@ class Arithmetic(ABC):
         return code.bitcast(code.shl(bits, number_like(bits, 16)), shaped_like(x, F32))
 
     def to_bfloat16(self, x: Register) -> Register:
+        code, rounded = self.code, self.upper_half_rounded(x)
+        kept = code.select(code.fcmp_unordered("uno", x, x), number_like(rounded, 0x7FC0), rounded)
+        return code.trunc(kept, shaped_like(x, I16))
+
+    def upper_half_rounded(self, x: Register) -> Register:
+        """In 32 bits. A NaN stays one only if the lower half of its bits is zero."""
         code, bits = self.code, self.code.bitcast(x, shaped_like(x, I32))
         odd = code.and_(code.lshr(bits, number_like(bits, 16)), number_like(bits, 1))
-        rounded = code.lshr(code.add(bits, code.add(odd, number_like(bits, 0x7FFF))), number_like(bits, 16))
-        kept = code.select(code.fcmp_unordered("uno", x, x), number_like(bits, 0x7FC0), rounded)
-        return code.trunc(kept, shaped_like(x, I16))
+        return code.lshr(code.add(bits, code.add(odd, number_like(bits, 0x7FFF))), number_like(bits, 16))
 
     def _round_to_tf32(self, x: Register) -> Register:
         code, bits = self.code, self.code.bitcast(x, shaped_like(x, I32))

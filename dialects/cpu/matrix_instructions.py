@@ -19,13 +19,13 @@ from stepwell.dialects.core.index import (
     symbols_of,
     total,
 )
-from stepwell.dialects.core.ir import Block, Op, Value, Yield, yielded
+from stepwell.dialects.core.ir import Op, Value, Yield, yielded
 from stepwell.dialects.core.masks import Bound, needed
 from stepwell.dialects.core.rewriter import remove_dead_code
 from stepwell.dialects.core.slicing import backward_slice
 from stepwell.dialects.core.types import DType, Tile, row_major_strides
 from stepwell.dialects.cpu.cache_blocking import flat_scratch, most_steps
-from stepwell.dialects.cpu.prologues import new_axis, over_steps, prologue_of, reads_along
+from stepwell.dialects.cpu.prologues import inside_loops, new_axis, over_steps, prologue_of, reads_along
 from stepwell.dialects.scalar.ops import Elementwise, Masked, ScalarBuilder, applied, constant_of
 from stepwell.dialects.targets.cpu import MATRIX_INSTRUCTIONS, MatrixInstruction
 from stepwell.dialects.tile.accesses import gathered_axes
@@ -78,12 +78,6 @@ def _sum_loops(dot: Dot) -> list[For]:
     plain = Elementwise | Broadcast | Load | For | Yield | Dot
     _require(all(isinstance(op, plain) for op in loops[0].body.walk()), "the loop over K gathers or checks")
     return loops
-
-
-def _within(b: ScalarBuilder, counters: Sequence[Symbol]) -> ScalarBuilder:
-    for counter in counters:
-        b = ScalarBuilder(b.insert(For(counter, Block())).body)
-    return b
 
 
 def _number(counters: Sequence[Symbol]) -> Index:
@@ -173,13 +167,13 @@ class _Product:
         row = width(self.m) * total(self.rows) + self.m
         first_sum = _number(self.others + self.columns) * self.height * n
 
-        b = _within(ScalarBuilder.ahead_of(self.outermost), self.others + self.parts)
-        x, k, inner = self._pack(self.a, _within(b, self.rows + self.taps), along_k=True)
+        b = inside_loops(ScalarBuilder.ahead_of(self.outermost), self.others + self.parts)
+        x, k, inner = self._pack(self.a, inside_loops(b, self.rows + self.taps), along_k=True)
         inner.insert(Store(rows, row * pitch + start + k, x))
 
-        b, group = _within(b, self.columns), instruction.group
+        b, group = inside_loops(b, self.columns), instruction.group
         along_k = reads_along(self._prologue(self.b), self.k)
-        x, k, inner = self._pack(self.b, _within(b, self.taps), along_k)
+        x, k, inner = self._pack(self.b, inside_loops(b, self.taps), along_k)
         column = next(axis for axis in x.axes if axis not in symbols_of(k))
         inner.insert(Store(panel, (start + k) // group * group * n + group * column + k % group, x))
 
@@ -189,7 +183,7 @@ class _Product:
         is_later = Bound(total(self.parts) - 1, total(part.size for part in self.parts))
         at = {"sums_at": first_sum + strip * instruction.m * n, "rows_at": strip * instruction.m * pitch}
         multiply = MultiplyPanels(instruction.name, sums, rows, panel, pitch, steps, (is_later,), **at)
-        _within(b, [strip]).insert(multiply)
+        inside_loops(b, [strip]).insert(multiply)
 
         # With an empty K, nothing was stored. A part of a part is never empty.
         parts = product(part.size for part in self.parts if not symbols_of(part.size) & set(self.parts))
@@ -214,7 +208,7 @@ class _Product:
         within = new_axis(kernel, f"{self.k}_within", digit)
         count = ceil_div(self.k.size, instruction.k) * (instruction.k // digit.size)
         step = fresh_symbol(f"{self.k}_pack", count, kernel.names)
-        k, b = digit.size * step + within, _within(b, [step])
+        k, b = digit.size * step + within, inside_loops(b, [step])
         inside, type = needed([Bound(k, self.k.size)]), Tile(instruction.operands, (own, within))
         x = converted_exactly(
             b, over_steps(b, self._prologue(x), moved | {self.k: k}, within, inside), type.dtype

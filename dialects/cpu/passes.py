@@ -35,10 +35,10 @@ PASSES = PassManager[Module](
             on_kernels(strip_mine, on_cpu=True),
             after=("hoist-invariants", "split-spread-dots", "clamp-edges"),
         ),
-        Pass("split-ranges", on_kernels(split_ranges, on_cpu=True), after=("roll-tiles",)),
         Pass("block-depth", on_kernels(block_k, on_cpu=True), after=("roll-tiles",)),
         Pass("pack-operands", on_kernels(pack_operands, on_cpu=True), after=("block-depth",)),
-        Pass("unroll-products", on_kernels(unroll_products, on_cpu=True), after=("pack-operands",)),
+        Pass("split-ranges", on_kernels(split_ranges, on_cpu=True), after=("pack-operands",)),
+        Pass("unroll-products", on_kernels(unroll_products, on_cpu=True), after=("split-ranges",)),
         Pass("prefetch-panels", on_kernels(prefetch_panels, on_cpu=True), after=("unroll-products",)),
     ],
 )

@@ -5,15 +5,14 @@ have only a dozen or so misses outstanding.
 """
 
 import math
-from itertools import pairwise
 
 from stepwell.dialects.core.index import (
     Index,
     Symbol,
     ceil_div,
     fresh_symbol,
+    highest,
     linear_offset,
-    product,
     stride_along,
     substitute,
 )
@@ -26,6 +25,8 @@ from stepwell.dialects.tile.ops import For, Kernel, Load, Prefetch, Scratch, Sto
 
 
 def prefetch_panels(kernel: Kernel) -> None:
+    if kernel.schedule.deferred:
+        return  # Its rows are read from end to end, which the hardware follows.
     for packing in kernel.body.find(For):
         loads = [op for op in packing.body if isinstance(op, Load) and not op.buffer.defined_by(Scratch)]
         packs = any(isinstance(op, Store) and op.buffer.defined_by(Scratch) for op in packing.body)
@@ -36,16 +37,20 @@ def prefetch_panels(kernel: Kernel) -> None:
 def _prefetch(kernel: Kernel, load: Load, packing: For, using: For) -> None:
     """Each turn of the innermost loop that uses the panel asks for its share of the next."""
     steps, following = most_steps(packing.counter), _following(packing)
-    loops = [using, *using.body.find(For)]
-    if not isinstance(steps, int) or not following or any(a.body is not b.parent for a, b in pairwise(loops)):
+    loops = [using]
+    while inner := next((op for op in loops[-1].body if isinstance(op, For)), None):
+        loops.append(inner)
+    limits = [most_steps(loop.counter) for loop in loops]
+    if not isinstance(steps, int) or not following or not all(isinstance(n, int) and n for n in limits):
         return
     lines = _lines(load, {packing.counter: steps} | {axis: width(axis) for axis in load.axes})
     counts = [count for count, _ in lines.values()]
     counters = [loop.counter for loop in loops]
-    turns = product(counter.size for counter in counters)
+    sizes = [highest(limit or 0) for limit in limits]
+    turns = math.prod(sizes)
     share = fresh_symbol("line", ceil_div(math.prod(counts), turns), kernel.names)
     counters.append(share)
-    number = linear_offset(counters, row_major_strides([counter.size for counter in counters]))
+    number = linear_offset(counters, row_major_strides([*sizes, share.size]))
     positions = unflatten(number % math.prod(counts), counts)
     within = {symbol: n * lines[symbol][1] for symbol, n in zip(lines, positions, strict=True)}
     loop = Builder(loops[-1].body, loops[-1].body.first).insert(For(share, Block()))

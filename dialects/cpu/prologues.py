@@ -1,15 +1,15 @@
 """The ops that compute a product's factor, and copies of them that take several steps of a loop at once."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, cast
 
 from stepwell.dialects.core.index import Index, Symbol, calls_in, fresh_symbol, stride_along
-from stepwell.dialects.core.ir import Builder, Op, Value, substituted, symbols_in
+from stepwell.dialects.core.ir import Block, Builder, Op, Value, substituted, symbols_in
 from stepwell.dialects.core.masks import Mask
 from stepwell.dialects.core.slicing import backward_slice
 from stepwell.dialects.core.types import Tile
-from stepwell.dialects.scalar.ops import Elementwise
+from stepwell.dialects.scalar.ops import Elementwise, ScalarBuilder
 from stepwell.dialects.tile.layout import Digit, extent, layout_of
 from stepwell.dialects.tile.ops import Axis, Broadcast, For, Kernel, Load, Scratch
 
@@ -41,6 +41,12 @@ def reads_along(ops: Iterable[Op], counter: Symbol) -> bool:
 
     loads = (op for op in ops if isinstance(op, Load))
     return any(stride_along(load.offset, counter) == 1 or is_unpacked(load) for load in loads)
+
+
+def inside_loops(b: ScalarBuilder, counters: Sequence[Symbol]) -> ScalarBuilder:
+    for counter in counters:
+        b = ScalarBuilder(b.insert(For(counter, Block())).body)
+    return b
 
 
 def new_axis(kernel: Kernel, stem: str, digit: Digit) -> Symbol:

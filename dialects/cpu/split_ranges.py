@@ -5,16 +5,30 @@ Each part of a concatenation then gets a loop of its own, and only the last tile
 
 from itertools import groupby
 
-from stepwell.dialects.core.index import Index, Symbol, fresh_symbol, is_less, is_within
+from stepwell.dialects.core.index import (
+    Index,
+    Symbol,
+    ceil_div,
+    fresh_symbol,
+    highest,
+    is_less,
+    is_within,
+    lowest,
+    maximum,
+    minimum,
+    stride_along,
+    substitute,
+    symbols_of,
+)
 from stepwell.dialects.core.ir import Block, Builder, Op, Value, substituted
 from stepwell.dialects.core.masks import Bound, Mask
-from stepwell.dialects.core.rewriter import Rules
+from stepwell.dialects.core.rewriter import Rules, remove_dead_code
 from stepwell.dialects.core.types import Tile
 from stepwell.dialects.scalar.ops import Bind, Constant, Masked, ScalarBuilder
-from stepwell.dialects.scalar.passes import clean_up
-from stepwell.dialects.tile.ops import Access, Broadcast, Dot, For, Kernel, Load, MultiplyPanels, Store
+from stepwell.dialects.tile.accesses import gathered_axes
+from stepwell.dialects.tile.ops import Access, Broadcast, For, Kernel, Load, Scratch, Store, width
 
-MOST_STEPS, MOST_PIECES = 1024, 8
+FEWEST_STEPS, MOST_STEPS, MOST_PIECES = 8, 1024, 8
 SHORT_BODY = 24
 """In ops. A longer body hides the tests of its masks, so it is copied only if that leaves work out."""
 
@@ -50,12 +64,25 @@ def drop_idle_broadcast(op: Broadcast, b: ScalarBuilder) -> Value | None:
 
 
 def split_ranges(kernel: Kernel) -> None:
-    if any(isinstance(op, Dot | MultiplyPanels) for op in kernel.body.walk()):
-        return  # The passes that follow look for a product's loops in one piece.
     for loop in kernel.body.find(For):
-        if not loop.body.find(For) and (lengths := _pieces(loop)):
+        # The loop that packs a panel stays whole, so that the next panel can be prefetched.
+        if loop.body.find(For) or any(store.buffer.defined_by(Scratch) for store in loop.body.find(Store)):
+            continue
+        if lengths := _pieces(loop):
             _split(kernel, loop, lengths)
-    clean_up(kernel.body)
+        elif len(list(loop.body)) <= SHORT_BODY and highest(loop.counter.size) >= FEWEST_STEPS:
+            _peel(kernel, loop)
+    remove_dead_code(kernel.body)
+
+
+def piece_of(kernel: Kernel, loop: For, start: Index, length: Index, carried: tuple[Value, ...]) -> For:
+    """A new loop ahead of `loop`, which takes some of its steps."""
+    counter, body = fresh_symbol(loop.counter.name, length, kernel.names), Block(x.type for x in carried)
+    values = dict(zip(loop.body.arguments, body.arguments, strict=True))
+    moved: dict[Symbol, Index] = {loop.counter: start + (0 if length == 1 else counter)}
+    for op in loop.body:
+        body.insert(op.clone(values, moved))
+    return Builder.ahead_of(loop).insert(For(counter, body, carried))
 
 
 def _pieces(loop: For) -> list[int]:
@@ -78,12 +105,32 @@ def _pieces(loop: For) -> list[int]:
 def _split(kernel: Kernel, loop: For, lengths: list[int]) -> None:
     carried, start = loop.initial, 0
     for length in lengths:
-        counter = fresh_symbol(loop.counter.name, length, kernel.names)
-        body = Block(value.type for value in carried)
-        values = dict(zip(loop.body.arguments, body.arguments, strict=True))
-        moved: dict[Symbol, Index] = {loop.counter: start + (counter if length > 1 else 0)}
-        for op in loop.body:
-            body.insert(op.clone(values, moved))
-        _dropping(body)
-        carried, start = Builder.ahead_of(loop).insert(For(counter, body, carried)).results, start + length
+        piece = piece_of(kernel, loop, start, length, carried)
+        _dropping(piece.body)
+        carried, start = piece.results, start + length
     loop.replace_with(*carried)
+
+
+def _peel(kernel: Kernel, loop: For) -> None:
+    """For sizes that are known only at run time: first the steps whose tiles overhang no end."""
+    counter, axes, whole, passed = loop.counter, kernel.layouts.keys(), loop.counter.size, set[Bound]()
+    inside = {symbol for op in loop.body for symbol in op.declared} | gathered_axes(kernel).keys()
+    for bound in dict.fromkeys(bound for op in loop.body for bound in _bounds(op)):
+        step, own = stride_along(bound.index, counter), bound.symbols & axes
+        rises = isinstance(step, int) and step > 0 and all(stride_along(bound.index, a) == 1 for a in own)
+        is_plain = not bound.symbols & inside and not symbols_of(bound.limit) & {counter, *own}
+        if step and rises and is_plain and lowest(bound.index) >= 0:
+            last = substitute(bound.index, {counter: 0} | {axis: width(axis) - 1 for axis in own})
+            whole = minimum(whole, maximum(ceil_div(bound.limit - last, step), 0))
+            passed.add(bound)
+    if not passed:
+        return
+    kept = {op: {f: getattr(op, f) for f in ("mask", "edges") if hasattr(op, f)} for op in loop.body}
+    rest = piece_of(kernel, loop, whole, counter.size - whole, loop.initial)
+    for op, masks in kept.items():
+        op.update(**{name: tuple(b for b in mask if b not in passed) for name, mask in masks.items()})
+    _dropping(loop.body)
+    first = piece_of(kernel, loop, 0, whole, loop.initial)
+    Builder.ahead_of(rest).insert(first)
+    rest.update(initial=first.results)
+    loop.replace_with(*rest.results)

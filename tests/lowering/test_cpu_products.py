@@ -91,3 +91,31 @@ def test_short_axes_that_are_long_together_get_partial_sums():
     exact = F.conv2d(x.double(), weight.double())
     got = compile_recording(lambda *xs: F.conv2d(*xs), "cpu")[0](x, weight)
     assert (got - exact).norm() < 3e-7 * exact.norm()
+
+
+def nibbles(x, packed, scales):
+    codes = torch.stack([packed & 15, packed >> 4], -1).view(len(packed), -1, 32)
+    return F.linear(x, ((codes.to(x.dtype) - 8) * scales).flatten(1))
+
+
+@pytest.mark.parametrize("rows", [1, 5])
+@pytest.mark.parametrize("weights", ["float32", "bfloat16", "int4"])
+def test_a_few_rows_multiply_along_k(rows, weights):
+    torch.manual_seed(0)
+    dtype = torch.float32 if weights == "float32" else torch.bfloat16
+    arguments = [torch.randn(n, 2213).to(dtype) for n in (rows, 70)]
+    if weights == "int4":
+        packed = torch.randint(256, (70, 144), dtype=torch.uint8)
+        arguments = [arguments[0][:, :288], packed, torch.randn(70, 9, 1).to(dtype)]
+    assert (
+        "deferred" in run_and_check(nibbles if weights == "int4" else F.linear, arguments, "cpu").text["loop"]
+    )
+
+
+@pytest.mark.parametrize(("dtype", "transposes"), [(torch.float32, True), (torch.bfloat16, False)], ids=str)
+def test_the_broadcast_factor_is_packed_if_it_is_strided_or_narrow(dtype, transposes, monkeypatch):
+    monkeypatch.setattr(choose, "host_cpu", lambda: replace(host_cpu(), features="", cores=1))
+    torch.manual_seed(0)
+    x = torch.randn(301, 41).T if transposes else torch.randn(41, 301)
+    record = run_and_check(torch.mm, [x.to(dtype), torch.randn(301, 500).to(dtype)], "cpu")
+    assert record.text["cpu"].count("tile.scratch") == 3

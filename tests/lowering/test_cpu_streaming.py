@@ -54,3 +54,9 @@ def test_bags_of_one_size_are_one_kernel(mode):
     torch.manual_seed(0)
     arguments = [torch.randint(50, (7, 5)), torch.randn(50, 19)]
     assert run_and_check(lambda *xs: F.embedding_bag(*xs, mode=mode), arguments, "cpu").launches == 1
+
+
+def test_every_bfloat16_nan_stays_one_when_it_is_rounded():
+    x = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(torch.bfloat16)
+    wide = torch.full((len(x),), -1, dtype=torch.int32).view(torch.float32)
+    assert_equal_to_eager(lambda x, y, z: (x * y - 3, -x / y, (x + z).bfloat16()), x, x.flip(0), wide)

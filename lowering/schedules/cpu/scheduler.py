@@ -13,7 +13,7 @@ from stepwell.dialects.loop.transforms.axes import FEWEST_ROWS
 from stepwell.dialects.loop.windows import as_window
 from stepwell.dialects.scalar.functions import LONG_FUNCTIONS
 from stepwell.dialects.scalar.ops import Apply, Bind
-from stepwell.dialects.targets.cpu import Cpu
+from stepwell.dialects.targets.cpu import Cpu, MatrixInstruction
 from stepwell.lowering.schedules.cpu.products import (
     WIDEST_WHOLE_AXIS,
     chained_products,
@@ -21,6 +21,7 @@ from stepwell.lowering.schedules.cpu.products import (
     matrix_product,
     one_product,
 )
+from stepwell.lowering.schedules.cpu.thin import thin_product
 from stepwell.lowering.schedules.cpu.vectors import square_axis, vector_axes
 from stepwell.lowering.schedules.cpu.windows import window_tiles
 from stepwell.lowering.schedules.shape import (
@@ -48,31 +49,48 @@ ROWS_STREAMED, MOST_STREAMED_TILES = 8, 32
 """A matrix that a vector multiplies is read along this many rows at once, which prefetchers follow."""
 
 
+class _Tiling(NamedTuple):
+    vectors: list[Symbol]
+    lanes: int
+    tiles: Tiles
+    blocks: Mapping[Symbol, int] | None = None
+    """Unless they are only to be large enough for a task."""
+    run: int = SHORTEST_RUN
+    strips: Mapping[Symbol, int] = {}
+    reusing_rows: Symbol | None = None
+    """The M of a lone product."""
+    looped: Sequence[Symbol] = ()
+    instruction: MatrixInstruction | None = None
+
+
 def cpu_candidates(shape: KernelShape, cpu: Cpu) -> Iterator[Schedule]:
     """The most promising first. Only products have more than one."""
+    return (_completed(shape, tiling) for tiling in _tilings(shape, cpu))
+
+
+def _tilings(shape: KernelShape, cpu: Cpu) -> Iterator[_Tiling]:
     lanes, found = cpu.vector_bytes // shape.element_bytes, shape.products()
     if found and is_chain(found[1]):
         for tiles, strips in chained_products(shape, *found, lanes, cpu):
-            yield _completed(shape, found, cpu, _Tiling([found[0]], tiles, strips=strips))
-    elif found and (
-        min(shape.size[found[0]], shape.size[found[1][0].n]) >= FEWEST_ROWS or _is_recomputed(shape, found[1])
-    ):
-        rows, columns = found[0], found[1][0].n
-        if not _is_recomputed(shape, found[1]) and (
-            instruction := matrix_instruction(shape, found[1][0], cpu)
-        ):
-            for tiles, blocks in matrix_product(shape, rows, found[1][0], instruction, cpu):
-                tiling = _Tiling(
-                    [columns], tiles, reusing_rows=rows, blocks=blocks, instruction=instruction.name
-                )
-                yield _completed(shape, found, cpu, tiling)
-        for tiles, blocks in one_product(shape, rows, columns, lanes, cpu):
-            yield _completed(shape, found, cpu, _Tiling([columns], tiles, reusing_rows=rows, blocks=blocks))
-    elif (window := as_window(shape.stages, shape.hint)) and (sliding := window_tiles(shape, window, lanes)):
-        yield _completed(shape, found, cpu, _Tiling(*sliding, is_window=True))
+            yield _Tiling([found[0]], lanes, tiles, run=RECOMPUTED_RUN, strips=strips)
+        return
+    is_recomputed = found and _is_recomputed(shape, found[1])
+    instruction = matrix_instruction(shape, found[1][0], cpu) if found and not is_recomputed else None
+    if not is_recomputed and (thin := thin_product(shape, lanes, cpu, instruction is not None)):
+        yield _Tiling([thin.k], thin.lanes, thin.tiles, thin.blocks, LONGEST_RUN, reusing_rows=thin.rows)
+    elif found and (is_recomputed or min(shape.size[found[0]], shape.size[found[1][0].n]) >= FEWEST_ROWS):
+        rows, (product, *_) = found
+        for tiles, blocks in matrix_product(shape, rows, product, instruction, cpu) if instruction else ():
+            yield _Tiling([product.n], lanes, tiles, blocks, reusing_rows=rows, instruction=instruction)
+        for tiles, blocks in one_product(shape, rows, product.n, lanes, cpu):
+            yield _Tiling([product.n], lanes, tiles, blocks, _run_length(shape, *found), reusing_rows=rows)
+    elif (window := as_window(shape.stages, shape.hint)) and (tiled := window_tiles(shape, window, lanes)):
+        yield _Tiling([window.across], lanes, tiled)
     else:
         looped = [a for a in shape.free if a not in shape.rows and not _is_combined_along(shape, a)]
-        yield _completed(shape, found, cpu, _Tiling(*_streaming(shape, lanes, looped), looped=looped))
+        vectors, tiles = _streaming(shape, lanes, looped)
+        bands = _bands(shape, tiles, vectors[0], cpu.cores) if _walks_down_columns(shape, vectors) else None
+        yield _Tiling(vectors, lanes, tiles, bands, looped=looped)
 
 
 def _is_recomputed(shape: KernelShape, products: list[Product]) -> bool:
@@ -83,73 +101,54 @@ def _is_recomputed(shape: KernelShape, products: list[Product]) -> bool:
     return len(products) > 1 or products[0].n in shape.reduced
 
 
-class _Tiling(NamedTuple):
-    vectors: list[Symbol]
-    tiles: Tiles
-    strips: Mapping[Symbol, int] = {}
-    reusing_rows: Symbol | None = None
-    """The M of a lone product, which comes with its `blocks`."""
-    blocks: Mapping[Symbol, int] = {}
-    looped: Sequence[Symbol] = ()
-    is_window: bool = False
-    instruction: str | None = None
+def _shared_out(shape: KernelShape, tiles: Tiles) -> list[Symbol]:
+    independent = (axis for axis in shape.free if axis not in shape.colliding)
+    return [axis for axis in independent if axis in shape.rows or tiles.get(axis, 1) < shape.size[axis]]
 
 
-def _completed(
-    shape: KernelShape, found: tuple[Symbol, list[Product]] | None, cpu: Cpu, tiling: _Tiling
-) -> Schedule:
+def _completed(shape: KernelShape, tiling: _Tiling) -> Schedule:
     """Adds the grid, the tasks and the partial sums."""
-    vectors, tiles, strips, reusing_rows, _, looped, is_window, instruction = tiling
-    lanes, walks_down = cpu.vector_bytes // shape.element_bytes, False
-    independent = [axis for axis in shape.free if axis not in shape.colliding]
-    shared_out = [axis for axis in independent if axis in shape.rows or tiles.get(axis, 1) < shape.size[axis]]
-    # Innermost is what can reuse a panel or a reduction's result.
-    reusing = (
-        [reusing_rows]
-        if reusing_rows
-        else [a for a in shared_out if shape.reduced and not _is_combined_along(shape, a)]
-    )
-    grid = sorted(shared_out, key=lambda axis: (axis in reusing, axis in vectors))
-    if reusing_rows:
-        blocks = {
-            axis: block for axis, block in tiling.blocks.items() if axis in grid or axis is reusing_rows
-        }
-    elif walks_down := not is_window and _walks_down_columns(shape, vectors):
-        blocks = _bands(shape, grid, tiles, vectors[0], cpu.cores)
-    else:
+    tiles, vectors, rows = tiling.tiles, tiling.vectors, tiling.reusing_rows
+
+    def reuses(axis: Symbol) -> bool:
+        """A panel, or the result of a reduction."""
+        return axis is rows if rows else bool(shape.reduced) and not _is_combined_along(shape, axis)
+
+    grid = sorted(_shared_out(shape, tiles), key=lambda axis: (reuses(axis), axis in vectors))
+    if tiling.blocks is None:
         blocks = _tasks(shape, grid, tiles)
-    run = _run_length(shape, found)
-    summed = found[1][0].contraction.stage.reduce if found and instruction else ()
-    blocks |= {axis: tiling.blocks[axis] for axis in summed if axis in tiling.blocks}
-    for axis in (axis for axis in shape.reduced if axis not in summed):
-        steps = ceil_div(run * strips[axis], tiles[axis]) if axis in strips else run
+    else:
+        blocks = {a: block for a, block in tiling.blocks.items() if a in (*grid, rows, *shape.reduced)}
+    # A matrix instruction keeps one sum, as the tensor cores do.
+    summed = [] if tiling.instruction else [axis for axis in shape.reduced if axis not in blocks]
+    for axis in summed:
+        steps = (
+            ceil_div(tiling.run * tiling.strips[axis], tiles[axis]) if axis in tiling.strips else tiling.run
+        )
         if shape.tile_count([axis], tiles) > steps or not shape.is_fixed(axis):
             blocks[axis] = steps * tiles.get(axis, 1)
-    if walks_down:
-        blocks[shape.reduced[0]] = ROWS_STREAMED
-    for axis in looped:
+    for axis in tiling.looped:
         # No reduction varies along it, so a loop after the reductions does the work with far less code.
-        blocks[axis], tiles[axis] = blocks.get(axis, tiles[axis]), lanes if axis in vectors else 1
-    deferred = [axis for axis in vectors if axis in shape.reduced]
+        blocks[axis], tiles[axis] = blocks.get(axis, tiles[axis]), tiling.lanes if axis in vectors else 1
     return Schedule(
         "cpu",
         names(grid),
         by_name(tiles),
-        by_name(blocks) | ({} if summed else _sums_of_short_axes(shape, tiles, blocks, run)),
-        names(deferred),
-        by_name(dict.fromkeys(vectors, lanes)),
-        rolled=by_name(strips),
-        instruction=instruction,
+        by_name(blocks) | (_sums_of_short_axes(shape, tiles, blocks, tiling.run) if summed else {}),
+        names(axis for axis in vectors if axis in shape.reduced),
+        by_name(dict.fromkeys(vectors, tiling.lanes)),
+        rolled=by_name(tiling.strips),
+        instruction=tiling.instruction.name if tiling.instruction else None,
     )
 
 
-def _run_length(shape: KernelShape, found: tuple[Symbol, list[Product]] | None) -> int:
+def _run_length(shape: KernelShape, rows: Symbol, products: list[Product]) -> int:
     """Short partial sums err less. Adding them up costs time only in a product with a long M and N."""
-    if not found:
-        return SHORTEST_RUN
-    sides = found[0], found[1][0].n
-    if _is_recomputed(shape, found[1]):
+    if _is_recomputed(shape, products):
         return RECOMPUTED_RUN
+    if all(factor.value.dtype.is_half for factor in products[0].contraction.factors):
+        return LONGEST_RUN
+    sides = rows, products[0].n
     side = min(shape.size[a] if shape.is_fixed(a) else min(shape.size[a], SYMBOLIC_SIDE) for a in sides)
     return min(max(2 * side, SHORTEST_RUN), LONGEST_RUN)
 
@@ -170,13 +169,14 @@ def _is_combined_along(shape: KernelShape, axis: Symbol) -> bool:
     return any(axis in stage.parallel for stage in shape.combining)
 
 
-def _bands(shape: KernelShape, grid: list[Symbol], tiles: Tiles, columns: Symbol, cores: int) -> Tiles:
+def _bands(shape: KernelShape, tiles: Tiles, columns: Symbol, cores: int) -> Tiles:
     """Each task takes many tiles of columns, and each core gets the same number of tasks."""
+    grid, rows = _shared_out(shape, tiles), {shape.reduced[0]: ROWS_STREAMED}
     if columns not in grid:
-        return {}
+        return rows
     count, others = shape.tile_count([columns], tiles), shape.tile_count(set(grid) - {columns}, tiles)
     tasks = round_up(ceil_div(count, MOST_STREAMED_TILES), cores // math.gcd(others, cores))
-    return {columns: ceil_div(count, tasks) * tiles[columns]}
+    return rows | {columns: ceil_div(count, tasks) * tiles[columns]}
 
 
 def _walks_down_columns(shape: KernelShape, vectors: list[Symbol]) -> bool:

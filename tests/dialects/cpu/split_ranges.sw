@@ -20,3 +20,15 @@ tile.kernel @f (%a: f32[64]{1}, %b: f32[35]{1}, %y: f32[99]{1}) {schedule = {tar
 # CHECK-NEXT: tile.store
 # CHECK: tile.for n3 < 1 {
 # CHECK-NEXT: tile.load %1[i + 32] if i + 32 < 35
+
+tile.kernel @g sizes(m) (%a: f32[m]{1}, %y: f32[m]{1}) {schedule = {target = cpu}} {
+  tile.axis i < 8
+  tile.for n < (m + 7) // 8 {
+    %0 = tile.load %a[8*n + i] within 8*n + i < m : f32<i>
+    tile.store %y[8*n + i], %0 if 8*n + i < m
+  }
+}
+# CHECK: tile.for n2 <
+# CHECK-NEXT: tile.load %0[i + 8*n2] : f32<i>
+# CHECK: tile.for n1 <
+# CHECK-NEXT: within

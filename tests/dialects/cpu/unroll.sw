@@ -27,5 +27,6 @@ tile.kernel @f (%a: f32[6, 64]{64, 1}, %b: f32[64, 16]{16, 1}, %y: f32[6, 16]{16
 # CHECK-NEXT: 64*k_turn + 48]
 # CHECK-NEXT: tile.dot
 # CHECK-NEXT: yield
-# A K that is no multiple of four would need a second loop.
-# CHECK: tile.for l < 63
+# A second loop takes the steps that fill no turn.
+# CHECK: tile.for l_turn < 15
+# CHECK: tile.for l1 < 3

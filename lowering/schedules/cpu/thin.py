@@ -1,0 +1,75 @@
+"""Tiles for a few rows times a matrix that is contiguous along K, as the weights of a linear layer are.
+
+Packing would cost more than the product. So vectors lie along K, and the weights are decoded in registers.
+"""
+
+from typing import NamedTuple
+
+from stepwell.dialects.core.index import Symbol, calls_in, ceil_div, round_up, stride_along, substitute
+from stepwell.dialects.loop.analysis import Contraction, cone, reusing_contractions
+from stepwell.dialects.loop.ops import Load
+from stepwell.dialects.loop.transforms.axes import FEWEST_ROWS
+from stepwell.dialects.targets.cpu import Cpu
+from stepwell.lowering.schedules.shape import KernelShape, Tiles
+
+MOST_THIN_ROWS = 16
+MOST_ROWS_BESIDE_A_PANEL = 6
+"""Where a panel serves a matrix instruction, or saves unpacking nibbles again, it pays sooner."""
+TALLEST_TILE = 4
+SHORTEST_K, TASK_COLUMNS = 16, 64
+"""In vectors, as each sum ends by adding up its lanes. And enough columns to repay widening the rows."""
+
+
+class Thin(NamedTuple):
+    k: Symbol
+    rows: Symbol | None
+    lanes: int
+    tiles: Tiles
+    blocks: Tiles
+
+
+def _largest_load(shape: KernelShape, contraction: Contraction, side: int) -> Load | None:
+    loads = (
+        op for op in cone(contraction.stage, [contraction.factors[side].value.op]) if isinstance(op, Load)
+    )
+    return max(loads, key=lambda load: shape.hint(load.buffer.tensor.numel), default=None)
+
+
+def _per_element(load: Load | None, k: Symbol) -> int | None:
+    """How many steps along K one element serves, if the elements are neighbours."""
+    if load is None or stride_along(load.offset, k) == 1:
+        return 1 if load else None
+    counts = (c.right for c in calls_in(load.offset) if c.function == "//" and c.left is k)
+    return next(
+        (n for n in counts if n in (2, 4, 8) and stride_along(substitute(load.offset, {k: n * k}), k) == 1),
+        None,
+    )
+
+
+def thin_product(shape: KernelShape, lanes: int, cpu: Cpu, has_instruction: bool) -> Thin | None:
+    found = reusing_contractions(shape.stages)
+    if not found or len(found) != len(shape.combining) or len(shape.reduced) != 1:
+        return None
+    (k,), first = shape.reduced, found[0]
+    wide = max((0, 1), key=lambda side: shape.volume(first.own_axes(side)))
+    columns, others = first.own_axes(wide), first.own_axes(1 - wide)
+    packing = _per_element(_largest_load(shape, first, wide), k)
+    if len(others) > 1 or not packing or shape.size[k] < SHORTEST_K * lanes:
+        return None
+    rows, height = others[0] if others else None, shape.volume(others)
+    most = MOST_ROWS_BESIDE_A_PANEL if has_instruction or packing > 1 else MOST_THIN_ROWS
+    if rows and (len(found) > 1 or height > (most if shape.is_fixed(rows) else FEWEST_ROWS - 1)):
+        return None
+    is_decoded = any(f.value.dtype.is_half for f in first.factors) or packing > 1
+    if _per_element(_largest_load(shape, first, 1 - wide), k) != 1 or not (rows or is_decoded):
+        return None
+    # Bytes that hold several weights are unpacked a whole register at a time.
+    count = 4 if packing > 1 else 1
+    sums = max(3 * cpu.vector_registers // 4 // count // len(found), 1)
+    tall = ceil_div(height, ceil_div(height, min(TALLEST_TILE, sums)))
+    column = max(columns, key=shape.size.__getitem__)
+    tiles = {k: count * lanes, column: min(sums // tall, TALLEST_TILE)}
+    blocks = {column: round_up(min(TASK_COLUMNS, ceil_div(shape.size[column], cpu.cores)), tiles[column])}
+    if rows:
+        tiles[rows], blocks[rows] = tall, round_up(height, tall)
+    return Thin(k, rows, count * lanes, tiles, blocks)
