@@ -17,8 +17,8 @@ from stepwell.frontend import standalone  # noqa: F401  (it registers kernels)
 from stepwell.frontend.aten.histograms import histogram_decompositions
 from stepwell.frontend.autograd.double_backward import refusing_double_backward
 from stepwell.frontend.autograd.losses import loss_decompositions
-from stepwell.frontend.autograd.padding import pad_saved
 from stepwell.frontend.autograd.partition import partition, seed_dropouts
+from stepwell.frontend.autograd.saved_strides import restride_saved
 from stepwell.frontend.autograd.saved_tensors import bundle_saved
 from stepwell.frontend.autograd.wrapper import callable_of
 from stepwell.frontend.cache import carriers  # noqa: F401  (it joins the cache to torch's)
@@ -47,6 +47,7 @@ from stepwell.frontend.rewrites.overrides import (
     prepare_for_declining,
 )
 from stepwell.frontend.rewrites.regions import graphs_in, rewrite_regions
+from stepwell.frontend.values.memory import main_device
 from stepwell.internals.dynamo import first_call_is_fake
 from stepwell.internals.modes import outside_tracing, seen_as_compiling, without_autocast
 from stepwell.internals.tracing import BoxedCall, Traced, trace_to_aten
@@ -78,8 +79,9 @@ def _rewrite_before_autograd(graph: fx.GraphModule, declined: Mapping[str, str],
         module.recompile()
 
 
-def _resave(forward: fx.GraphModule, backward: fx.GraphModule, first_saved: int) -> None:
-    pad_saved(forward, backward, first_saved)
+def _resave(options: Options, forward: fx.GraphModule, backward: fx.GraphModule, first_saved: int) -> None:
+    on_gpu = options.target in EMULATORS or main_device(forward.graph.nodes).type == "cuda"
+    restride_saved(forward, backward, first_saved, on_gpu)
     bundle_saved(forward, backward, first_saved)
 
 
@@ -92,7 +94,7 @@ def trace(graph: fx.GraphModule, example_inputs: Sequence[Any], options: Options
     table |= loss_decompositions() | histogram_decompositions()
     split = partial(partition, kept_whole(declined))
     with seen_as_compiling():
-        traced = trace_to_aten(graph, example_inputs, overridden(table, declined), split, _resave)
+        traced = trace_to_aten(graph, example_inputs, overridden(table, declined), split, partial(_resave, options))
     for node in traced.misplaced:
         raise StepwellError(
             f"{source_of(node)} takes a view of an updated input that is only part of its storage, "

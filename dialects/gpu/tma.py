@@ -21,7 +21,7 @@ from stepwell.dialects.core.index import (
     total,
     upper_bound,
 )
-from stepwell.dialects.core.ir import Builder, Value, substituted
+from stepwell.dialects.core.ir import Builder, Value, substituted, symbols_in
 from stepwell.dialects.core.masks import Bound, Mask
 from stepwell.dialects.core.types import Tile
 from stepwell.dialects.gpu import ops as gpu
@@ -76,6 +76,16 @@ def _bounded(access: _Pattern, axis: Symbol, stride: Index) -> tuple[_Dimension 
     return None, []
 
 
+def _guarded(offset: Index, bound: Bound, tile_axes: set[Symbol]) -> _Dimension | None:
+    """A dimension for a bound that holds or fails for a whole tile, as for a row above an image."""
+    counters = [symbol for symbol in symbols_of(bound.index) if stride_along(bound.index, symbol) == 1]
+    if bound.symbols & tile_axes or not _is_size(bound.limit):
+        return None
+    strides = (stride_along(offset, counter) for counter in sorted(counters, key=str))
+    stride = next((n for n in strides if n is not None and _is_size(n) and lowest(n) > 0), None)
+    return None if stride is None else _Dimension(bound.index, bound.limit, stride)
+
+
 def _without(minor: Symbol, bound: Bound) -> Bound:
     """A limit that is a whole number of runs of a digit only limits the digits above it."""
     runs, rest = split_multiples(bound.index, minor.size)
@@ -118,11 +128,14 @@ def _dimensions(
     if any(len(bound.symbols & {columns, *rows}) > 1 for bound in access.bounds):
         return None  # TMA limits each dimension by itself.
     found = {axis: _bounded(access, axis, stride) for axis, stride in {columns: 1, **pitches}.items()}
-    if set(access.bounds) != {bound for _, bounds in found.values() for bound in bounds}:
+    uniform = [bound for bound in access.bounds if not any(bound in bounds for _, bounds in found.values())]
+    guarded = [each for bound in uniform if (each := _guarded(access.offset, bound, {columns, *rows}))]
+    if len(guarded) < len(uniform):
         return None
     column, pitch = found[columns][0], pitches[rows[0]]
     rest = access.offset - (column.coordinate if column else columns)
     rest -= total((row.coordinate if (row := found[digit][0]) else digit) * pitches[digit] for digit in rows)
+    rest -= total(each.coordinate * each.stride for each in guarded)
     fixed = from_terms({m: c for m, c in terms_of(rest).items() if all(map(_is_size, m))})
     rest -= fixed
     along_rows: list[_Dimension] = []
@@ -140,7 +153,8 @@ def _dimensions(
             along_row += term
         else:
             others[counter] = others.get(counter, 0) + split_multiples(term, counter)[0]
-    return [column or _unbounded(along_row, 1), *along_rows, *map(_unbounded, others, others.values())], fixed
+    outer = [*map(_unbounded, others, others.values()), *guarded]
+    return [column or _unbounded(along_row, 1), *along_rows, *outer], fixed
 
 
 def _passes_32_bits(dimension: _Dimension) -> bool:
@@ -166,14 +180,22 @@ def _declare_map(
 ) -> tuple[Value, tuple[Index, ...]]:
     if access.symbols & gathered_axes(kernel).keys():
         raise Declined("an address depends on data")
-    digits, pattern = _digits(_Pattern(access.offset, access.mask, access.bounds), rows)
+    # Strides must be positive, so the taps of a mirrored filter count from their other end.
+    mirrored = {
+        tap: tap.size - 1 - tap
+        for tap in symbols_of(access.offset) - {rows, columns, *symbols_in(access.bounds)}
+        if tap.limit is not None and highest(stride_along(access.offset, tap) or 0) < 0
+    }
+    if isinstance(access, Store) and any(not {rows, columns} & b.symbols for b in access.bounds):
+        raise Declined("a whole tile may be left out")
+    digits, pattern = _digits(_Pattern(substitute(access.offset, mirrored), access.mask, access.bounds), rows)
     if not (found := _dimensions(pattern, digits, columns)):
         raise Declined("a tile is not a strided box with contiguous rows")
     dimensions, offset = found
     sizes = tuple(dimension.size for dimension in dimensions if dimension.size is not None)
     strides = tuple(dimension.stride for dimension in dimensions)
     start = substituted(
-        tuple(dimension.coordinate for dimension in dimensions), dict.fromkeys((*digits, columns), 0)
+        tuple(dimension.coordinate for dimension in dimensions), mirrored | dict.fromkeys((*digits, columns), 0)
     )
     chunk = 16 // matrix.dtype.bytes
     aligned = [offset, start[0], *strides[1:], *(sizes[:1] if isinstance(access, Store) else ())]

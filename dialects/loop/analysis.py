@@ -13,8 +13,9 @@ from stepwell.dialects.scalar.ops import Apply, Bind, Cast, Constant, applied, b
 
 MIN_CONTIGUOUS = 16
 """A factor needs this many contiguous elements to gain from vector loads."""
-CHEAP_REDUCTION = 16
-"""A reduction of so few terms may be repeated by every block that needs its result."""
+CHEAP_REDUCTION, CHEAP_TOTAL = 16, 256
+"""A reduction of so few terms may be repeated by every block that needs its result: one for each row, or
+one to a single number."""
 
 
 def symbols_used(op: Op) -> set[Symbol]:
@@ -147,20 +148,30 @@ def reusing_contractions(stages: Iterable[Stage]) -> list[Contraction]:
     return [found for stage in stages if (found := as_contraction(stage)) and found.has_reuse]
 
 
+def taps_in(contraction: Contraction, side: int, hint: Callable[[Index], int]) -> list[Symbol]:
+    """The factor's own axes that slide along a longer reduce axis, as in the gradient of a filter."""
+    stage = contraction.stage
+    loads = (op for op in cone(stage, [contraction.factors[side].value.op]) if isinstance(op, Load))
+    positions = [symbols_of(position) for load in loads for position in load.index]
+    return [
+        axis
+        for axis in contraction.own_axes(side)
+        if any({axis, k} <= both and hint(k.size) > hint(axis.size) for both in positions for k in stage.reduce)
+    ]
+
+
 def factor_loads(nest: Nest, program: Program) -> Iterator[tuple[Load, list[Symbol]]]:
     """The loads of a product's factors, each with the axes along which it would gain by being contiguous."""
     for contraction in reusing_contractions(stages_of(nest.body)):
         for side, factor in enumerate(contraction.factors):
-            own = contraction.own_axes(side)
+            taps, k_axis = taps_in(contraction, side, program.hint), contraction.k_axis(program.hint)
+            own = [axis for axis in contraction.own_axes(side) if axis not in taps]
             # Several M or N axes will be merged into one, which has no single stride.
             # The tensor cores take TF32 operands only if they are contiguous along K.
-            usable = [
-                contraction.k_axis(program.hint),
-                *(own if len(own) == 1 and not contraction.stage.tf32 else ()),
-            ]
+            usable = [k_axis, *(own if len(own) == 1 and not contraction.stage.tf32 else ())]
             ops = cone(contraction.stage, [factor.value.op]) if contraction.is_product else []
             is_computed = any(isinstance(op, Apply) for op in ops)
             for load in (op for op in ops if isinstance(op, Load)):
                 # What a prologue reads once for several steps along K is packed, or is a group's scale.
-                if not (is_computed and any(usable[0] in call.symbols for call in calls_in(load.offset))):
+                if not (is_computed and any(k_axis in call.symbols for call in calls_in(load.offset))):
                     yield load, usable

@@ -6,6 +6,7 @@ from functools import partial
 from stepwell.dialects.core.module import Module
 from stepwell.dialects.core.passes import Pass, PassManager, on_each
 from stepwell.dialects.host.ops import Program
+from stepwell.dialects.loop.costs import Timing
 from stepwell.dialects.loop.dead_code import remove_dead_stores
 from stepwell.dialects.loop.fusion.driver import (
     fuse_producers,
@@ -13,6 +14,7 @@ from stepwell.dialects.loop.fusion.driver import (
     fuse_prologues,
     fuse_reductions,
     fuse_siblings,
+    fuse_totals,
 )
 from stepwell.dialects.loop.fusion.gated import fuse_gates
 from stepwell.dialects.loop.ops import Stage
@@ -21,6 +23,7 @@ from stepwell.dialects.loop.transforms.axes import (
     merge_product_axes,
     merge_short_axes,
     order_sums,
+    order_taps,
 )
 from stepwell.dialects.loop.transforms.bf16x3 import multiply_as_bf16x3
 from stepwell.dialects.loop.transforms.freezing import hoist_frozen
@@ -41,7 +44,8 @@ PASSES = PassManager[Module](
         Pass("remove-dead-stores", on_each(Program, remove_dead_stores), after=("fuse-producers",)),
         Pass("repack-factors", on_each(Program, repack_factors), after=("remove-dead-stores",)),
         Pass("choose-strides", on_each(Program, choose_strides), after=("repack-factors",)),
-        Pass("merge-axes", on_each(Program, merge_axes), after=("choose-strides",)),
+        Pass("order-taps", on_each(Program, order_taps), after=("choose-strides",)),
+        Pass("merge-axes", on_each(Program, merge_axes), after=("order-taps",)),
         Pass("hoist-frozen", on_each(Program, hoist_frozen), after=("merge-axes",)),
         Pass("fuse-reductions", on_each(Program, fuse_reductions), after=("hoist-frozen",)),
         Pass("fuse-siblings", on_each(Program, fuse_siblings), after=("hoist-frozen", "fuse-reductions")),
@@ -62,8 +66,11 @@ CPU_ONLY: list[Pass[Module]] = [
 ]
 
 
-def gpu_only(gpu: Gpu) -> list[Pass[Module]]:
-    """A CPU needs none of these: it lacks the registers to fuse products, and its few cores are soon busy."""
+def gpu_only(gpu: Gpu, timing: Timing) -> list[Pass[Module]]:
+    """A CPU needs none of these: it lacks the registers to fuse products, and its few cores are soon busy.
+
+    One that is named as a pass above takes that one's place.
+    """
 
     def between(earlier: str, name: str, run: Callable[[Program], None], later: str) -> Pass[Module]:
         return Pass(name, on_each(Program, run), (earlier,), (later,))
@@ -82,7 +89,9 @@ def gpu_only(gpu: Gpu) -> list[Pass[Module]]:
         between("rescale-sums", "split-windows", split_taps, "split-reductions"),
         between("merge-axes", "merge-short-axes", merge_short_axes, "hoist-frozen"),
         between("rescale-sums", "fuse-columns", columns, "split-reductions"),
+        between("rescale-sums", "split-reductions", partial(split_reductions, timing=timing), "split-products"),
         between("split-reductions", "split-products", split, "outline-kernels"),
         between("split-products", "fuse-prologues", fuse_prologues, "outline-kernels"),
+        between("fuse-prologues", "fuse-totals", fuse_totals, "outline-kernels"),
         *([bf16x3] if WGMMA in gpu.matrix_instructions else []),
     ]

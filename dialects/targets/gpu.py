@@ -79,6 +79,8 @@ class Gpu:
     """The fastest first."""
     cache_bytes: int = 4 << 20
     """Of the L2 cache."""
+    memory_bytes: int = 180
+    """What memory delivers in a clock cycle: nine tenths of the peak, on the best-known card."""
 
     def has(self, feature: Feature) -> bool:
         return feature in self.features
@@ -118,10 +120,10 @@ GPUS = {
     for gpu in (
         # Its `mma.sync` has other shapes than those that we emit.
         Gpu("sm_75", (7, 5), "sm_75", (8, 3), 40, 64 * 1024),
-        Gpu("sm_80", (8, 0), "sm_80", (8, 3), 108, 99 * 1024, _AMPERE, (MMA_SYNC,), 40 << 20),
-        Gpu("sm_90", (9, 0), "sm_90a", (8, 3), 132, 227 * 1024, _HOPPER, (WGMMA, MMA_SYNC), 50 << 20),
-        Gpu("sm_100", (10, 0), "sm_90", (8, 6), 148, 227 * 1024, _HOPPER, (MMA_SYNC,), 126 << 20),
-        Gpu("sm_120", (12, 0), "sm_90", (8, 6), 170, 99 * 1024, _HOPPER, (MMA_SYNC,), 96 << 20),
+        Gpu("sm_80", (8, 0), "sm_80", (8, 3), 108, 99 * 1024, _AMPERE, (MMA_SYNC,), 40 << 20, 1300),
+        Gpu("sm_90", (9, 0), "sm_90a", (8, 3), 132, 227 * 1024, _HOPPER, (WGMMA, MMA_SYNC), 50 << 20, 1700),
+        Gpu("sm_100", (10, 0), "sm_90", (8, 6), 148, 227 * 1024, _HOPPER, (MMA_SYNC,), 126 << 20, 3700),
+        Gpu("sm_120", (12, 0), "sm_90", (8, 6), 170, 99 * 1024, _HOPPER, (MMA_SYNC,), 96 << 20, 670),
     )
 }
 """Oldest first."""

@@ -18,6 +18,7 @@ from stepwell.dialects.core.index import (
     fresh_symbol,
     highest,
     maximum,
+    is_unit_stride,
     minimum,
     stride_along,
     symbols_of,
@@ -436,7 +437,7 @@ class _Tiler:
         if self.schedule.tf32 and stage.tf32:
             x = scope.b.apply("round_tf32", x)
             axes.sort(key=stage.reduce.__contains__)  # The tensor cores take TF32 only K-major.
-        elif offsets and stride_along(offsets[-1], axes[0]) == 1 != stride_along(offsets[-1], axes[1]):
+        elif offsets and [is_unit_stride(offsets[-1], axis) for axis in axes] == [True, False]:
             axes.reverse()
         rows, columns = scope.tile_axes(axes)
         return scope.b.emit(tile.Copy(x, rows, columns, tile.Shared(x.dtype, *outer.tile_axes(axes))))

@@ -5,10 +5,11 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
+from stepwell.dialects.core.function import Function
 from stepwell.dialects.core.index import Symbol, ceil_div, stride_along, symbols_of
-from stepwell.dialects.loop.analysis import CHEAP_REDUCTION, Contraction, axes_behind, reusing_contractions
+from stepwell.dialects.loop.analysis import CHEAP_REDUCTION, CHEAP_TOTAL, Contraction, axes_behind, reusing_contractions
 from stepwell.dialects.loop.fusion.legality import SHORT_VECTOR
-from stepwell.dialects.loop.ops import Access, Kernel, Store, stages_of
+from stepwell.dialects.loop.ops import Access, Kernel, Nest, Store, stages_of
 
 Tiles = dict[Symbol, int]
 
@@ -40,11 +41,13 @@ def is_chain(products: list[Product]) -> bool:
 
 
 class KernelShape:
-    def __init__(self, kernel: Kernel) -> None:
-        self.stages, self.hint = stages_of(kernel.body), kernel.hint
+    def __init__(self, kernel: Kernel | Nest) -> None:
+        function = next(op for op in (kernel, *kernel.ancestors()) if isinstance(op, Function))
+        self.stages, self.hint = stages_of(kernel.body), function.hint
         self.axes = list(dict.fromkeys(axis for stage in self.stages for axis in stage.declared))
-        self.size = {axis: max(kernel.hint(axis.size), 1) for axis in self.axes}
-        self.bytes = sum(kernel.hint(b.tensor.numel) * b.dtype.bytes for b in kernel.body.arguments)
+        self.size = {axis: max(self.hint(axis.size), 1) for axis in self.axes}
+        buffers = {access.buffer for access in kernel.body.find(Access)}
+        self.bytes = sum(self.hint(buffer.tensor.numel) * buffer.dtype.bytes for buffer in buffers)
         self.combining = [stage for stage in self.stages if stage.combiner]
         self.scanned = {stage.scan for stage in self.combining if stage.scan}
         self.sorted = {stage.scan for stage in self.combining if stage.scan and stage.sorts}
@@ -55,7 +58,7 @@ class KernelShape:
         work = {s: self.volume(set(s.declared) - set(common)) for s in self.combining}
         # In a matrix-vector product, reducing the vector again costs little beside reading the matrix.
         has_matrix = any(not found.is_product for found in reusing_contractions(self.stages))
-        cheap = SHORT_VECTOR if has_matrix and not common and len(self.reduced) == 1 else CHEAP_REDUCTION
+        cheap = SHORT_VECTOR if has_matrix and not common and len(self.reduced) == 1 else CHEAP_TOTAL
         costly = [s for s in self.combining if work[s] > (CHEAP_REDUCTION if s.parallel else cheap)]
         self.rows = [axis for axis in self.free if all(axis in stage.parallel for stage in costly)]
         """The free axes that can be divided among blocks without repeating a costly reduction."""

@@ -1,15 +1,19 @@
 """Compiling while keeping every level's text, and running kernels on their own."""
 
+from unittest.mock import patch
+
 import torch
 
 import stepwell
 from stepwell.accuracy import Sample, in_float64, judge_each, perturbed
-from stepwell.backends.compile.driver import compile_module, lower_module
+from stepwell.backends.compile.driver import compile_module, interpret_module, lower_module
+from stepwell.backends.runtime import interpreted
 from stepwell.backends.runtime.interpreted import flat_memory, run_kernel
 from stepwell.dialects.targets.gpu import gpus_for
 from stepwell.frontend.backend import make_backend
 from stepwell.frontend.options import Options
 from stepwell.internals.tensors import leaves
+from stepwell.lowering.pipeline import Pipeline
 from stepwell.lowering.settings import Observer, Settings
 
 GPU_TARGETS = ["emulator", "sm_90", "sm_80"] if torch.cuda.is_available() else ["emulator"]
@@ -100,3 +104,25 @@ def lower_text(text, target="sm_90", skip=(), **settings):
 
 def interpret_kernel(kernel, sizes, *tensors):
     run_kernel(kernel, sizes, [flat_memory(tensor) for tensor in tensors])
+
+
+def lowered_kernels(function, *arguments, target="sm_90", level="gpu"):
+    """The kernels of the forward and backward passes, at that level. None of them runs, so sizes may be large."""
+    kernels = []
+
+    def lower(imported, settings):
+        module, pipeline = imported.module, Pipeline(Settings(target))
+        pipeline.to_loops(module)
+        program = interpret_module(module)
+        if level == "gpu":
+            pipeline.to_tiles(module)
+        kernels.extend(op for op in module if hasattr(op, "schedule"))
+        return program
+
+    torch.compiler.reset()
+    backend = make_backend(Options(fallback="error", target="emulator"), lower)
+    with patch.object(interpreted, "load_segment", lambda segment, kernels: lambda sizes, tensors: None):
+        results = leaves(torch.compile(function, backend=backend, dynamic=False, fullgraph=True)(*arguments))
+        if trained := [x for x in results if x.requires_grad]:
+            torch.autograd.backward(trained, [torch.empty_like(x) for x in trained])
+    return kernels

@@ -21,8 +21,9 @@ from stepwell.dialects.loop.fusion.legality import (
     plan_products,
     plan_prologue,
     plan_reductions,
+    plan_total,
 )
-from stepwell.dialects.loop.ops import Nest, nests_by_segment
+from stepwell.dialects.loop.ops import Nest, Stage, nests_by_segment
 
 log = logging.getLogger("stepwell.fusion")
 
@@ -169,6 +170,17 @@ def fuse_prologues(program: Program) -> None:
 
     if any(len(nest.body.first.declared) <= 1 for nest in program.body.find(Nest) if nest.body.first):
         _fuse(program, lone_vectors, plan_prologue)
+        remove_dead_stores(program)
+
+
+def fuse_totals(program: Program) -> None:
+    """Join the last step of a reduction to one number, such as a norm or a maximum, to what reads it."""
+
+    def totals(dependencies: _Dependencies, node: int) -> list[int]:
+        return [other for other in dependencies.producers(node) if dependencies.nests[other].is_total]
+
+    if any(stage.reduce and not stage.parallel for stage in program.body.find(Stage)):
+        _fuse(program, totals, plan_total)
         remove_dead_stores(program)
 
 

@@ -19,7 +19,7 @@ from stepwell.dialects.core.index import (
 )
 from stepwell.dialects.core.ir import Builder, Value, substituted
 from stepwell.dialects.host.ops import storage_of
-from stepwell.dialects.loop.analysis import Contraction, column_axis, reusing_contractions, symbols_used
+from stepwell.dialects.loop.analysis import CHEAP_TOTAL, Contraction, column_axis, reusing_contractions, symbols_used
 from stepwell.dialects.loop.ops import Access, Load, Nest, Read, Stage, Store, stages_of
 from stepwell.dialects.scalar.ops import Check
 
@@ -60,6 +60,11 @@ class Summary:
         self.writes = dict.fromkeys(storage_of(store.buffer) for store in self.stores).keys()
         self.axes = tuple(dict.fromkeys(axis for stage in self.stages for axis in stage.declared))
         self.is_pointwise = all(not s.combiner and len(s.parallel) == len(self.axes) for s in self.stages)
+
+    @property
+    def is_total(self) -> bool:
+        """Whether it reduces, and all that it stores are single numbers."""
+        return bool(self.axes) and not any(stage.parallel for stage in self.stages)
 
     @cached_property
     def contracts(self) -> bool:
@@ -258,6 +263,26 @@ def plan_prologue(first: Summary, second: Summary, program: Function) -> Move:
     move = Move(first, {axis: k_axis})
     if any(move.offset(store) != move.offset(load) for store, load in _links(first, second)):
         raise Refusal("the consumer reads elements that other blocks produce")
+    _check_overwrites(first, second, move)
+    return move
+
+
+def plan_total(first: Summary, second: Summary, program: Function) -> Move:
+    """Each block of a memory-bound kernel repeats a short reduction to one number, which beats a launch."""
+    _check_limits(first, second)
+    if second.contracts:
+        raise Refusal("a contraction would compute its operand many times over")
+    terms, points = (
+        max(program.hint(product(axis.size for axis in stage.declared)) for stage in nest.stages)
+        for nest in (first, second)
+    )
+    if terms > CHEAP_TOTAL or points > SMALL_MATRIX:
+        raise Refusal("too many blocks would repeat the producer")
+    if any(lowest(axis.size) == 0 for axis in second.axes):
+        raise Refusal("the consumer may be empty, and have no block to run the producer")
+    taken = {axis.name for axis in second.axes} | {symbol.name for op in second.ops for symbol in op.declared}
+    move = Move(first, {axis: fresh_symbol("p", axis.size, taken) for axis in first.axes})
+    _links(first, second)
     _check_overwrites(first, second, move)
     return move
 

@@ -9,20 +9,23 @@ from stepwell.dialects.core.index import (
     fresh_symbol,
     product,
     recombine,
+    round_up,
     stride_along,
     substitute,
     symbols_of,
 )
 from stepwell.dialects.core.ir import Value, symbols_in
 from stepwell.dialects.host.ops import Program
-from stepwell.dialects.loop.analysis import MIN_CONTIGUOUS, factor_loads, reusing_contractions, symbols_used
-from stepwell.dialects.loop.ops import Access, Nest, Read, Stage, stages_of
+from stepwell.dialects.loop.analysis import MIN_CONTIGUOUS, Contraction, cone, factor_loads, reusing_contractions, symbols_used, taps_in
+from stepwell.dialects.loop.ops import Access, Load, Nest, Read, Stage, stages_of
 from stepwell.dialects.loop.windows import as_window
 
 FILLS_TILES = 256
 """An axis this long wastes little of a contraction's tiles."""
 FILLS_VECTORS = 64
 """An axis this long wastes little of a streaming kernel's wide accesses."""
+STEP_BYTES, SHORTEST_STEP, FULL_STEPS = 128, 0.75, 0.8
+"""A GPU's step along K, the part of one that even a shorter step costs, and how full steps should be."""
 FEWEST_ROWS = 4
 """With M or N below this, a CPU computes a product as several matrix-vector products."""
 
@@ -47,20 +50,43 @@ def merge_product_axes(program: Program) -> None:
 def merge_short_axes(program: Program) -> None:
     """A GPU's threads each have an address of their own, so any kernel may divide to fill its tiles."""
     for nest in program.body.find(Nest):
-        merge_axes_of(nest, program)
+        merge_axes_of(nest, program, on_gpu=True)
 
 
-def merge_axes_of(nest: Nest, program: Program) -> None:
+def merge_axes_of(nest: Nest, program: Program, on_gpu: bool = False) -> None:
     """A division would hide which loads neighbouring windows share."""
-    _merge(nest, program, may_divide=as_window(stages_of(nest.body), program.hint) is None)
+    _merge(nest, program, as_window(stages_of(nest.body), program.hint) is None, on_gpu)
 
 
-def _merge(nest: Nest, program: Program, may_divide: bool) -> None:
-    while _merge_a_pair(nest, program, False) or (may_divide and _merge_a_pair(nest, program, True)):
+def order_taps(program: Program) -> None:
+    """Put a window's axes in the order of the image's strides, so that merging them keeps its rows whole.
+
+    That matters for the gradient of a filter, and for an image with too few channels to fill a step.
+    """
+    for nest in program.body.find(Nest):
+        stages = stages_of(nest.body)
+        found = reusing_contractions(stages)
+        if len(found) != 1 or not found[0].is_product or as_window(stages, program.hint):
+            continue
+        stage, sides = found[0].stage, [side for side in (0, 1) if taps_in(found[0], side, program.hint)]
+        if not sides and not (stage.reduce[1:] and program.hint(stage.reduce[-1].size) < MIN_CONTIGUOUS):
+            continue
+        factors = [found[0].factors[side].value.op for side in sides or (0, 1)]
+        loads = (op for op in cone(stage, factors) if isinstance(op, Load))
+        if image := max(loads, key=lambda load: program.hint(load.buffer.tensor.numel), default=None):
+            place = {a: -abs(program.hint(stride_along(image.offset, a) or 0)) for a in stage.declared}
+            stage.update(reduce=tuple(sorted(stage.reduce, key=place.__getitem__)))
+            own = sorted(found[0].own_axes(sides[0]), key=place.__getitem__) if sides else []
+            for each in stages:
+                each.run_over(tuple(sorted(each.parallel, key=lambda a: own.index(a) if a in own else -1)))
+
+
+def _merge(nest: Nest, program: Program, may_divide: bool, on_gpu: bool = False) -> None:
+    while _merge_a_pair(nest, program, False) or (may_divide and _merge_a_pair(nest, program, True, on_gpu)):
         pass
 
 
-def _merge_a_pair(nest: Nest, program: Program, may_divide: bool) -> bool:
+def _merge_a_pair(nest: Nest, program: Program, may_divide: bool, on_gpu: bool = False) -> bool:
     stages = stages_of(nest.body)
     axes = list(dict.fromkeys(axis for stage in stages for axis in stage.declared))
     groups = [group for stage in stages for group in (stage.parallel, stage.reduce, (stage.scan,))]
@@ -85,7 +111,7 @@ def _merge_a_pair(nest: Nest, program: Program, may_divide: bool) -> bool:
         )
         if may_divide:
             in_order = axes.index(outer) < axes.index(inner)
-            wanted = in_order and _is_worth_dividing(stages, outer, inner, dividing, program)
+            wanted = in_order and _is_worth_dividing(stages, outer, inner, dividing, program, on_gpu)
         else:
             wanted = not dividing and not {outer, inner} & used
         if wanted:
@@ -94,12 +120,23 @@ def _merge_a_pair(nest: Nest, program: Program, may_divide: bool) -> bool:
     return False
 
 
+def _wastes_steps(contraction: Contraction) -> bool:
+    """Whether the last reduce axis fills a product's steps along K badly, as three channels do."""
+    size, step = contraction.stage.reduce[-1].size, STEP_BYTES // contraction.factors[0].value.dtype.bytes
+    if not contraction.is_product or not isinstance(size, int):
+        return False
+    taken = round_up(size, step) if size > step else max(round_up(size, 16), SHORTEST_STEP * step)
+    return size < FULL_STEPS * taken
+
+
 def _is_worth_dividing(
-    stages: list[Stage], outer: Symbol, inner: Symbol, dividing: list[Access], program: Program
+    stages: list[Stage], outer: Symbol, inner: Symbol, dividing: list[Access], program: Program, on_gpu: bool
 ) -> bool:
     """Whether `inner` is so short that longer tiles pay for dividing in these accesses."""
     length = program.hint(inner.size)
     if contractions := reusing_contractions(stages):
+        if (outer, inner) == contractions[0].stage.reduce[-2:]:
+            return on_gpu and len(contractions) == 1 and _wastes_steps(contractions[0])
         sides = (contraction.own_axes(side) for contraction in contractions for side in (0, 1))
         neighbours = any([outer, inner] == side[-2:] for side in sides)
         return len(contractions) == 1 and neighbours and length < FILLS_TILES

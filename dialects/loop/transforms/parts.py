@@ -1,16 +1,15 @@
 """Reducing in parts. A new nest reduces each part, and the old one then combines them in a fixed order."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
-from stepwell.dialects.core.index import Index, Symbol, ceil_div, fresh_symbol, stride_along
-from stepwell.dialects.core.ir import Block, Builder, Value, Yield
+from stepwell.dialects.core.index import Index, Symbol, ceil_div, fresh_symbol, is_unit_stride, stride_along
+from stepwell.dialects.core.ir import Block, Builder, Value, Yield, substituted
 from stepwell.dialects.core.masks import Bound, needed
 from stepwell.dialects.core.remarks import remark
 from stepwell.dialects.core.types import Tensor
 from stepwell.dialects.host.ops import Alloc, Program
-from stepwell.dialects.loop.analysis import (
-    stages_behind,
-)
+from stepwell.dialects.loop.analysis import MIN_CONTIGUOUS, stages_behind
 from stepwell.dialects.loop.ops import Load, Nest, Read, Stage, Store, stages_of
 from stepwell.dialects.loop.transforms.axes import merge_axes_of
 from stepwell.dialects.scalar.ops import Bind, Check, ScalarBuilder
@@ -22,6 +21,25 @@ class Parts(NamedTuple):
     number: int
     alignment: int
     """The length of each is a multiple of this."""
+
+
+def outer_parts(axes: Sequence[Symbol], wanted: int, program: Program) -> tuple[Symbol, list[Symbol], Parts]:
+    """About so many parts of a sum over several short axes, which are given outermost first.
+
+    Gives the axis to split, and those before it, of which each position is a part of its own.
+    """
+    kept: list[Symbol] = []
+    for axis in axes:
+        size = max(program.hint(axis.size), 1)
+        if wanted < 2 * size or axis is axes[-1]:
+            break
+        kept, wanted = [*kept, axis], wanted // size
+    return axis, kept, Parts(evenly(min(wanted, size), size), 1)
+
+
+def evenly(number: int, size: int) -> int:
+    """Up to that number of parts, and if possible of equal length, so that they need no mask."""
+    return next((n for n in range(number, number // 2, -1) if size % n == 0), number)
 
 
 def split_in_parts(
@@ -56,16 +74,18 @@ def split_in_parts(
         load.buffer.tensor.on_host for load in first.body.find(Load)
     )
     loads: dict[Stage, tuple[Value, tuple[Index, ...]]] = {}
+    outer = [a for a in kept if not any(is_unit_stride(load.offset, a) for load in first.body.find(Load))]
     for stage in group:
-        rows = sorted(
-            stage.parallel, key=lambda row: any(stride_along(store.offset, row) == 1 for store in stores)
-        )
-        index = (part, *rows, *kept)
+        # The results lie as they will be stored, unless that would leave their rows too short.
+        long = [row for row in stage.parallel if program.hint(row.size) >= MIN_CONTIGUOUS]
+        last = [row for row in long if any(stride_along(store.offset, row) == 1 for store in stores)]
+        rows = sorted(stage.parallel, key=last.__contains__)
+        index = (part, *outer, *rows, *(other for other in kept if other not in outer))
         type = Tensor(stage.result.dtype, tuple(a.size for a in index), on_host=on_host)
         partials, sink = before.emit(Alloc(type.contiguous())), Builder(Block())
         sink.insert(Store(partials, index, sink.emit(Read(copies[stage.result]))))
         first.body.insert(Stage(sink.block, index))
-        loads[stage] = partials, (each_part, *rows, *each_kept)
+        loads[stage] = partials, substituted(index, {part: each_part, **dict(zip(kept, each_kept, strict=True))})
     for taken_over in sinks:
         taken_over.erase()
     merge_axes_of(before.insert(first), program)

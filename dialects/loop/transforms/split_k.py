@@ -13,7 +13,7 @@ from stepwell.dialects.loop.analysis import (
     sharing_a_loop,
 )
 from stepwell.dialects.loop.compressed import DECODED_COLUMNS, DECODING_WARPGROUPS, compressed_axis
-from stepwell.dialects.loop.costs import STORED_BYTES, ProductSize
+from stepwell.dialects.loop.costs import LAUNCH_CYCLES, STORED_BYTES, ProductSize
 from stepwell.dialects.loop.dead_code import remove_dead_stages
 from stepwell.dialects.loop.fusion.driver import fuse_with_readers
 from stepwell.dialects.loop.ops import Nest, Stage, stages_of
@@ -23,8 +23,10 @@ from stepwell.dialects.scalar.ops import ScalarBuilder
 from stepwell.dialects.targets.gpu import WGMMA
 
 PRODUCT_TILE = 128
-SHORTEST_K, LAUNCH_CYCLES = 256, 3200
+SHORTEST_K, LONG_PART = 256, 1024
+"""The least K in a part, and the least if there are more than `MOST_PARTS`."""
 MOST_PARTS = 16
+"""So many can be added up by the kernel that reads the result. More get a reduction of their own."""
 SHORTEST_DECODED = 512
 """The least K in a part of a product with a compressed factor."""
 
@@ -43,7 +45,7 @@ def split_products(program: Program, multiprocessors: int) -> None:
         if as_window(stages_of(nest.body), program.hint):
             continue
         stage = first.stage
-        axis, parts = _finest_split(first, program)
+        axis, parts = _finest_split(first, program, multiprocessors)
         if (rows := compressed_axis(group, program.hint)) and stage.reduce == (axis,):
             parts = _parts_to_decode(first, rows, len(group), program, multiprocessors)
         else:
@@ -52,17 +54,18 @@ def split_products(program: Program, multiprocessors: int) -> None:
         if parts.number > 1:
             split_in_parts(nest, group, axis, [], parts, program)
             remove_dead_stages(nest.body)
-            for each in group if axis not in stage.reduce else ():
-                _unroll_sum(each)
-            sums.add(nest)
+            if axis not in stage.reduce and parts.number <= MOST_PARTS:
+                for each in group:
+                    _unroll_sum(each)
+                sums.add(nest)
     if sums:
         fuse_with_readers(program, sums)
 
 
-def _finest_split(contraction: Contraction, program: Program) -> tuple[Symbol, Parts]:
+def _finest_split(contraction: Contraction, program: Program, multiprocessors: int) -> tuple[Symbol, Parts]:
     """A sum may run over several axes, all of them short. An axis other than K needs no alignment."""
     sizes = {axis: program.hint(axis.size) for axis in contraction.stage.reduce}
-    most = min(math.prod(sizes.values()) // PART_ALIGNMENT, MOST_PARTS)
+    most = min(math.prod(sizes.values()) // PART_ALIGNMENT, multiprocessors)
     longest, tiled = max(sizes, key=sizes.__getitem__), contraction.k_axis(program.hint)
     splits = [(longest, Parts(min(sizes[longest] // PART_ALIGNMENT, most), PART_ALIGNMENT))]
     splits += [(axis, Parts(min(size, most), 1)) for axis, size in sizes.items() if axis is not tiled]
@@ -96,17 +99,21 @@ def _best_parts(
     if not contraction.factors[0].value.dtype.is_half and not stage.tf32:
         tiles = count * batch * ceil_div(m, PRODUCT_TILE) * ceil_div(n, PRODUCT_TILE)
         remark("weighed", nest, reason=f"{tiles} output tiles are to fill {multiprocessors} multiprocessors")
-        return min(multiprocessors // tiles, most)
+        return min(multiprocessors // tiles, most, max(MOST_PARTS, k // LONG_PART))
 
     def cycles(parts: int) -> float:
         k_in_halves = 2 * k if stage.tf32 else k
         size = ProductSize(m, n, k_in_halves // parts, batch * parts, count, stage.precise)
         if parts == 1:
             return size.least_cycles(multiprocessors)
+        launches = 1 if parts <= MOST_PARTS else 2
         read_back = parts * m * n * batch * count * 4 / (STORED_BYTES * multiprocessors)
-        return replace(size, stored_bytes=4 * count).least_cycles(multiprocessors) + read_back + LAUNCH_CYCLES
+        return replace(size, stored_bytes=4 * count).least_cycles(multiprocessors) + read_back + launches * LAUNCH_CYCLES
 
-    costs = {parts: cycles(parts) for parts in range(1, max(min(most, k // SHORTEST_K), 1) + 1)}
+    few = range(1, max(min(most, k // SHORTEST_K, MOST_PARTS), 1) + 1)
+    # Beyond those, only as many as give each of a few tiles its share of the machine.
+    many = {min(multiprocessors // tiles, most, k // LONG_PART) for tiles in range(1, multiprocessors // MOST_PARTS)}
+    costs = {parts: cycles(parts) for parts in (*few, *sorted(n for n in many if n > MOST_PARTS))}
     best = min(costs, key=costs.__getitem__)
     estimates = {_described(parts): Estimate(cost, Unit.CYCLES) for parts, cost in costs.items()}
     remark("weighed", nest, reason=f"a K of {k} is cheapest {_described(best)}", estimates=estimates)

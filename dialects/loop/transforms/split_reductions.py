@@ -1,25 +1,28 @@
 """Splitting long reductions that have too few rows to fill a machine."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable
+from functools import partial
 
 from stepwell.dialects.core.index import Symbol, ceil_div, is_unit_stride, product
 from stepwell.dialects.core.ir import Block, Builder, Value, Yield
-from stepwell.dialects.core.remarks import remark
+from stepwell.dialects.core.remarks import Estimate, Unit, remark
 from stepwell.dialects.core.types import Tensor
 from stepwell.dialects.host.ops import Alloc, Program
 from stepwell.dialects.loop.analysis import (
     CHEAP_REDUCTION,
+    CHEAP_TOTAL,
     column_axis,
     reusing_contractions,
     sharing_a_loop,
     stages_behind,
 )
+from stepwell.dialects.loop.costs import LAUNCH_CYCLES, Bounds, Timing
 from stepwell.dialects.loop.dead_code import remove_dead_stages, remove_dead_stores
 from stepwell.dialects.loop.fusion.driver import fuse_columns
 from stepwell.dialects.loop.ops import Access, Load, Nest, Read, Stage, Store, stages_of
-from stepwell.dialects.loop.transforms.parts import PART_ALIGNMENT, Parts, split_in_parts
+from stepwell.dialects.loop.transforms.parts import PART_ALIGNMENT, Parts, outer_parts, split_in_parts
 
-ENOUGH_BLOCKS = 512
+ENOUGH_BLOCKS, FEWEST_PARTS = 512, 4
 WORTH_SPLITTING, POINTS_IN_A_PART = 32768, 2048
 ROWS_IN_A_BLOCK = 32
 """If rows are neighbours in memory, a block must take about this many to load whole sectors."""
@@ -30,7 +33,8 @@ FEWEST_ROWS_IN_A_PART = 8
 """Each part of a column sum stores a row of float32, so shorter parts would add too much traffic."""
 
 
-def split_reductions(program: Program) -> None:
+def split_reductions(program: Program, timing: Timing | None = None) -> None:
+    """Without a cost model, a reduction is split if it is long and has few rows."""
     for nest in program.body.find(Nest):
         stages = stages_of(nest.body)
         # A lone product of a matrix and a vector is short, and another launch would cost more than it gains.
@@ -40,15 +44,16 @@ def split_reductions(program: Program) -> None:
         for stage in stages:
             waiting = [s for s in stages_of(nest.body) if s.reduce == stage.reduce and not s.mask]
             if stage.reduce and stage in waiting and stage is (group := sharing_a_loop(stage, waiting))[0]:
-                _split_if_narrow(nest, group, program)
+                _split_if_narrow(nest, group, program, timing)
         remove_dead_stages(nest.body)
 
 
-def _split_if_narrow(nest: Nest, group: list[Stage], program: Program) -> None:
-    def size(axes: Sequence[Symbol]) -> int:
-        return max(program.hint(product(axis.size for axis in axes)), 1)
+def _size(axes: Iterable[Symbol], program: Program) -> int:
+    return max(program.hint(product(axis.size for axis in axes)), 1)
 
-    stage = group[0]
+
+def _split_if_narrow(nest: Nest, group: list[Stage], program: Program, timing: Timing | None) -> None:
+    size, stage = partial(_size, program=program), group[0]
     axis = max(stage.reduce, key=lambda axis: size([axis]))
     loads = [load for source in (*stages_behind(stage.body), stage) for load in source.body.find(Load)]
     largest = max(loads, key=lambda load: program.hint(load.buffer.tensor.numel), default=None)
@@ -58,18 +63,34 @@ def _split_if_narrow(nest: Nest, group: list[Stage], program: Program) -> None:
     rows = size([*stage.parallel, *kept])
     blocks = ceil_div(rows, ROWS_IN_A_BLOCK) if set(contiguous) & {*stage.parallel, *kept} else rows
     points = max(size(member.declared) for member in group) // blocks
-    parts = min(ENOUGH_BLOCKS // blocks, points // POINTS_IN_A_PART, size([axis]) // PART_ALIGNMENT)
-    if kept:  # Unsplit, each block would read runs too short to fill its sectors.
-        parts = min(max(parts, 4), size([axis]) // PART_ALIGNMENT)
-    is_worth_it = parts >= 4 and points >= WORTH_SPLITTING
+    wanted = min(max(ENOUGH_BLOCKS // blocks, FEWEST_PARTS), points // POINTS_IN_A_PART)
+    parts = Parts(min(wanted, size([axis]) // PART_ALIGNMENT), PART_ALIGNMENT)
+    outer = [a for a in stage.reduce if a not in contiguous]
+    if 2 * parts.number < min(wanted, size(outer)):
+        axis, more, parts = outer_parts(outer, wanted, program)
+        kept = [*more, *(other for other in kept if other is not axis)]
+    if parts.number < 2 or blocks > ENOUGH_BLOCKS:
+        return
+    estimates = _estimates(timing(nest), nest, stage) if timing else {}
+    if estimates:
+        is_worth_it = estimates["in parts"] < estimates["whole"]
+    else:
+        is_worth_it = blocks * FEWEST_PARTS <= ENOUGH_BLOCKS and points >= WORTH_SPLITTING
     verdict = "is split" if is_worth_it else "stays whole"
-    remark(
-        "weighed", nest, reason=f"a reduction of about {blocks} blocks with {points} points each {verdict}"
-    )
+    reason = f"a reduction of about {blocks} blocks with {points} points each {verdict}"
+    remark("weighed", nest, reason=reason, estimates=estimates)
     if is_worth_it:
-        split_in_parts(nest, group, axis, kept, Parts(parts, PART_ALIGNMENT), program)
+        split_in_parts(nest, group, axis, kept, parts, program)
         remove_dead_stages(nest.body)
         _finish_apart(nest, axis, program)
+
+
+def _estimates(bounds: Bounds, nest: Nest, reduction: Stage) -> dict[str, Estimate]:
+    """What waits for the result must pass over the input again, which is about half as much again."""
+    waiting = (stage for stage in stages_of(nest.body) if reduction in stages_behind(stage.body))
+    passes = 2 if any(set(reduction.reduce) <= set(stage.declared) for stage in waiting) else 1
+    in_parts = (1 + passes) / 2 * bounds.cycles_if_spread + passes * LAUNCH_CYCLES
+    return {"whole": Estimate(bounds.cycles, Unit.CYCLES), "in parts": Estimate(in_parts, Unit.CYCLES)}
 
 
 def _finish_apart(nest: Nest, axis: Symbol, program: Program) -> None:
@@ -104,16 +125,14 @@ def _finish_apart(nest: Nest, axis: Symbol, program: Program) -> None:
 
 
 def _is_dear_to_repeat(early: list[Stage], late: list[Stage], program: Program) -> bool:
-    def size(axes: Sequence[Symbol]) -> int:
-        return program.hint(product(axis.size for axis in axes))
-
+    size = partial(_size, program=program)
     combining = [stage for stage in early if stage.reduce]
     rows, accesses = combining[0].parallel, [access for s in late for access in s.body.find(Access)]
     largest = max(accesses, key=lambda access: program.hint(access.buffer.tensor.numel))
     rows_in_a_block = ROWS_IN_A_BLOCK if any(is_unit_stride(largest.offset, row) for row in rows) else 1
     blocks = max(size(stage.declared) for stage in late) // ELEMENTS_IN_A_BLOCK
     row_bytes = sum(size(stage.reduce) * stage.result.dtype.bytes for stage in combining)
-    is_long = any(size(stage.reduce) > CHEAP_REDUCTION for stage in combining)
+    is_long = any(size(s.reduce) > (CHEAP_REDUCTION if s.parallel else CHEAP_TOTAL) for s in combining)
     return is_long or blocks * rows_in_a_block * row_bytes > REPEATED_BYTES
 
 

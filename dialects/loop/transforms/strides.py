@@ -20,8 +20,8 @@ from stepwell.dialects.loop.analysis import MIN_CONTIGUOUS, axes_behind, factor_
 from stepwell.dialects.loop.ops import Access, Load, Nest, Stage, Store, is_private
 from stepwell.dialects.scalar.ops import Bind
 
-FACTOR_WEIGHT = 8
-"""How much more a contraction's wish counts than another kernel's."""
+FACTOR_WEIGHT, WRITER_WEIGHT = 8, 0.5
+"""What the wishes of a contraction and of the buffer's writer count, beside that of any other reader."""
 WORTH_REPACKING = 1 << 27
 """In a product with fewer multiplications, gathering a factor costs less than a launch to copy it."""
 REUSE_WORTH_A_COPY = 96
@@ -31,13 +31,15 @@ ALIASING_BYTES = 2048
 
 
 def _arrangements(type: Tensor, pad: bool) -> list[Tensor]:
-    """The buffer as it is, then with each dimension innermost, perhaps with rows padded to 16 bytes."""
+    """The buffer as it is, then with each dimension innermost, or two neighbours such as groups and their
+    channels. The batch comes last. Perhaps they all follow once more, with rows padded to 16 bytes."""
     chunk, rank = 16 // type.dtype.bytes, len(type.shape)
+    runs = [range(first, end) for first in reversed(range(rank)) for end in (first + 1, first + 2)]
     found = [type]
     for padded in (False, True) if pad else (False,):
-        for inner in reversed(range(rank)):
-            order = [dim for dim in range(rank) if dim != inner] + [inner]
-            pitch = round_up(type.shape[inner], chunk) if padded else type.shape[inner]
+        for inner in (run for run in runs if len(run) == 1 or (run.stop < rank and run.start and not padded)):
+            order = sorted(range(rank), key=inner.__contains__)
+            pitch = round_up(type.shape[order[-1]], chunk) if padded else type.shape[order[-1]]
             strides = row_major_strides([*(type.shape[dim] for dim in order[:-1]), pitch])
             found.append(type.with_strides([strides[order.index(dim)] for dim in range(rank)]))
     return list(dict.fromkeys(found))
@@ -54,19 +56,25 @@ def _is_vectorisable(load: Load, usable: list[Symbol], type: Tensor, program: Pr
     )
 
 
-def _leading_axis(load: Load, program: Program) -> Symbol | None:
-    """The axis along which the load's kernel would like it to be contiguous, if it has a say."""
-    stage, nest, *_ = load.ancestors()
+def _leading_axis(access: Access, program: Program) -> Symbol | None:
+    """The axis along which the access's kernel would like it to be contiguous, if it has a say.
+
+    A load follows the kernel's large stores, whose strides are settled by now. Without any, and for a store,
+    it is the large loads of buffers that are not ours to arrange.
+    """
+    stage, nest, *_ = access.ancestors()
     assert isinstance(stage, Stage) and isinstance(nest, Nest)
-    moving = [axis for axis in stage.declared if axis in symbols_of(load.offset)]
-    stores = [store for store in nest.body.find(Store) if _size(store, program) * 8 >= _size(load, program)]
-    if not stores or not moving:
+    moving = [axis for axis in stage.declared if axis in symbols_of(access.offset)]
+    large = [other for other in nest.body.find(Access) if _size(other, program) * 8 >= _size(access, program)]
+    stores = [other for other in large if isinstance(other, Store) and isinstance(access, Load)]
+    given = [a for a in large if isinstance(a, Load) and not is_private(a.buffer) and set(moving) <= a.symbols]
+    if not (stores or given) or not moving:
         return None
     followed = {axis: frozenset([axis]) for axis in moving}
     # A gathered position moves with its index's axes, and neighbours mostly gather from nearby.
-    followed |= {b.symbol: axes_behind(stage, b) for b in stage.body.find(Bind) if b.symbol in load.symbols}
-    written = {axis for axis in stage.declared for store in stores if stride_along(store.offset, axis) == 1}
-    return next((symbol for symbol, axes in followed.items() if axes & written), moving[-1])
+    followed |= {b.symbol: axes_behind(stage, b) for b in stage.body.find(Bind) if b.symbol in access.symbols}
+    settled = {a for a in stage.declared for other in stores or given if stride_along(other.offset, a) == 1}
+    return next((symbol for symbol, axes in followed.items() if axes & settled), moving[-1] if stores else None)
 
 
 def _size(access: Access, program: Program) -> int:
@@ -76,28 +84,26 @@ def _size(access: Access, program: Program) -> int:
 def choose_strides(program: Program) -> None:
     factors = dict(pair for nest in program.body.find(Nest) for pair in factor_loads(nest, program))
 
-    def weight(load: Load) -> int:
-        return FACTOR_WEIGHT if load in factors else 1
+    def weight(access: Access) -> float:
+        return FACTOR_WEIGHT if access in factors else 1 if isinstance(access, Load) else WRITER_WEIGHT
 
-    def suits(type: Tensor, load: Load, axis: Symbol | None) -> bool:
-        if load in factors:
-            return _is_vectorisable(load, factors[load], type, program)
-        return axis is not None and stride_along(type.offset(load.index), axis) == 1
+    def suits(type: Tensor, access: Access, axis: Symbol | None) -> bool:
+        if isinstance(access, Load) and access in factors:
+            return _is_vectorisable(access, factors[access], type, program)
+        return axis is not None and stride_along(type.offset(access.index), axis) == 1
 
-    def merit(type: Tensor, wishes: dict[Load, Symbol | None]) -> int:
-        return sum(weight(load) for load, axis in wishes.items() if suits(type, load, axis))
+    def merit(type: Tensor, wishes: dict[Access, Symbol | None]) -> float:
+        return sum(weight(access) for access, axis in wishes.items() if suits(type, access, axis))
 
     stored = (store.buffer for store in reversed(program.body.find(Store)))
     for buffer in dict.fromkeys(stored):
         alloc = buffer.defined_by(Alloc)
         if alloc and is_private(buffer):
-            loads = [user for user in buffer.users if isinstance(user, Load)]
-            wishes = {load: None if load in factors else _leading_axis(load, program) for load in loads}
-            best_possible = sum(
-                weight(load) for load, a in wishes.items() if load in factors or a is not None
-            )
+            accesses = [user for user in buffer.users if isinstance(user, Access)]
+            wishes = {a: None if a in factors else _leading_axis(a, program) for a in accesses}
+            best_possible = sum(weight(a) for a, axis in wishes.items() if a in factors or axis is not None)
             if merit(alloc.type, wishes) < best_possible:
-                options = _arrangements(alloc.type, pad=any(load in factors for load in loads))
+                options = _arrangements(alloc.type, pad=any(access in factors for access in accesses))
                 alloc.type = buffer.type = max(options, key=lambda type: merit(type, wishes))
 
 

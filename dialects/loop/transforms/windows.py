@@ -6,7 +6,7 @@ from stepwell.dialects.core.types import row_major_strides
 from stepwell.dialects.host.ops import Alloc, Program
 from stepwell.dialects.loop.dead_code import remove_dead_stages
 from stepwell.dialects.loop.ops import Load, Nest, stages_of
-from stepwell.dialects.loop.transforms.parts import Parts, split_in_parts
+from stepwell.dialects.loop.transforms.parts import Parts, evenly, outer_parts, split_in_parts
 from stepwell.dialects.loop.transforms.strides import REUSE_WORTH_A_COPY, WORTH_REPACKING, copy_of
 from stepwell.dialects.loop.windows import Window, as_window
 
@@ -51,14 +51,10 @@ def split_windows(program: Program, multiprocessors: int) -> None:
         stage, across, wanted = window.stage, window.across, _parts_wanted(window, program, multiprocessors)
         # The innermost loop then moves to the next window, whose loads are still in the cache.
         stage.update(reduce=tuple(sorted(stage.reduce, key=lambda axis: -window.strides[0].get(axis, 0))))
-        axis, kept = stage.reduce[0], []
-        size = max(program.hint(axis.size), 1)
-        if wanted >= 2 * size and stage.reduce[1:]:
-            axis, kept, wanted = stage.reduce[1], [axis], wanted // size
-        size = program.hint(axis.size)
-        number = min(wanted, size // LANES if axis is across else size)
-        # Parts of equal length need no mask, which would keep neighbouring windows from sharing loads.
-        number = next((n for n in range(number, number // 2, -1) if size % n == 0), number)
+        axis, kept, (number, _) = outer_parts(stage.reduce[:2], wanted, program)
+        if axis is across:
+            size = program.hint(axis.size)
+            number = evenly(min(number, size // LANES), size)
         if number <= 1 and kept:
             axis, kept, number = kept[0], [], program.hint(kept[0].size)
         if number > 1:

@@ -15,6 +15,7 @@ from stepwell.dialects.loop.schedule import Schedule
 from stepwell.dialects.targets.gpu import WARPGROUP, WGMMA, Gpu
 from stepwell.dialects.tile.layout import WARP
 from stepwell.lowering.schedules.gpu.product_kernel import ProductKernel
+from stepwell.lowering.schedules.gpu.streaming import streaming_schedule
 from stepwell.lowering.schedules.shape import KernelShape, by_name, is_chain, names
 
 SHARED_ROWS, VECTOR_STEP = 4, 1024
@@ -42,7 +43,7 @@ def mixed_input_candidates(shape: KernelShape, gpu: Gpu) -> Iterator[Schedule]:
         )
 
 
-def for_compressed_rows(shape: KernelShape, gpu: Gpu, usual: Schedule) -> Iterator[Schedule]:
+def for_compressed_rows(shape: KernelShape, gpu: Gpu) -> Iterator[Schedule]:
     """Decoding leaves a matrix-vector product few spare instructions, so rows share the vector."""
     rows = compressed_axis(shape.stages, shape.hint)
     if rows is None or rows not in shape.rows or len(shape.reduced) != 1:
@@ -52,4 +53,4 @@ def for_compressed_rows(shape: KernelShape, gpu: Gpu, usual: Schedule) -> Iterat
     tiles = {rows: max(SHARED_ROWS // count, 2), k: math.gcd(shape.size[k], VECTOR_STEP)}
     is_wide = shape.tile_count(shape.rows, tiles) >= 2 * gpu.multiprocessors
     if is_wide and shape.is_fixed(k) and tiles[k] >= 8 * WARP and len(shape.combining) == count:
-        yield replace(usual, tile=by_name(tiles), deferred=names([k]), warps=tiles[k] // (8 * WARP))
+        yield replace(streaming_schedule(shape, gpu.name, tiles, tiles[k] // (8 * WARP)), deferred=names([k]))

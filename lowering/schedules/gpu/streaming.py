@@ -1,15 +1,18 @@
 """GPU schedules for memory-bound kernels: elementwise work, reductions, scans and matrix-vector products."""
 
 from collections.abc import Iterator
-from dataclasses import replace
+from itertools import chain
 
 from stepwell.dialects.core.index import Symbol, round_up
+from stepwell.dialects.core.remarks import Estimate, Unit, remark
 from stepwell.dialects.loop.analysis import reusing_contractions
-from stepwell.dialects.loop.ops import Load
+from stepwell.dialects.loop.costs import LAUNCH_CYCLES, Bounds
+from stepwell.dialects.loop.ops import Load, Nest
 from stepwell.dialects.loop.schedule import Schedule
 from stepwell.dialects.scalar.functions import Combiner
 from stepwell.dialects.targets.gpu import Gpu
 from stepwell.dialects.tile.layout import WARP
+from stepwell.lowering.schedules.gpu.streaming_cost import Work
 from stepwell.lowering.schedules.shape import (
     KernelShape,
     Tiles,
@@ -26,22 +29,62 @@ LARGEST_TILE = 24576
 """The most points that a block holds in registers, so as to read a whole row only once."""
 SYMBOLIC_RUN = 128
 """The steps of one partial sum along an axis of symbolic size."""
+MOST_POINTS = 96
+"""Of a tile, for each thread."""
+CLEAR_GAIN, NEAR_ITS_BOUND = 1.2, 1.05
 MANY_WAVES = 32
 """With so many blocks for each multiprocessor, larger ones cost little at the end of the launch."""
 
 
 def streaming_candidates(shape: KernelShape, gpu: Gpu) -> Iterator[Schedule]:
-    yield (first := _coalesced(shape, gpu))
-    # For tuning, also try fewer or more rows in a block, and fewer or more threads for them.
-    tiles = {axis: first.extent(axis.name) for axis in shape.axes}
-    busiest: list[Symbol | None] = [*sorted(shape.rows, key=lambda axis: -shape.contiguous[axis])[:2]]
-    for axis in busiest or [None]:
-        for rows, threads in ((1, 2), (1, 0.5), (2, 1), (2, 2), (4, 2), (0.5, 1), (0.5, 0.5)):
-            other = tiles | ({axis: int(tiles[axis] * rows)} if axis else {})
-            warps, volume = int(first.warps * threads), shape.tile_volume(other)
-            is_useful = axis is None or 1 <= other[axis] < 2 * shape.size[axis]
-            if is_useful and 1 <= warps <= 16 and WARP * warps <= volume <= 128 * WARP * warps:
-                yield replace(first, tile=by_name(other), warps=warps)
+    """The best, and then for tuning its neighbours."""
+    work = Work(shape)
+    best, _ = _best(work, gpu)
+    for schedule in chain([best], _by_cost(work, _neighbours(shape, best), gpu)):
+        remark("estimated", estimates={"": Estimate(work.bounds(schedule, gpu).cycles, Unit.CYCLES)})
+        yield schedule
+
+
+def streaming_bounds(nest: Nest, gpu: Gpu) -> Bounds:
+    return _best(Work(KernelShape(nest)), gpu)[1]
+
+
+def _by_cost(work: Work, schedules: Iterator[Schedule], gpu: Gpu) -> Iterator[Schedule]:
+    yield from sorted(schedules, key=lambda schedule: work.bounds(schedule, gpu).cycles)
+
+
+def _best(work: Work, gpu: Gpu) -> tuple[Schedule, Bounds]:
+    """Walks downhill from the usual schedule. As the model is coarse, only a clear gain counts."""
+    usual = schedule = _coalesced(work.shape, gpu)
+    first = bounds = work.bounds(usual, gpu)
+    while _is_clear_gain(first.cycles, bounds.memory) and bounds.cycles > NEAR_ITS_BOUND * bounds.memory:
+        options = ((each, work.bounds(each, gpu)) for each in _neighbours(work.shape, schedule))
+        best = min(options, key=lambda option: option[1].cycles, default=None)
+        if best is None or NEAR_ITS_BOUND * best[1].cycles > bounds.cycles:
+            break
+        schedule, bounds = best
+    return (schedule, bounds) if _is_clear_gain(first.cycles, bounds.cycles) else (usual, first)
+
+
+def _is_clear_gain(before: float, after: float) -> bool:
+    return before > CLEAR_GAIN * after + LAUNCH_CYCLES
+
+
+def _neighbours(shape: KernelShape, schedule: Schedule) -> Iterator[Schedule]:
+    """Those with one side of the tile doubled or halved or both, or with twice or half the threads."""
+    tiles = {axis: schedule.extent(axis.name) for axis in shape.axes}
+    # A row that fits one tile is read only once.
+    free = [a for a in shape.axes if a in shape.rows or (tiles[a] < shape.size[a] and a not in shape.scanned)]
+    longer: list[Tiles] = [{a: 2 * tiles[a]} for a in free if tiles[a] < shape.size[a]]
+    shorter: list[Tiles] = [{a: tiles[a] // 2} for a in free if tiles[a] % 2 == 0]
+    changes = [(more | less, 1.0) for more in longer for less in shorter if more.keys() != less.keys()]
+    changes += [(more, threads) for more in longer for threads in (1, 2)]
+    changes += [(less, threads) for less in shorter for threads in (1, 0.5)]
+    largest = LARGEST_TILE * 4 // shape.element_bytes
+    for change, threads in (*changes, (Tiles(), 2), (Tiles(), 0.5)):
+        warps, volume = int(schedule.warps * threads), shape.tile_volume(tiles | change)
+        if 1 <= warps <= 16 and WARP * warps <= volume <= min(MOST_POINTS * WARP * warps, largest):
+            yield streaming_schedule(shape, schedule.target, tiles | change, warps)
 
 
 def _coalesced(shape: KernelShape, gpu: Gpu) -> Schedule:
@@ -101,10 +144,14 @@ def _coalesced(shape: KernelShape, gpu: Gpu) -> Schedule:
         power_of_two_at_least(volume // (8 * WARP)),
         4 if volume <= 4 * SMALL_TILE else 8,
     )
+    return streaming_schedule(shape, gpu.name, tiles, warps)
+
+
+def streaming_schedule(shape: KernelShape, target: str, tiles: Tiles, warps: int) -> Schedule:
     deferred = [axis for axis in shape.reduced if tiles[axis] < shape.size[axis] or not shape.is_fixed(axis)]
     grid = sorted(shape.rows, key=lambda axis: shape.contiguous[axis])
-    runs = {axis: SYMBOLIC_RUN * tiles[axis] for axis in _unbounded_sums(shape)}
-    return Schedule(gpu.name, names(grid), by_name(tiles), by_name(runs), names(deferred), warps=warps)
+    runs = {axis: SYMBOLIC_RUN * tiles.get(axis, 1) for axis in _unbounded_sums(shape)}
+    return Schedule(target, names(grid), by_name(tiles), by_name(runs), names(deferred), warps=warps)
 
 
 def _unbounded_sums(shape: KernelShape) -> list[Symbol]:

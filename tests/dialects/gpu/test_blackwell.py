@@ -56,7 +56,7 @@ def test_one_operand_may_come_through_tma_and_the_other_through_registers(target
 @each_target
 @pytest.mark.parametrize(("batch", "height", "width"), [(8, 4, 8), (2, 7, 10)])
 def test_a_padded_convolution(target, batch, height, width):
-    operands = halves((batch, 72, height, width), (48, 72, 3, 3))
+    operands = halves((batch, 120, height, width), (48, 120, 3, 3))
     operands = [x.to(memory_format=torch.channels_last) for x in operands]
     record = run_and_check(lambda x, weight: F.conv2d(x, weight, padding=1), operands, target)
     assert_mixed(record.code["ptx"][0])

@@ -92,7 +92,7 @@ def test_a_padded_conv1d_is_one_wgmma_kernel(target, geometry):
 @pytest.mark.parametrize(("batch", "height", "width"), [(2, 12, 32), (8, 4, 8), (2, 7, 10)])
 def test_tma_fetches_pixels_if_a_tile_is_whole_lines_of_them(target, batch, height, width):
     x, weight = (
-        t.to(memory_format=torch.channels_last) for t in halves((batch, 72, height, width), (48, 72, 3, 3))
+        t.to(memory_format=torch.channels_last) for t in halves((batch, 120, height, width), (48, 120, 3, 3))
     )
     record = run_and_check(lambda x, weight: F.conv2d(x, weight, padding=1), [x, weight], target)
     assert ("gpu.copy_async" in record.text["gpu"]) == (width == 10)
@@ -155,10 +155,10 @@ def test_a_last_tile_that_ends_within_merged_rows(target, heads, room):
 @pytest.mark.parametrize("target", GPU_TARGETS[:2])
 def test_a_tile_of_pixels_stops_at_the_last_image(target):
     image, weight = (
-        x.contiguous(memory_format=torch.channels_last) for x in halves((3, 16, 4, 8), (8, 16, 2, 2))
+        x.contiguous(memory_format=torch.channels_last) for x in halves((3, 48, 4, 8), (8, 48, 2, 2))
     )
     record = run_and_check(lambda x, w: F.conv2d(x, w, padding=(0, 1), dilation=2), (image, weight), target)
-    assert "sizes = [16, 8, 4, 3]" in record.text["gpu"]
+    assert "sizes = [48, 8, 4, 3]" in record.text["gpu"]
 
 
 @pytest.mark.parametrize("target", GPU_TARGETS)

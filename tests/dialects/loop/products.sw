@@ -30,7 +30,7 @@ host.program @f (%x: f32[256, 513]{513, 1}, %v: f32[513, 1024]{1024, 1}, %w: f32
   return
 }
 # CHECK: host.arena
-# CHECK-NEXT: f32[256, 513]{1, 256}
+# CHECK-NEXT: f32[256, 513]{516, 1}
 # CHECK-NEXT: f32[3, 256, 1024]
 # CHECK-NEXT: f32[3, 256, 1024]
 # CHECK-NEXT: host.launch @map_

@@ -36,6 +36,6 @@ host.program @f (%x: f16[64, 58, 58, 96]{322944, 5568, 96, 1}, %w: f16[96, 3, 3]
 # The filter and the partial sums have their channels innermost, and the positions keep their two axes.
 # CHECK: host.alloc : f16[96, 3, 3]{1, 288, 96}
 # CHECK: parallel(n < 64, c < 96, i < 56, j < 56) reduce(u < 3, v < 3)
-# CHECK: host.alloc : f32[28, 96, 3, 3, 64]{55296, 1, 18432, 6144, 96}
+# CHECK: host.alloc : f32[28, 64, 96, 3, 3]{55296, 864, 1, 288, 96}
 # CHECK: reduce(p1 < 2, j < 56)
 # CHECK: parallel(c < 96, u < 3, v < 3) reduce(p2 < 28, p3 < 64)

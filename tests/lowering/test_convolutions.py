@@ -1,0 +1,100 @@
+"""Convolutions and their gradients reach the tensor cores by wide copies, whatever the user's layout."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support.eager import check_gradients
+from support.lowered import GPU_TARGETS, TARGETS, device_of, lowered_kernels
+
+from stepwell.dialects.gpu import ops as gpu
+from stepwell.dialects.tile.ops import Load
+from stepwell.frontend.autograd import saved_tensors
+
+
+def two_layers(stride, padding, groups=1):
+    def function(x, first, second):
+        convolve = F.conv1d if x.dim() == 3 else F.conv2d
+        inner = convolve(x, first, padding=padding).relu()
+        return convolve(inner, second, stride=stride, padding=padding, groups=groups)
+
+    return function
+
+
+# The function, and the shapes of the image and of both filters.
+CASES = {
+    "three channels": (two_layers(1, 1), (3, 3, 9, 10), (16, 3, 3, 3), (24, 16, 3, 3)),
+    "strided": (two_layers(2, 1), (2, 8, 9, 16), (32, 8, 3, 3), (16, 32, 3, 3)),
+    "whole rows": (two_layers(1, 1), (2, 16, 3, 64), (64, 16, 1, 1), (64, 64, 3, 3)),
+    "sound": (two_layers(2, 0), (5, 1, 70), (32, 1, 10), (16, 32, 3)),
+    "groups": (two_layers(1, 2, groups=2), (3, 4, 40), (32, 4, 1), (32, 16, 5)),
+}
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("name", CASES)
+def test_gradients(name, target):
+    """Small whole numbers, whose products and sums are exact."""
+    function, *shapes = CASES[name]
+
+    def compile(function, **more):
+        torch.compiler.reset()
+        options = {"target": target, "fallback": "error"}
+        return torch.compile(function, backend="stepwell", options=options, **more)
+
+    def make():
+        draws = (torch.randint(-1, 2, shape) * (torch.rand(shape) < 0.2) for shape in shapes)
+        return [x.to(device_of(target), torch.float16) for x in draws]
+
+    check_gradients(compile, function, make, dynamic=name == "sound", rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("target", ["cpu", GPU_TARGETS[-1]])
+@pytest.mark.parametrize("left_to_aten", [(), ("aten.convolution_backward",)])
+def test_images_are_saved_channels_last(target, left_to_aten, monkeypatch):
+    monkeypatch.setattr(saved_tensors, "MOST_BYTES", 0)
+    (function, *shapes), saved = CASES["three channels"], []
+
+    def compile(function, **more):
+        torch.compiler.reset()
+        options = {"target": target, "fallback_ops": left_to_aten}
+        return torch.compile(function, backend="stepwell", options=options, **more)
+
+    def make():
+        return [torch.randint(-1, 2, shape).to(device_of(target), torch.float32) for shape in shapes]
+
+    check_gradients(compile, function, make, rtol=0, atol=0)
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
+        compile(function)(*(x.requires_grad_() for x in make()))
+    assert {x.stride() for x in saved if x.shape == (3, 16, 9, 10)} == {(1440, 1, 160, 16)}
+
+
+def test_rows_of_a_saved_product_are_padded_on_a_gpu(monkeypatch):
+    def function(x, w):
+        return (x @ w).sin()
+
+    def compile(function, **more):
+        torch.compiler.reset()
+        return torch.compile(function, backend="stepwell", options={"target": "emulator"}, **more)
+
+    check_gradients(compile, function, lambda: (torch.randn(5, 4), torch.randn(4, 131)))
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
+        compile(function)(torch.randn(5, 4, requires_grad=True), torch.randn(4, 131))
+    assert [x.stride() for x in saved if x.shape == (5, 131)] == [(132, 1)]
+
+
+@pytest.mark.parametrize("shape", [(20, 64, 28, 28), (6, 128, 64, 64), (7, 256, 999)])
+def test_no_operand_is_gathered_or_transposed(shape):
+    """Only the function's own input and filters may be copied to another layout."""
+    taps = (3,) * (len(shape) - 2)
+    x, first, second = (
+        torch.empty(size, dtype=torch.float16, requires_grad=True)
+        for size in (shape, (shape[1], shape[1], *taps), (shape[1], shape[1], *taps))
+    )
+    kernels = lowered_kernels(lambda *inputs: two_layers(1, 1)(*inputs).float().square().sum(), x, first, second)
+    products = [kernel for kernel in kernels if kernel.body.find(gpu.Wgmma)]
+    assert len(products) == 5  # Both filters have the same kernel for their gradients.
+    for kernel in products:
+        assert not [write for write in kernel.body.find(gpu.Write) if write.x.defined_by(Load)], kernel.label
+    copies = [k for k in kernels if k.label.startswith("map_copy") and k.body.arguments[0].shape == shape]
+    assert len(copies) <= 2
