@@ -94,7 +94,9 @@ def trace(graph: fx.GraphModule, example_inputs: Sequence[Any], options: Options
     table |= loss_decompositions() | histogram_decompositions()
     split = partial(partition, kept_whole(declined))
     with seen_as_compiling():
-        traced = trace_to_aten(graph, example_inputs, overridden(table, declined), split, partial(_resave, options))
+        traced = trace_to_aten(
+            graph, example_inputs, overridden(table, declined), split, partial(_resave, options)
+        )
     for node in traced.misplaced:
         raise StepwellError(
             f"{source_of(node)} takes a view of an updated input that is only part of its storage, "

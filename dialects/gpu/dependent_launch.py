@@ -43,7 +43,8 @@ def load_ahead(kernel: Kernel) -> None:
                 ahead.insert(op)
             elif (
                 isinstance(op, For)
-                and op.symbols <= {*known, op.counter}
+                # Loops whose lengths differ between blocks overlap, and all would fetch the same tiles.
+                and op.symbols <= {*kernel.sizes, op.counter}
                 and highest(op.counter.size) <= MOST_PREFETCHES
             ):
                 for load in op.body:

@@ -12,6 +12,7 @@ from stepwell.dialects.core.slicing import backward_slice
 from stepwell.dialects.core.types import Tile
 from stepwell.dialects.gpu import ops as gpu
 from stepwell.dialects.gpu.allocation import shared_budget
+from stepwell.dialects.gpu.pipeline import operand_bytes
 from stepwell.dialects.gpu.swizzle import slot_bytes
 from stepwell.dialects.scalar.ops import Bind, Cast, Elementwise
 from stepwell.dialects.targets.gpu import WARPGROUP, registers_per_thread
@@ -50,13 +51,12 @@ def separate_epilogue(kernel: Kernel) -> None:
 
 
 def _require_room(kernel: Kernel, matrices: list[Shared]) -> None:
-    operands = sum(slot_bytes(op.type) for op in kernel.body.walk() if isinstance(op, Copy | gpu.Fetch))
     producers = WARPGROUP if kernel.body.find(Copy) else 1
     registers = registers_per_thread(kernel.schedule.warps + producers + kernel.schedule.finishing_warps)
     accumulators = sum(width(product.axes[1]) // 2 for product in kernel.body.find(gpu.Wgmma))
     if accumulators + SPARE_REGISTERS > registers:
         raise Declined(f"more warps would leave {registers} registers, too few for the accumulators")
-    if sum(map(slot_bytes, matrices)) + 2 * operands > shared_budget(kernel):
+    if sum(map(slot_bytes, matrices)) + operand_bytes(kernel, 2) > shared_budget(kernel):
         raise Declined("shared memory cannot hold the output tile beside two slots of operands")
 
 

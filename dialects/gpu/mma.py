@@ -3,9 +3,11 @@
 import math
 from collections.abc import Callable
 from functools import partial
+from itertools import pairwise
 
 from stepwell.dialects.core.index import Symbol, fresh_symbol
-from stepwell.dialects.core.ir import Block, Builder, Value, Yield
+from stepwell.dialects.core.ir import Block, Builder, Effect, Op, Value, Yield
+from stepwell.dialects.core.slicing import backward_slice
 from stepwell.dialects.core.types import Tile
 from stepwell.dialects.gpu import ops as gpu
 from stepwell.dialects.targets.gpu import MMA_SYNC, WGMMA
@@ -149,6 +151,30 @@ def _as_multiply_adds(kernel: Kernel, dot: Dot) -> Value:
     total = Builder.ahead_of(dot).emit(For(step, b.block, (dot.accumulator,)))
     _fence_reads(dot)
     return total
+
+
+def group_products(kernel: Kernel) -> None:
+    """Start a product with the one before it, if it needs nothing that lies between. One wait serves both."""
+    for block in dict.fromkeys(product.parent for product in kernel.body.find(gpu.Wgmma)):
+        assert block is not None
+        products = [op for op in block if isinstance(op, gpu.Wgmma)]
+        for earlier, later in pairwise(products):
+            ops = list(block)
+            between = ops[ops.index(earlier) + 1 : ops.index(later)]
+            ahead = backward_slice(x.op for x in later.operands).intersection(between)
+            moved = [op for op in between if op in ahead]
+            others = (op for op in between if not isinstance(op, gpu.WgmmaResult) or op in ahead)
+            if all(op.effect is Effect.NONE and not op.declared for op in others):
+                # What computes its operands goes ahead of both, as registers may not change under a product.
+                for op in moved:
+                    block.insert(op, _first_in_flight(earlier))
+                block.insert(later, earlier.next)
+
+
+def _first_in_flight(product: Op) -> Op:
+    while isinstance(product.previous, gpu.Wgmma):
+        product = product.previous
+    return product
 
 
 def load_during_products(kernel: Kernel) -> None:

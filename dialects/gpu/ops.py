@@ -141,12 +141,17 @@ class Allocate(Op):
 
 @op("gpu.slot", "$ring[$index]")
 class Slot(Op):
+    """One matrix of a ring. A product may know its rows and columns by other `axes` of the same widths."""
+
     ring: Value
     index: Index
+    axes: tuple[Symbol, ...] = ()
 
     def infer(self) -> Type:
         self.require(self.ring.defined_by(Allocate), "picks from a gpu.shared")
-        return self.ring.type
+        own = list(map(width, axes_of(self.ring)))
+        self.require(not self.axes or list(map(width, self.axes)) == own, "its axes differ from the ring's")
+        return Shared(self.ring.dtype, *self.axes) if self.axes else self.ring.type
 
 
 @op("")

@@ -9,7 +9,7 @@ from stepwell.dialects.gpu.barriers import place_barriers
 from stepwell.dialects.gpu.dependent_launch import allow_dependent_launch, load_ahead
 from stepwell.dialects.gpu.epilogue import hand_over_epilogue, separate_epilogue
 from stepwell.dialects.gpu.layouts import assign_layouts, share_windows, vectorise
-from stepwell.dialects.gpu.mma import load_during_products, select_dots
+from stepwell.dialects.gpu.mma import group_products, load_during_products, select_dots
 from stepwell.dialects.gpu.overlap import copy_asynchronously, overlap_products
 from stepwell.dialects.gpu.persistent import make_persistent
 from stepwell.dialects.gpu.pipeline import build_pipeline, copy_in_step
@@ -33,7 +33,8 @@ PASSES = PassManager[Module](
         _pass("stage-prologue", stage_prologue, "hoist-invariants"),
         _pass("fetch-with-tma", fetch_with_tma, "stage-prologue"),
         _pass("select-dots", select_dots, "fetch-with-tma", required=True),
-        _pass("load-during-products", load_during_products, "select-dots"),
+        _pass("group-products", group_products, "select-dots"),
+        _pass("load-during-products", load_during_products, "group-products"),
         _pass("stage-epilogue", separate_epilogue, "select-dots"),
         _pass("sink-epilogue", sink_epilogue, "stage-epilogue"),
         _pass("stage-stores", store_through_shared, "sink-epilogue"),

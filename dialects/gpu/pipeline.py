@@ -19,10 +19,45 @@ from stepwell.dialects.scalar.ops import Bind
 from stepwell.dialects.targets.gpu import WARPGROUP, Feature
 from stepwell.dialects.tile.declining import decline
 from stepwell.dialects.tile.layout import WARP
-from stepwell.dialects.tile.ops import Copy, For, Kernel, Let, axes_of
+from stepwell.dialects.tile.ops import Copy, For, Kernel, Let, Load, axes_of, width
 from stepwell.dialects.tile.passes import simplify
 
 Transfer = Copy | gpu.Fetch
+_ROW, _COLUMN = Symbol("any row", 2**30), Symbol("any column", 2**30)
+
+
+def _contents(transfer: Transfer) -> object:
+    """Equal for transfers that bring the same matrix, whatever they call its axes."""
+    place = transfer.parent, width(transfer.type.rows), width(transfer.type.columns)
+    if isinstance(transfer, gpu.Fetch):
+        return place, transfer.map, transfer.start
+    if (load := transfer.x.defined_by(Load)) and {transfer.rows, transfer.columns}.isdisjoint(
+        axes_of(transfer.result)
+    ):
+        offset, bounds = substituted(
+            (load.offset, load.bounds), {transfer.rows: _ROW, transfer.columns: _COLUMN}
+        )
+        return place, load.buffer, offset, frozenset(bounds)
+    return transfer
+
+
+def _originals(transfers: Sequence[Transfer]) -> list[Transfer]:
+    """For each, the first that brings its matrix. A chain may multiply by one from both sides."""
+    first: dict[object, Transfer] = {}
+    return [first.setdefault(_contents(transfer), transfer) for transfer in transfers]
+
+
+def distinct(transfers: Sequence[Transfer]) -> list[Transfer]:
+    return list(dict.fromkeys(_originals(transfers)))
+
+
+def operand_bytes(kernel: Kernel, stages: int) -> int:
+    """The shared memory that the transfers will take, if those that repeat get so many slots."""
+    transfers = distinct([op for op in kernel.body.walk() if isinstance(op, Transfer)])
+    return sum(
+        slot_bytes(each.type) * (stages if kernel.schedule.resident_blocks or _repeats(each) > 1 else 1)
+        for each in transfers
+    )
 
 
 @dataclass
@@ -41,7 +76,10 @@ class _Ring:
     def declare(
         cls, kernel: Kernel, transfers: list[Transfer], slots: int, writers: int, readers: int
     ) -> "_Ring":
-        matrices = [gpu.declare(kernel, gpu.Allocate(transfer.type, slots)).result for transfer in transfers]
+        rings = {
+            each: gpu.declare(kernel, gpu.Allocate(each.type, slots)).result for each in distinct(transfers)
+        }
+        matrices = [rings[original] for original in _originals(transfers)]
         # A lone producer warp only starts TMA, whose `gpu.expect` is its arrival. With several, all must
         # arrive, or the one that starts TMA could get a whole phase ahead of the others.
         if writers == 1:
@@ -61,7 +99,17 @@ class _Ring:
         turn = fresh_symbol("turn", 2 * self.slots, names)
         b.insert(gpu.Count(counter, turn))
         slot, parity = turn % self.slots, turn // self.slots
-        return slot, parity, [b.emit(gpu.Slot(ring, slot)) if self.free else ring for ring in self.matrices]
+        if not self.free:
+            return slot, parity, self.matrices
+        renamed = (
+            () if r.type == t.type else axes_of(t.result)
+            for r, t in zip(self.matrices, self.transfers, strict=True)
+        )
+        return (
+            slot,
+            parity,
+            [b.emit(gpu.Slot(r, slot, axes)) for r, axes in zip(self.matrices, renamed, strict=True)],
+        )
 
     def fill(
         self,
@@ -72,7 +120,7 @@ class _Ring:
         symbols: dict[Symbol, Index],
     ) -> None:
         """`values` and `symbols` stand in for those that the transfers name."""
-        pairs = list(zip(self.transfers, matrices, strict=True))
+        pairs = [(each, matrices[self.transfers.index(each)]) for each in distinct(self.transfers)]
         if fetched := sum(
             matrix_bytes(transfer.type) for transfer, _ in pairs if isinstance(transfer, gpu.Fetch)
         ):
@@ -158,7 +206,7 @@ def _decline_pipeline(kernel: Kernel, reason: str) -> None:
 
 def _stages_that_fit(kernel: Kernel, transfers: list[Transfer], cycling: list[Transfer]) -> int:
     room = shared_budget(kernel) - sum(slot_bytes(each.type) for each in transfers if each not in cycling)
-    fitting = max(room // sum(slot_bytes(each.type) for each in cycling), 1)
+    fitting = max(room // sum(slot_bytes(each.type) for each in distinct(cycling)), 1)
     if fitting < kernel.schedule.stages:
         decline(kernel, "stages", f"shared memory holds {fitting} of the {kernel.schedule.stages}")
     return min(fitting, kernel.schedule.stages)
@@ -185,8 +233,12 @@ def build_pipeline(kernel: Kernel) -> None:
     transfers = [op for op in kernel.body.walk() if isinstance(op, Transfer)]
     slices = {t: found for t in transfers if (found := _producer_slice(t, kernel)) is not None}
     groups: dict[Op, list[Transfer]] = {}
-    for transfer in slices:
-        groups.setdefault(_end_of_use([transfer]), []).append(transfer)
+    originals = dict(zip(slices, _originals(list(slices)), strict=True))
+    for transfer, original in originals.items():
+        twins = [other for other in slices if originals[other] is original]
+        groups.setdefault(_end_of_use(twins), []).append(transfer)
+        if twins[1:] and isinstance(transfer, Copy) and (load := transfer.x.defined_by(Load)):
+            load.update(mask=load.bounds, edges=())  # What one may leave undefined, another needs as zero.
     cycling = [transfer for transfer in slices if _repeats(transfer) > 1]
     if not cycling:
         _decline_pipeline(kernel, "no loop loads operands that a producer could load ahead")
@@ -222,7 +274,7 @@ def build_pipeline(kernel: Kernel) -> None:
 
 def _producer(work: Block, rings: list[_Ring], producer_ops: set[Op], names: set[str]) -> Block:
     """The loops around the transfers, and nothing of the computation."""
-    filled_at = {ring.transfers[-1]: ring for ring in rings}
+    filled_at = {distinct(ring.transfers)[-1]: ring for ring in rings}
     enclosing = {loop for transfer in filled_at for loop in transfer.ancestors()}
     values: dict[Value, Value] = {}
     top = Block()

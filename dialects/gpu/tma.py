@@ -26,6 +26,7 @@ from stepwell.dialects.core.masks import Bound, Mask
 from stepwell.dialects.core.types import Tile
 from stepwell.dialects.gpu import ops as gpu
 from stepwell.dialects.gpu.allocation import shared_budget
+from stepwell.dialects.gpu.pipeline import operand_bytes
 from stepwell.dialects.gpu.swizzle import panel_columns, slot_bytes
 from stepwell.dialects.scalar.ops import applied
 from stepwell.dialects.targets.gpu import Feature
@@ -195,7 +196,8 @@ def _declare_map(
     sizes = tuple(dimension.size for dimension in dimensions if dimension.size is not None)
     strides = tuple(dimension.stride for dimension in dimensions)
     start = substituted(
-        tuple(dimension.coordinate for dimension in dimensions), mirrored | dict.fromkeys((*digits, columns), 0)
+        tuple(dimension.coordinate for dimension in dimensions),
+        mirrored | dict.fromkeys((*digits, columns), 0),
     )
     chunk = 16 // matrix.dtype.bytes
     aligned = [offset, start[0], *strides[1:], *(sizes[:1] if isinstance(access, Store) else ())]
@@ -224,8 +226,7 @@ def fetch_with_tma(kernel: Kernel) -> None:
 def store_through_shared(kernel: Kernel) -> None:
     """An accumulator gives each thread two elements of many rows. Shared memory regroups them into rows."""
     accumulators = {frozenset(product.axes[:2]) for product in kernel.body.find(gpu.TensorProduct)}
-    operands = sum(slot_bytes(op.type) for op in kernel.body.walk() if isinstance(op, Copy | gpu.Fetch))
-    room = shared_budget(kernel) - operands * min(kernel.schedule.stages, FEWEST_STAGES)
+    room = shared_budget(kernel) - operand_bytes(kernel, min(kernel.schedule.stages, FEWEST_STAGES))
     for store in kernel.body.find(Store):
         if frozenset(store.axes) not in accumulators or store.x.dtype.bytes != 2 or store.combiner:
             continue

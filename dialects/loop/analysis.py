@@ -73,9 +73,8 @@ def sharing_a_loop(stage: Stage, candidates: Sequence[Stage]) -> list[Stage]:
             return online
 
     def is_earlier(source: Stage) -> bool:
-        """A plain reduction that is needed at each step of the loop runs inside it."""
-        found = as_contraction(source)
-        return bool(found and found.is_product) or not set(stage.reduce) <= set(source.parallel)
+        """A reduction that is needed at each step of the loop runs inside it."""
+        return not set(stage.reduce) <= set(source.parallel)
 
     def needs(stage: Stage) -> object:
         return (
@@ -156,7 +155,9 @@ def taps_in(contraction: Contraction, side: int, hint: Callable[[Index], int]) -
     return [
         axis
         for axis in contraction.own_axes(side)
-        if any({axis, k} <= both and hint(k.size) > hint(axis.size) for both in positions for k in stage.reduce)
+        if any(
+            {axis, k} <= both and hint(k.size) > hint(axis.size) for both in positions for k in stage.reduce
+        )
     ]
 
 

@@ -9,6 +9,7 @@ from stepwell.dialects.host.ops import Program
 from stepwell.dialects.loop.costs import Timing
 from stepwell.dialects.loop.dead_code import remove_dead_stores
 from stepwell.dialects.loop.fusion.driver import (
+    fuse_chains,
     fuse_producers,
     fuse_products,
     fuse_prologues,
@@ -84,12 +85,15 @@ def gpu_only(gpu: Gpu, timing: Timing) -> list[Pass[Module]]:
     )
     return [
         between("fuse-producers", "fuse-products", fuse_products, "remove-dead-stores"),
+        between("fuse-products", "fuse-chains", fuse_chains, "remove-dead-stores"),
         between("remove-dead-stores", "fuse-gates", fuse_gates, "repack-factors"),
         between("choose-strides", "repack-filters", repack_filters, "merge-axes"),
         between("rescale-sums", "split-windows", split_taps, "split-reductions"),
         between("merge-axes", "merge-short-axes", merge_short_axes, "hoist-frozen"),
         between("rescale-sums", "fuse-columns", columns, "split-reductions"),
-        between("rescale-sums", "split-reductions", partial(split_reductions, timing=timing), "split-products"),
+        between(
+            "rescale-sums", "split-reductions", partial(split_reductions, timing=timing), "split-products"
+        ),
         between("split-reductions", "split-products", split, "outline-kernels"),
         between("split-products", "fuse-prologues", fuse_prologues, "outline-kernels"),
         between("fuse-prologues", "fuse-totals", fuse_totals, "outline-kernels"),

@@ -6,8 +6,9 @@ from stepwell.dialects.core.ir import Block, Effect, Op, Value
 from stepwell.dialects.core.masks import needed
 from stepwell.dialects.core.passes import on_each
 from stepwell.dialects.core.rewriter import Rules
+from stepwell.dialects.core.types import DType, Tile
 from stepwell.dialects.scalar.functions import Combiner
-from stepwell.dialects.scalar.ops import Bind, Masked, ScalarBuilder, constant_of
+from stepwell.dialects.scalar.ops import Bind, Cast, Masked, ScalarBuilder, constant_of
 from stepwell.dialects.scalar.passes import clean_up
 from stepwell.dialects.tile.layout import register_positions
 from stepwell.dialects.tile.ops import Axis, Dot, For, Kernel, Load, Reduce, Store, width
@@ -23,6 +24,16 @@ def let_the_load_give_zero(op: Masked, b: ScalarBuilder) -> Value | None:
         edges = tuple(bound for bound in load.edges if bound not in op.mask)
         return b.emit(Load(load.buffer, load.offset, load.type, edges, mask=needed(load.mask + op.mask)))
     return None
+
+
+@_masks.rule(Masked)
+def mask_before_rounding(op: Masked, b: ScalarBuilder) -> Value | None:
+    """Two neighbours are rounded into one register, where masking each would take them apart again."""
+    cast = op.x.defined_by(Cast)
+    if not cast or not cast.dtype.is_half or cast.x.dtype is not DType.F32 or len(cast.result.users) > 1:
+        return None
+    type = Tile(DType.F32, op.type.axes)
+    return b.cast(b.emit(Masked(cast.x, b.cast(op.otherwise, DType.F32), type, op.mask)), cast.dtype)
 
 
 def on_kernels(run: Callable[[Kernel], None], on_cpu: bool) -> Callable[[Block], None]:

@@ -144,6 +144,13 @@ def _scored(
     }
 
 
+def _needs_peak(scored: dict[str, Any]) -> bool:
+    """Adding a row's peak to the rest of its log-sum-exp loses digits. 16 bits do not show that, unless a
+    bias makes the peak huge."""
+    is_few = highest(scored["key"].shape[-2]) <= FEW_KEYS
+    return not scored["query"].dtype.is_half or scored["bias"] is not None or is_few
+
+
 @lowers("stepwell:attention")
 def attention_for_training(
     b: OpBuilder,
@@ -157,8 +164,13 @@ def attention_for_training(
     seed: Value | None,
 ) -> Sequence[Value]:
     shared = _scored(b, query, key, value, bias, last_visible, scale, p, seed)
-    output, *statistics = b.insert(Attention(**shared, empty_rows_are_zero=True, gives_peak=True)).results
-    return b.scaled(output, survivors_gain(p)), *statistics
+    fused = Attention(**shared, empty_rows_are_zero=True, gives_peak=_needs_peak(shared))
+    output, log_mass, *peak = b.insert(fused).results
+    return (
+        b.scaled(output, survivors_gain(p)),
+        log_mass,
+        *(peak or [b.full(0, log_mass.dtype, log_mass.shape)]),
+    )
 
 
 @lowers("stepwell:attention_backward")
@@ -178,7 +190,7 @@ def attention_backward(
     peak: Value | None,
 ) -> Sequence[Value]:
     shared = _scored(b, query, key, value, bias, last_visible, scale, p, seed)
-    return _gradients(b, shared, p, grad, output, log_mass, peak)
+    return _gradients(b, shared, p, grad, output, log_mass, peak if _needs_peak(shared) else None)
 
 
 @lowers("stepwell:similarities")

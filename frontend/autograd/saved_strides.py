@@ -129,4 +129,8 @@ def _carried_dimensions(node: fx.Node) -> Iterator[tuple[Dimension, Dimension]]:
     for operand in (node.all_input_nodes[0] if node.target is getitem else node).all_input_nodes:
         x = example_of(operand)
         if isinstance(x, Tensor) and x.dim() == y.dim() > 2 and are_surely_equal(x.shape[:1], y.shape[:1]):
-            yield from (((node, dim), (operand, dim)) for dim in range(1, y.dim()) if not surely_holds(x.shape[dim] == 1))
+            yield from (
+                ((node, dim), (operand, dim))
+                for dim in range(1, y.dim())
+                if not surely_holds(x.shape[dim] == 1)
+            )

@@ -33,7 +33,7 @@ from stepwell.dialects.graph.algebra import (
 from stepwell.dialects.graph.sorting.ops import Sort
 from stepwell.dialects.loop.fusion.legality import LONG_ROW
 from stepwell.dialects.scalar.functions import Combiner
-from stepwell.dialects.scalar.ops import Cast, Masked
+from stepwell.dialects.scalar.ops import Cast, Masked, constant_of
 from stepwell.lowering.graph_to_loop.elements import Body, NestBuilder
 
 LONG_COLUMN = 1024
@@ -283,10 +283,19 @@ def _similarities(nest: NestBuilder, pair: Shape, per_row: Value, per_key: Value
     return nest.reduce(Combiner.ADD, pair, [d], term)
 
 
-def _scores(op: Scored, nest: NestBuilder, pair: Shape, factor: float = 1) -> Value:
+def _scores(
+    op: Scored,
+    nest: NestBuilder,
+    pair: Shape,
+    factor: float = 1,
+    shift: Callable[[Body], Value] | None = None,
+) -> Value:
+    """Times the `factor`, and then plus the `shift`."""
+
     def score(b: Body) -> Value:
         raw = b.read(similarity) if op.similarity is None else b.element(op.similarity, pair)
-        scaled = b.apply("mul", raw, b.apply("mul", b.element(op.scale, ()), factor))
+        scale = b.apply("mul", b.element(op.scale, ()), factor)
+        scaled = b.apply("fma", raw, scale, shift(b)) if shift else b.apply("mul", raw, scale)
         biased = b.apply("add", scaled, b.element(op.bias, pair)) if op.bias else scaled
         return b.apply("select", b.element(op.mask, pair), biased, -math.inf) if op.mask else biased
 
@@ -339,7 +348,13 @@ def _attention_gradient(op: AttentionGradient, nest: NestBuilder) -> Results:
     row, pair = (*batch, i), (*batch, i, j)
     visible = _visible(op, nest, batch, i, j)
 
+    def shift(b: Body) -> Value:
+        peak, rest = b.element(op.peak, row), b.element(op.log_mass, row)
+        return b.apply("mul", rest if constant_of(peak) == 0 else b.apply("add", peak, rest), -_LOG2_E)
+
     def weight(b: Body) -> Value:
+        if in_one_step:
+            return b.apply("exp2_flush", b.read(scores))
         below_peak = b.apply("sub", b.read(scores), b.element(op.peak, row))
         exponent = b.apply("mul", b.apply("sub", below_peak, b.element(op.log_mass, row)), _LOG2_E)
         return b.apply("exp2_flush", exponent)
@@ -355,7 +370,9 @@ def _attention_gradient(op: AttentionGradient, nest: NestBuilder) -> Results:
             excess = b.apply("mul", excess, slope)
         return b.apply("mul", share, excess)
 
-    scores = _scores(op, nest, pair)
+    # Where the peak is not kept apart, one multiply-add makes a product into a weight's exponent.
+    in_one_step = op.query.dtype.is_half and not (op.bias or op.peak_is_highest or op.similarity)
+    scores = _scores(op, nest, pair, _LOG2_E, shift) if in_one_step else _scores(op, nest, pair)
     if op.of == "value":
         terms = nest.map(pair, lambda b: _after_dropout(op, b, weight(b), pair))
     else:

@@ -17,10 +17,9 @@ from stepwell.dialects.core.index import (
     ceil_div,
     fresh_symbol,
     highest,
-    maximum,
     is_unit_stride,
+    maximum,
     minimum,
-    stride_along,
     symbols_of,
 )
 from stepwell.dialects.core.ir import Block, Value, Yield, substituted

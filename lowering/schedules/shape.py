@@ -7,7 +7,13 @@ from dataclasses import dataclass
 
 from stepwell.dialects.core.function import Function
 from stepwell.dialects.core.index import Symbol, ceil_div, stride_along, symbols_of
-from stepwell.dialects.loop.analysis import CHEAP_REDUCTION, CHEAP_TOTAL, Contraction, axes_behind, reusing_contractions
+from stepwell.dialects.loop.analysis import (
+    CHEAP_REDUCTION,
+    CHEAP_TOTAL,
+    Contraction,
+    axes_behind,
+    reusing_contractions,
+)
 from stepwell.dialects.loop.fusion.legality import SHORT_VECTOR
 from stepwell.dialects.loop.ops import Access, Kernel, Nest, Store, stages_of
 

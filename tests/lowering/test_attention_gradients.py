@@ -1,5 +1,6 @@
 """Attention's backward pass, which computes the weights and the dropout again."""
 
+import re
 from functools import partial
 
 import pytest
@@ -7,7 +8,9 @@ import torch
 import torch.nn.functional as F
 from support.backends import compiled
 from support.eager import check_gradients
-from support.lowered import TARGETS, assert_as_accurate_as_eager, compile_recording, device_of
+from support.lowered import GPU_TARGETS, TARGETS, assert_as_accurate_as_eager, compile_recording, device_of
+
+from stepwell.lowering.schedules.gpu import chain
 
 
 def operands(target, dtype, rows=70, keys=90, width=40, value_width=24):
@@ -46,6 +49,22 @@ def test_gradients_match_eager(attend, dtype, target):
     assert_as_accurate_as_eager(partial(gradients, compiled), partial(gradients, attend), inputs)
     if attend is causal:
         assert "70, 90]" not in record.text["loop"]
+
+
+@pytest.mark.parametrize("target", [*GPU_TARGETS, "emulator_sm_80"])
+@pytest.mark.parametrize(
+    ("attend", "width", "is_large"),
+    [(causal, 128, True), (causal, 40, False), (masked, 64, True), (biased, 16, True)],
+)
+def test_keys_and_values_share_a_kernel(attend, width, is_large, target, monkeypatch):
+    """It multiplies four times, and fetches the queries and the output's gradient once each."""
+    monkeypatch.setattr(chain, "_has_waves", lambda *_: is_large)
+    inputs = [x[:1] for x in operands(target, torch.bfloat16, 330, 200, width, width)]
+    compiled, record = compile_recording(attend, target)
+    assert_as_accurate_as_eager(partial(gradients, compiled), partial(gradients, attend), inputs)
+    kernels = record.text["gpu"].split("tile.kernel")
+    (both,) = (text for text in kernels if len(re.findall(r"= gpu\.(wg)?mma ", text)) == 4)
+    assert both.count("gpu.shared {slots") == 2
 
 
 @pytest.mark.parametrize("target", TARGETS)

@@ -91,7 +91,9 @@ def test_no_operand_is_gathered_or_transposed(shape):
         torch.empty(size, dtype=torch.float16, requires_grad=True)
         for size in (shape, (shape[1], shape[1], *taps), (shape[1], shape[1], *taps))
     )
-    kernels = lowered_kernels(lambda *inputs: two_layers(1, 1)(*inputs).float().square().sum(), x, first, second)
+    kernels = lowered_kernels(
+        lambda *inputs: two_layers(1, 1)(*inputs).float().square().sum(), x, first, second
+    )
     products = [kernel for kernel in kernels if kernel.body.find(gpu.Wgmma)]
     assert len(products) == 5  # Both filters have the same kernel for their gradients.
     for kernel in products:

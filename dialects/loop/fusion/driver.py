@@ -11,6 +11,7 @@ from stepwell.dialects.core.ir import Value
 from stepwell.dialects.core.remarks import remark
 from stepwell.dialects.host.ops import Program
 from stepwell.dialects.loop.dead_code import remove_dead_stores
+from stepwell.dialects.loop.fusion.chains import plan_chains, share_stages
 from stepwell.dialects.loop.fusion.legality import (
     Plan,
     Refusal,
@@ -126,7 +127,9 @@ class _Dependencies:
 
 def _fuse(
     program: Program, candidates: Callable[[_Dependencies, int], Iterable[int]], plan: Plan = plan_merge
-) -> None:
+) -> list[Nest]:
+    """Gives the nests that others have joined."""
+    joined = []
     for nests, end in nests_by_segment(program):
         dependencies = _Dependencies(program, plan)
         for node, nest in enumerate(nests):
@@ -135,6 +138,9 @@ def _fuse(
                 node = dependencies.current(node)
         for node in nx.lexicographical_topological_sort(dependencies.graph):
             program.body.insert(dependencies.nests[node].nest, end)
+        hosts = set(dependencies.merged_into.values())
+        joined += [summary.nest for node, summary in dependencies.nests.items() if node in hosts]
+    return joined
 
 
 def fuse_producers(program: Program) -> None:
@@ -150,6 +156,19 @@ def fuse_siblings(program: Program) -> None:
 def fuse_products(program: Program) -> None:
     """Join small contractions that read one input, such as the projections of queries, keys and values."""
     _fuse(program, _Dependencies.products_beside, plan_products)
+
+
+def fuse_chains(program: Program) -> None:
+    """Join chains of products that start alike, such as the gradients of keys and of values."""
+
+    def chains_beside(dependencies: _Dependencies, node: int) -> list[int]:
+        def is_chain(number: int) -> bool:
+            return len({s.parallel for s in dependencies.nests[number].stages if s.reduce}) > 1
+
+        return list(filter(is_chain, dependencies.products_beside(node))) if is_chain(node) else []
+
+    for nest in _fuse(program, chains_beside, plan_chains):
+        share_stages(nest)
 
 
 def fuse_reductions(program: Program) -> None:

@@ -19,7 +19,13 @@ from stepwell.dialects.core.index import (
 )
 from stepwell.dialects.core.ir import Builder, Value, substituted
 from stepwell.dialects.host.ops import storage_of
-from stepwell.dialects.loop.analysis import CHEAP_TOTAL, Contraction, column_axis, reusing_contractions, symbols_used
+from stepwell.dialects.loop.analysis import (
+    CHEAP_TOTAL,
+    Contraction,
+    column_axis,
+    reusing_contractions,
+    symbols_used,
+)
 from stepwell.dialects.loop.ops import Access, Load, Nest, Read, Stage, Store, stages_of
 from stepwell.dialects.scalar.ops import Check
 
@@ -113,7 +119,7 @@ def _check_limits(first: Summary, second: Summary) -> None:
         raise Refusal("the kernel would be too long")
     if len(first.reads | first.writes | second.reads | second.writes) > MOST_BUFFERS:
         raise Refusal("the kernel would take too many buffers")
-    if any(stage.stop for stage in second.stages):
+    if any(stage.stop for stage in second.stages) and first.writes & second.reads:
         raise Refusal("a span is read before the loop that it limits")
     if any(stage.scan for stage in first.stages + second.stages):
         raise Refusal("a scan has a kernel to itself")
@@ -121,6 +127,14 @@ def _check_limits(first: Summary, second: Summary) -> None:
         raise Refusal("they run on different devices")
     if first.writes & second.writes:
         raise Refusal("both write one buffer")
+
+
+def check_independent(first: Summary, second: Summary, move: Move) -> None:
+    """For two nests that are to run side by side."""
+    _check_limits(first, second)
+    if first.writes & second.reads:
+        raise Refusal("the consumer reads elements that other blocks produce")
+    _check_overwrites(first, second, move)
 
 
 def plan_products(first: Summary, second: Summary, program: Function) -> Move:

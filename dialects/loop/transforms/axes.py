@@ -16,7 +16,15 @@ from stepwell.dialects.core.index import (
 )
 from stepwell.dialects.core.ir import Value, symbols_in
 from stepwell.dialects.host.ops import Program
-from stepwell.dialects.loop.analysis import MIN_CONTIGUOUS, Contraction, cone, factor_loads, reusing_contractions, symbols_used, taps_in
+from stepwell.dialects.loop.analysis import (
+    MIN_CONTIGUOUS,
+    Contraction,
+    cone,
+    factor_loads,
+    reusing_contractions,
+    symbols_used,
+    taps_in,
+)
 from stepwell.dialects.loop.ops import Access, Load, Nest, Read, Stage, stages_of
 from stepwell.dialects.loop.windows import as_window
 

@@ -85,7 +85,10 @@ def split_in_parts(
         partials, sink = before.emit(Alloc(type.contiguous())), Builder(Block())
         sink.insert(Store(partials, index, sink.emit(Read(copies[stage.result]))))
         first.body.insert(Stage(sink.block, index))
-        loads[stage] = partials, substituted(index, {part: each_part, **dict(zip(kept, each_kept, strict=True))})
+        loads[stage] = (
+            partials,
+            substituted(index, {part: each_part, **dict(zip(kept, each_kept, strict=True))}),
+        )
     for taken_over in sinks:
         taken_over.erase()
     merge_axes_of(before.insert(first), program)

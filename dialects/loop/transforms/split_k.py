@@ -108,11 +108,18 @@ def _best_parts(
             return size.least_cycles(multiprocessors)
         launches = 1 if parts <= MOST_PARTS else 2
         read_back = parts * m * n * batch * count * 4 / (STORED_BYTES * multiprocessors)
-        return replace(size, stored_bytes=4 * count).least_cycles(multiprocessors) + read_back + launches * LAUNCH_CYCLES
+        return (
+            replace(size, stored_bytes=4 * count).least_cycles(multiprocessors)
+            + read_back
+            + launches * LAUNCH_CYCLES
+        )
 
     few = range(1, max(min(most, k // SHORTEST_K, MOST_PARTS), 1) + 1)
     # Beyond those, only as many as give each of a few tiles its share of the machine.
-    many = {min(multiprocessors // tiles, most, k // LONG_PART) for tiles in range(1, multiprocessors // MOST_PARTS)}
+    many = {
+        min(multiprocessors // tiles, most, k // LONG_PART)
+        for tiles in range(1, multiprocessors // MOST_PARTS)
+    }
     costs = {parts: cycles(parts) for parts in (*few, *sorted(n for n in many if n > MOST_PARTS))}
     best = min(costs, key=costs.__getitem__)
     estimates = {_described(parts): Estimate(cost, Unit.CYCLES) for parts, cost in costs.items()}

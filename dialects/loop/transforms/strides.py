@@ -67,14 +67,18 @@ def _leading_axis(access: Access, program: Program) -> Symbol | None:
     moving = [axis for axis in stage.declared if axis in symbols_of(access.offset)]
     large = [other for other in nest.body.find(Access) if _size(other, program) * 8 >= _size(access, program)]
     stores = [other for other in large if isinstance(other, Store) and isinstance(access, Load)]
-    given = [a for a in large if isinstance(a, Load) and not is_private(a.buffer) and set(moving) <= a.symbols]
+    given = [
+        a for a in large if isinstance(a, Load) and not is_private(a.buffer) and set(moving) <= a.symbols
+    ]
     if not (stores or given) or not moving:
         return None
     followed = {axis: frozenset([axis]) for axis in moving}
     # A gathered position moves with its index's axes, and neighbours mostly gather from nearby.
     followed |= {b.symbol: axes_behind(stage, b) for b in stage.body.find(Bind) if b.symbol in access.symbols}
     settled = {a for a in stage.declared for other in stores or given if stride_along(other.offset, a) == 1}
-    return next((symbol for symbol, axes in followed.items() if axes & settled), moving[-1] if stores else None)
+    return next(
+        (symbol for symbol, axes in followed.items() if axes & settled), moving[-1] if stores else None
+    )
 
 
 def _size(access: Access, program: Program) -> int:

@@ -72,9 +72,15 @@ def _has_waves(kernel: ProductKernel, tiles: Tiles, waves: float) -> bool:
 
 def _mma_sync_options(kernel: ProductKernel, tiles: Tiles) -> list[_Option]:
     widest = max(tiles.values())
-    options = [_Option(1, 64, 2, 2 if widest <= 64 else 1), _Option(2, 64, 2, 1)]
+    options = [
+        _Option(1, 64, 2, 2 if widest <= 64 and len(kernel.products) <= 3 else 1),
+        _Option(2, 64, 2, 1),
+    ]
     if widest <= 128 and _has_waves(kernel, tiles, 2):
         options.reverse()
+        if len(kernel.products) > 2:
+            # Beside producer warps, two results do not fit in the registers.
+            options.insert(0, _Option(2, 64 if widest <= 64 else 32, 2, 1, self_fed=len(kernel.products) > 3))
     return [*options, _Option(1, 64, 3, 1), _Option(1, 32, 3, 2)]
 
 
@@ -102,6 +108,10 @@ def _wgmma_options(kernel: ProductKernel, tiles: Tiles) -> list[_Option]:
             options.insert(0, best)
     elif len(kernel.products) == 2 and widest <= 128 and k >= 1024 and _has_waves(kernel, tiles, 0.9):
         options.insert(0, _Option(2, 128, 3, 1))
+    elif len(kernel.products) > 2 and widest <= 128 and _has_waves(kernel, tiles, 0.9):
+        # Two warpgroups share each fetched tile, or the L2 cache could not keep up. They have registers
+        # for all their accumulators only without producer warps.
+        options.insert(0, _Option(2, 64, 3, 1, self_fed=True))
     return options
 
 

@@ -16,7 +16,7 @@ from stepwell.dialects.targets.gpu import WARPGROUP, WGMMA, Gpu
 from stepwell.dialects.tile.layout import WARP
 from stepwell.lowering.schedules.gpu.product_kernel import ProductKernel
 from stepwell.lowering.schedules.gpu.streaming import streaming_schedule
-from stepwell.lowering.schedules.shape import KernelShape, by_name, is_chain, names
+from stepwell.lowering.schedules.shape import KernelShape, is_chain, names
 
 SHARED_ROWS, VECTOR_STEP = 4, 1024
 """A block of a matrix-vector product reads this many rows, in steps of this length."""

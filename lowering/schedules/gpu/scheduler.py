@@ -28,7 +28,9 @@ def gpu_candidates(shape: KernelShape, gpu: Gpu) -> Iterator[Schedule]:
         return window_candidates(shape, window, gpu)
     found = shape.products()
     if not found or not _tiles_are_matrices(shape, found[1]):
-        return chain(scatter_candidates(shape, gpu), for_compressed_rows(shape, gpu), streaming_candidates(shape, gpu))
+        return chain(
+            scatter_candidates(shape, gpu), for_compressed_rows(shape, gpu), streaming_candidates(shape, gpu)
+        )
     kernel = ProductKernel(shape, *found, gpu)
     if kernel.instruction is None:
         return simt_candidates(kernel)

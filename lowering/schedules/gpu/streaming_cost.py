@@ -147,7 +147,9 @@ class _Block:
         if isinstance(op, Access):
             element, shape = op.buffer.dtype.bytes, self.work.shape
             along = (axis for axis, stride in self.work.strides[op].items() if stride == element)
-            run = max((math.gcd(self.padded[a], shape.size[a], VECTOR_BYTES // element) for a in along), default=1)
+            run = max(
+                (math.gcd(self.padded[a], shape.size[a], VECTOR_BYTES // element) for a in along), default=1
+            )
             return (ATOMIC if isinstance(op, Store) and op.combiner else ACCESS) / run
         if isinstance(op, Apply):
             return INSTRUCTIONS.get(op.function, 1)
