@@ -1,9 +1,10 @@
 """Unrolling: a product takes several steps in one turn of its loop, which then counts and branches less."""
 
-from stepwell.dialects.core.index import fresh_symbol, highest, is_multiple
-from stepwell.dialects.core.ir import Block, Builder, Value, Yield, yielded
+from stepwell.dialects.core.index import highest, is_multiple
+from stepwell.dialects.core.ir import Yield
 from stepwell.dialects.cpu.split_ranges import piece_of
 from stepwell.dialects.tile.ops import Dot, For, Kernel, Load
+from stepwell.dialects.tile.unrolling import unrolled
 
 STEPS_IN_A_TURN = 4
 WORTH_A_REST = 16
@@ -22,19 +23,8 @@ def unroll_products(kernel: Kernel) -> None:
 
 
 def _unroll(kernel: Kernel, loop: For) -> None:
-    turn = fresh_symbol(f"{loop.counter}_turn", loop.counter.size // STEPS_IN_A_TURN, kernel.names)
-    body = Block(value.type for value in loop.initial)
-    sums = tuple(body.arguments)
-    for step in range(STEPS_IN_A_TURN):
-        values: dict[Value, Value] = dict(zip(loop.body.arguments, sums, strict=True))
-        for op in list(loop.body)[:-1]:
-            body.insert(op.clone(values, {loop.counter: STEPS_IN_A_TURN * turn + step}))
-        sums = tuple(values[x] for x in yielded(loop.body))
-    body.insert(Yield(sums))
-    sums, done = (
-        Builder.ahead_of(loop).insert(For(turn, body, loop.initial)).results,
-        STEPS_IN_A_TURN * turn.size,
-    )
+    turns = unrolled(loop, STEPS_IN_A_TURN, kernel.names)
+    sums, done = turns.results, STEPS_IN_A_TURN * turns.counter.size
     if (rest := loop.counter.size % STEPS_IN_A_TURN) != 0:
         sums = piece_of(kernel, loop, done, rest, sums).results
     loop.replace_with(*sums)

@@ -1,12 +1,18 @@
 """Passes that keep a pipeline's warps from waiting on work that they have only just started."""
 
-from stepwell.dialects.core.index import Index, Symbol, fresh_symbol
+import math
+
+from stepwell.dialects.core.index import Index, Symbol, fresh_symbol, is_multiple
 from stepwell.dialects.core.ir import Builder, Yield, yielded
 from stepwell.dialects.core.masks import Bound, Mask, needed
 from stepwell.dialects.gpu import ops as gpu
-from stepwell.dialects.targets.gpu import Feature
+from stepwell.dialects.scalar.ops import Bind
+from stepwell.dialects.targets.gpu import Feature, registers_per_thread
 from stepwell.dialects.tile.layout import WARP
-from stepwell.dialects.tile.ops import For, Kernel, Load, Shared
+from stepwell.dialects.tile.ops import For, Kernel, Let, Load, Shared, Store, width
+from stepwell.dialects.tile.unrolling import unrolled
+
+MOST_STEPS, ADDRESS_REGISTERS = 4, 64
 
 _BOOKKEEPING = (gpu.Accumulator, gpu.Count, gpu.Slot, gpu.Wait, gpu.WgmmaResult, gpu.Arrive, Yield)
 
@@ -55,6 +61,33 @@ def _free_slots_a_step_later(loop: For, in_flight: int, names: set[str]) -> None
         after.insert(
             gpu.Arrive(release.barriers, previous(last.symbol), needed([Bound(0, loop.counter.size)]))
         )
+
+
+def batch_loads(kernel: Kernel) -> None:
+    """A producer that passes operands through its registers waits for memory at every step. Let it load
+    several steps at once, as far as its registers go."""
+    for loop in kernel.body.find(For):
+        loads = [op for op in loop.body if isinstance(op, Load)]
+        is_producer = not loop.initial and any(isinstance(op, gpu.Write) for op in loop.body)
+        is_producer = is_producer and not loop.body.find(Store)
+        is_plain = not any(isinstance(op, For | Bind | Let | gpu.TensorProduct) for op in loop.body)
+        if not (loads and is_producer and is_plain and gpu.warps_running(loop) < gpu.block_warps(kernel)):
+            continue
+        threads = WARP * gpu.warps_running(loop)
+        held = sum(
+            math.prod(map(width, load.axes)) / threads * max(load.buffer.dtype.bytes / 4, 1 / load.run)
+            for load in loads
+        )
+        room = registers_per_thread(gpu.block_warps(kernel) * kernel.schedule.occupancy) - ADDRESS_REGISTERS
+        fitting = (
+            n for n in range(MOST_STEPS, 1, -1) if n * held <= room and is_multiple(loop.counter.size, n)
+        )
+        if steps := next(fitting, None):
+            body = unrolled(loop, steps, kernel.names).body
+            loop.erase()
+            first = next(op for op in body if not isinstance(op, Load))
+            for load in body.find(Load):
+                body.insert(load, first)
 
 
 def copy_asynchronously(kernel: Kernel) -> None:

@@ -10,7 +10,7 @@ from stepwell.dialects.gpu.dependent_launch import allow_dependent_launch, load_
 from stepwell.dialects.gpu.epilogue import hand_over_epilogue, separate_epilogue
 from stepwell.dialects.gpu.layouts import assign_layouts, share_windows, vectorise
 from stepwell.dialects.gpu.mma import group_products, load_during_products, select_dots
-from stepwell.dialects.gpu.overlap import copy_asynchronously, overlap_products
+from stepwell.dialects.gpu.overlap import batch_loads, copy_asynchronously, overlap_products
 from stepwell.dialects.gpu.persistent import make_persistent
 from stepwell.dialects.gpu.pipeline import build_pipeline, copy_in_step
 from stepwell.dialects.gpu.prologue import stage_prologue
@@ -47,8 +47,9 @@ PASSES = PassManager[Module](
         _pass("split-spread-dots", split_spread_dots, "assign-layouts", required=True),
         _pass("vectorise", vectorise, "assign-layouts"),
         _pass("copy-asynchronously", copy_asynchronously, "vectorise", "overlap-products"),
+        _pass("batch-loads", batch_loads, "copy-asynchronously"),
         _pass("launch-early", allow_dependent_launch, "hand-over-epilogue"),
-        _pass("load-ahead", load_ahead, "launch-early", "copy-asynchronously"),
+        _pass("load-ahead", load_ahead, "launch-early", "batch-loads"),
         _pass("place-barriers", place_barriers, "load-ahead", required=True),
         _pass("allocate-shared", allocate_shared, "split-spread-dots", "place-barriers", required=True),
     ],

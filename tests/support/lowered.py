@@ -107,7 +107,7 @@ def interpret_kernel(kernel, sizes, *tensors):
 
 
 def lowered_kernels(function, *arguments, target="sm_90", level="gpu"):
-    """The kernels of the forward and backward passes, at that level. None of them runs, so sizes may be large."""
+    """The kernels of both passes, at that level. None of them runs, so sizes may be large."""
     kernels = []
 
     def lower(imported, settings):

@@ -13,6 +13,7 @@ from stepwell.dialects.host.ops import Program
 from stepwell.dialects.loop.dead_code import remove_dead_stores
 from stepwell.dialects.loop.fusion.chains import plan_chains, share_stages
 from stepwell.dialects.loop.fusion.legality import (
+    SMALL_KERNEL,
     Plan,
     Refusal,
     Summary,
@@ -22,16 +23,15 @@ from stepwell.dialects.loop.fusion.legality import (
     plan_products,
     plan_prologue,
     plan_reductions,
+    plan_siblings,
     plan_total,
 )
 from stepwell.dialects.loop.ops import Nest, Stage, nests_by_segment
 
 log = logging.getLogger("stepwell.fusion")
 
-SMALL_KERNEL = 1 << 16
-"""A kernel with fewer points than this costs little more than its launch."""
 SMALL_FLAT_KERNEL = 1 << 22
-"""The same limit for a nest that makes one flat pass over arguments, as an optimizer's nests do."""
+"""`SMALL_KERNEL` for a nest that makes one flat pass over arguments, as an optimizer's nests do."""
 NEIGHBOURS_TRIED = 4
 
 
@@ -150,7 +150,7 @@ def fuse_producers(program: Program) -> None:
 
 def fuse_siblings(program: Program) -> None:
     """Join small independent nests of one shape, which saves launches."""
-    _fuse(program, _Dependencies.small_siblings)
+    _fuse(program, _Dependencies.small_siblings, plan_siblings)
 
 
 def fuse_products(program: Program) -> None:

@@ -32,6 +32,9 @@ from stepwell.dialects.scalar.ops import Check
 MOST_OPS = 400
 MOST_BUFFERS = 48
 MOST_PRODUCTS = 3
+MOST_STREAMS = 16
+SMALL_KERNEL = 1 << 16
+"""A kernel with fewer points than this costs little more than its launch."""
 SMALL_PRODUCT = 1 << 21
 SHORT_VECTOR, SMALL_MATRIX = 2048, 1 << 24
 # A kernel that reduces whole rows and then writes them has one block for each row.
@@ -183,6 +186,14 @@ def plan_merge(first: Summary, second: Summary, program: Function) -> Move:
                 _check_rows(first, second, move, program)
             return move
     raise Refusal("the consumer reads elements that other blocks produce")
+
+
+def plan_siblings(first: Summary, second: Summary, program: Function) -> Move:
+    """A thread loads all its operands before it stores anything, so a large kernel takes only a few."""
+    loaded = {load.buffer for nest in (first, second) for load in nest.loads}
+    if sum(program.hint(buffer.tensor.numel) > SMALL_KERNEL for buffer in loaded) > MOST_STREAMS:
+        raise Refusal("the operands would not fit in registers")
+    return plan_merge(first, second, program)
 
 
 def _shared_accesses(first: Summary, second: Summary) -> list[tuple[Access, Load]]:

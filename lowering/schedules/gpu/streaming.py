@@ -29,6 +29,7 @@ LARGEST_TILE = 24576
 """The most points that a block holds in registers, so as to read a whole row only once."""
 SYMBOLIC_RUN = 128
 """The steps of one partial sum along an axis of symbolic size."""
+MANY_STREAMS = 8
 MOST_POINTS = 96
 """Of a tile, for each thread."""
 CLEAR_GAIN, NEAR_ITS_BOUND = 1.2, 1.05
@@ -144,6 +145,18 @@ def _coalesced(shape: KernelShape, gpu: Gpu) -> Schedule:
         power_of_two_at_least(volume // (8 * WARP)),
         4 if volume <= 4 * SMALL_TILE else 8,
     )
+    # With many operands, one 16-byte access to each is all that leaves registers for enough warps.
+    loads = [load for stage in shape.stages for load in stage.body.find(Load)]
+    streams = {
+        load.buffer for load in loads if shape.hint(load.buffer.tensor.numel) >= shape.volume(shape.axes)
+    }
+    if (
+        not inner
+        and warps == 4
+        and len(streams) > MANY_STREAMS
+        and not any(x.dtype.is_narrow for x in streams)
+    ):
+        warps = 8
     return streaming_schedule(shape, gpu.name, tiles, warps)
 
 

@@ -53,18 +53,25 @@ class Work:
         """The stages that share a loop, and the ops that it runs for them."""
 
     def _analyse(self, stage: Stage) -> None:
-        own, binds = frozenset(stage.declared), dict[Symbol, frozenset[Symbol]]()
+        own, binds, from_data = frozenset(stage.declared), dict[Symbol, Bind](), set[Op]()
         for op in stage.body:
             used = symbols_used(op)
-            gathered = frozenset[Symbol]().union(*(binds[symbol] for symbol in used & binds.keys()))
-            operands = (self.axes[x.op] for x in op.operands if x.op in self.axes)
-            self.axes[op] = own if isinstance(op, Yield) else gathered.union(own & used, *operands)
+            sources = [
+                *(x.op for x in op.operands if x.op in self.axes),
+                *map(binds.get, used & binds.keys()),
+            ]
+            inherited = (self.axes[source] for source in sources if source)
+            self.axes[op] = own if isinstance(op, Yield) else (own & used).union(*inherited)
+            if isinstance(op, Load | Read) or from_data.intersection(sources):
+                from_data.add(op)
             if isinstance(op, Bind):
-                binds[op.symbol] = self.axes[op]
+                binds[op.symbol] = op
             elif isinstance(op, Access):
-                self.strides[op] = {a: self._stride(op, a) for a in own & used} | dict.fromkeys(
-                    gathered, math.inf
-                )
+                self.strides[op] = {axis: self._stride(op, axis) for axis in own & used}
+                # A position that is computed, as in resampling, moves in small steps.
+                for bind in (binds[symbol] for symbol in sorted(used & binds.keys(), key=str)):
+                    step = math.inf if bind in from_data else self._stride(op, bind.symbol)
+                    self.strides[op] |= dict.fromkeys(self.axes[bind], step)
 
     def _stride(self, access: Access, axis: Symbol) -> float:
         """The first step, or one element where several points share each."""
