@@ -16,7 +16,7 @@ from stepwell.dialects.scalar.ops import Apply
 WIDEST, WIDEST_WITH_LOADS = 128, 64
 """The columns of each result that fit in the registers, and that do if the scores need tiles of their own."""
 
-Numbers = dict[Hashable, Hashable]
+Numbers = dict[object, Hashable]
 """Value numbers, of values and of the descriptions of ops."""
 
 
@@ -29,7 +29,7 @@ def _describe(op: Op, numbers: Numbers, axes: dict[Symbol, Index]) -> Hashable:
     )
     operands = tuple(numbers.get(x, x) for x in op.operands)
     body = tuple(_describe(inner, numbers, axes) for inner in op.region or ())
-    description = type(op), attributes, operands, body
+    description: tuple[object, ...] = type(op), attributes, operands, body
     # Interning keeps the descriptions flat, however long the chain of ops.
     number = numbers.setdefault(description, len(numbers))
     numbers.update({result: (number, n) for n, result in enumerate(op.results)})
