@@ -51,7 +51,7 @@ def passes_of(level: str, target: str = DEFAULT_GPU, gpu: Gpu | None = None) -> 
     """A level's passes with the user's among them, which run as early as their constraints allow."""
     fixed = {"graph": GRAPH_PASSES, "gpu": GPU_PASSES, "cpu": CPU_PASSES}
     own = loop_passes(target, gpu) if level == "loop" else fixed[level]
-    more = passes_for(on_gpu=target != "cpu") if level == "graph" else []
+    more = passes_for(None if target == "cpu" else gpu or gpu_of(target)) if level == "graph" else []
     return PassManager(level, [*extensions.PASSES[level], *own.passes.values(), *more])
 
 

@@ -1,5 +1,8 @@
+from contextlib import nullcontext
+
 import pytest
 import support  # noqa: F401  It sets up eager, for every test.
+from support.ptx import thread_by_thread
 from support.stand_in_gpu import emulated_gpu
 
 from stepwell.backends.cache import GRAPHS
@@ -8,6 +11,15 @@ from stepwell.frontend import options
 
 def pytest_addoption(parser):
     parser.addoption("--auto-target", help="what 'auto' chooses on a GPU that runs it, such as sm_80")
+    parser.addoption(
+        "--threads", action="store_true", help="run the PTX of emulated kernels, thread by thread"
+    )
+
+
+@pytest.fixture(autouse=True)
+def threads(request):
+    with thread_by_thread() if request.config.getoption("--threads") else nullcontext():
+        yield
 
 
 @pytest.fixture(autouse=True)

@@ -8,13 +8,22 @@ from stepwell.backends.llvm.code import F32, I8, I32, I64, Register
 from stepwell.backends.llvm.tiles import Point
 from stepwell.dialects.core.index import Index, Symbol, split_multiples
 from stepwell.dialects.core.ir import Value
-from stepwell.dialects.core.types import Type
+from stepwell.dialects.core.types import DType, Type
 from stepwell.dialects.gpu import ops as gpu
 from stepwell.dialects.gpu import swizzle
 from stepwell.dialects.scalar.ops import constant_of
 from stepwell.dialects.targets.gpu import MMA_SYNC, WGMMA
 from stepwell.dialects.tile import ops as tile
 from stepwell.dialects.tile.layout import WARP, thread_position
+
+_OPERAND_TYPES = {
+    DType.F16: "f16",
+    DType.BF16: "bf16",
+    DType.F32: "tf32",
+    DType.I8: "s8",
+    DType.F8E4M3: "e4m3",
+    DType.F8E5M2: "e5m2",
+}
 
 
 class ProductEmitter(ThreadEmitter):
@@ -62,7 +71,7 @@ class ProductEmitter(ThreadEmitter):
 
     def mma(self, op: gpu.Mma) -> None:
         rows, columns, k = op.axes
-        k_step, dtype = MMA_SYNC.k(op.a.dtype), op.a.dtype if op.a.dtype.is_half else "tf32"
+        k_step, dtype = MMA_SYNC.k(op.a.dtype), _OPERAND_TYPES[op.a.dtype]
         sums = ptx.listed(0, 4)
         text = f"mma.sync.aligned.m16n8k{k_step}.row.col.f32.{dtype}.{dtype}.f32"
         text += f" {sums}, {ptx.listed(4, 4)}, {ptx.listed(8, 2)}, {sums};"
@@ -120,18 +129,23 @@ class ProductEmitter(ThreadEmitter):
         fenced = iter(ptx.instruction(code, "wgmma.fence.sync.aligned;", updates=in_registers))
         steps = [[next(fenced) if x.type == I32 else x for x in operands] for operands in steps]
         held = list(fenced)
-        count, dtype = len(order), op.a.dtype if op.a.dtype.is_half else "tf32"
+        count, dtype = len(order), _OPERAND_TYPES[op.a.dtype]
+        sums, register = ("f32", F32) if op.a.dtype.is_float else ("s32", I32)
         transposed = "".join(
             ", 0" if x.type.columns is k else ", 1" for x in (op.a, op.b) if isinstance(x.type, tile.Shared)
         )
+        # Only floats can be negated, and only 16-bit ones transposed.
+        modifiers = (", 1, 1" if op.a.dtype.is_float else "") + (transposed if op.a.dtype.is_half else "")
         for operands in steps:
             a_text = f"${count}" if len(operands) == 2 else ptx.listed(count, 4)
             text = (
-                f"wgmma.mma_async.sync.aligned.m64n{tile.width(columns)}k{k_step}.f32.{dtype}.{dtype}"
+                f"wgmma.mma_async.sync.aligned.m64n{tile.width(columns)}k{k_step}.{sums}.{dtype}.{dtype}"
                 f" {ptx.listed(0, count)}, {a_text}, ${count + len(operands) - 1},"
-                f" {1 if held else 0}, 1, 1{transposed if op.a.dtype.is_half else ''};"
+                f" {1 if held else 0}{modifiers};"
             )
-            held = ptx.instruction(code, text, *operands, updates=held, results=[] if held else [F32] * count)
+            held = ptx.instruction(
+                code, text, *operands, updates=held, results=[] if held else [register] * count
+            )
         ptx.instruction(code, "wgmma.commit_group.sync.aligned;")
         by_point = {(point[rows], point[columns]): x for point, x in zip(order, held, strict=True)}
         self.define(

@@ -254,5 +254,8 @@ class TileEmitter(ABC):
         for first, step in itertools.product(range(0, len(points), group), self.points(op.over)):
             for point in points[first : first + group]:
                 factors, key = (widened(x, point | step) for x in (op.a, op.b)), frozenset(point.items())
-                sums[key] = self.arithmetic.apply("fma", dtype, *factors, sums[key])
+                if dtype.is_float:
+                    sums[key] = self.arithmetic.apply("fma", dtype, *factors, sums[key])
+                else:
+                    sums[key] = self.code.add(self.code.mul(*factors), sums[key])
         self.define(op.results, [sums[frozenset(point.items())] for point in self.points(op.result.axes)])

@@ -60,6 +60,9 @@ class DType(Enum):
 SIGNED = {dtype.bytes: dtype for dtype in DType if dtype.is_signed}
 """The signed integer of each width in bytes."""
 
+BYTES = DType.I8, DType.F8E4M3, DType.F8E5M2
+"""The dtypes of 8 bits that products may take as they are."""
+
 LARGEST_E4M3 = 448.0
 """That float has no infinity, so a cast to it saturates here."""
 

@@ -321,7 +321,9 @@ class Accumulator(Op):
     x: Value
 
     def infer(self) -> Type:
-        self.require(self.x.dtype is DType.F32 and len(self.x.axes) == 2, "needs a float32 matrix")
+        self.require(
+            self.x.dtype in (DType.F32, DType.I32) and len(self.x.axes) == 2, "needs an f32 or i32 matrix"
+        )
         return Pending(self.x.dtype, Tile(self.x.dtype, self.x.axes))
 
 
@@ -338,14 +340,21 @@ class TensorProduct(Op):
 
     def require_fit(self, instruction: MatrixInstruction) -> None:
         dtype = self.a.dtype
-        self.require(dtype is self.b.dtype and dtype in instruction.dtypes, "multiplies f16, bf16 or f32")
+        self.require(
+            dtype is self.b.dtype and dtype in instruction.dtypes, f"takes one of {instruction.dtypes}"
+        )
+        self.require(
+            dtype.is_float == self.accumulator.dtype.is_float, "sums floats in f32, and bytes in i32"
+        )
         self.require(isinstance(self.b.type, Shared), "needs b in shared memory")
         self.require(len(set(axes_of(self.a)) & set(axes_of(self.b))) == 1, "a and b must share one axis")
         m, n, k = map(width, self.axes)
         fits = m % instruction.m == n % instruction.n == k % instruction.k(dtype) == 0
         self.require(fits and n <= 256, f"cannot multiply {m} by {k} by {n}")
         k_major = all(isinstance(x.type, Shared) and x.type.columns is self.axes[2] for x in (self.a, self.b))
-        self.require(dtype.is_half or k_major, "takes f32 only from shared memory, with K as its columns")
+        self.require(
+            dtype.is_half or k_major, f"takes {dtype} only from shared memory, with K as its columns"
+        )
 
     @property
     def axes(self) -> tuple[Symbol, Symbol, Symbol]:

@@ -12,7 +12,7 @@ import numpy as np
 from stepwell.dialects.core.arrays import NUMPY, Array, with_more_digits
 from stepwell.dialects.core.index import Index, ceil_div
 from stepwell.dialects.core.ir import Value, op
-from stepwell.dialects.core.types import DType, Shape, Tensor
+from stepwell.dialects.core.types import BYTES, DType, Shape, Tensor
 from stepwell.dialects.graph.ops import Sizes, TensorOp, concrete
 from stepwell.dialects.scalar.functions import FLOATS, Combiner
 
@@ -162,12 +162,32 @@ class Matmul(MatrixProduct):
         return _exact(operands[0], self.a) @ _exact(operands[1], self.b)
 
 
+@op("graph.byte_matmul")
+class ByteMatmul(MatrixProduct):
+    """A product of int8, which gives i32, or of float8, which gives float32.
+
+    The tensor cores add products of float8 with 14 bits or so. If `precise`, only short runs are added so.
+    """
+
+    precise: bool = False
+
+    def infer(self) -> Tensor:
+        type, dtype = self.product_type(), self.a.dtype
+        self.require(dtype in BYTES, "takes int8 or float8")
+        return type if dtype.is_float else type.with_dtype(DType.I32)
+
+    def evaluate(self, sizes: Sizes, *operands: Array) -> Any:
+        a, b = (x.astype(np.float64) for x in operands)
+        return a @ b if self.a.dtype.is_float else (a @ b).astype(np.int64)
+
+
 @op("graph.block_matmul", "$a, $b to $dtype", "scales $scales")
 class BlockMatmul(MatrixProduct):
     """A product that is summed one `block` of K at a time. Each block's sum is cast to `dtype`, multiplied
     by its `scales`, which are `[..., blocks, m, n]`, and added to the others.
 
     Short sums of small whole numbers are exact in float32, so this also multiplies integers as floats.
+    A block of float8 may be summed as `graph.byte_matmul` does.
     """
 
     block: int

@@ -21,6 +21,8 @@ from stepwell.dialects.graph.shared_heads import stack_shared_heads
 from stepwell.dialects.graph.sharing import share_buffers
 from stepwell.dialects.graph.similarities import relax_similarities
 from stepwell.dialects.graph.sorting.expand import expand_sorts
+from stepwell.dialects.graph.widening import widen_bytes
+from stepwell.dialects.targets.gpu import Gpu
 
 
 def _on_functions(*steps: Callable[[Block], None]) -> Callable[[Module], None]:
@@ -67,11 +69,15 @@ PASSES: PassManager[Module] = PassManager(
 )
 
 
-def passes_for(on_gpu: bool) -> list[Pass[Module]]:
-    """The passes that depend on the kind of machine."""
+def passes_for(gpu: Gpu | None) -> list[Pass[Module]]:
+    """The passes that depend on the machine, which is a CPU if no GPU is given."""
+    on_gpu = gpu is not None
+    native = gpu.matrix_instructions[0].dtypes if gpu and gpu.matrix_instructions else ()
+    widen = _on_functions(partial(widen_bytes, native=native))
+    widening = Pass[Module]("widen-bytes", widen, before=("canonicalize",), required=True)
     expand = on_each(Func, partial(expand_sorts, on_gpu=on_gpu))
     sorts = Pass[Module]("expand-sorts", expand, ("fold-positions",), ("cse",), required=True)
     scans = Pass[Module]("split-scans", on_each(Func, split_scans), ("expand-sorts",), ("cse",))
     stack = on_each(Func, stack_shared_heads)
     heads = Pass[Module]("stack-shared-heads", stack, ("fold-positions",), ("skip-masked-tiles",))
-    return [sorts, scans, heads] if on_gpu else [sorts]
+    return [widening, sorts, scans, heads] if on_gpu else [widening, sorts]

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from stepwell.dialects.core.index import Index, Symbol, calls_in, stride_along, symbols_of
 from stepwell.dialects.core.ir import Op, Value, symbols_in
 from stepwell.dialects.core.slicing import backward_slice
+from stepwell.dialects.core.types import BYTES
 from stepwell.dialects.host.ops import Program
 from stepwell.dialects.loop.ops import Access, Load, Nest, Read, Stage, stages_of
 from stepwell.dialects.scalar.functions import Combiner
@@ -131,12 +132,19 @@ class Contraction:
         return bool(self.own_axes(0) or self.own_axes(1))
 
 
+def _as_stored(stage: Stage) -> list[Value]:
+    """The two factors of the stage's terms, before they are widened. Of integers, only bytes count."""
+    product = applied(stage.value, "mul")
+    narrow = [cast.x for x in product if (cast := x.defined_by(Cast))] if stage.of_bytes else []
+    if len(narrow) == 2 and narrow[0].dtype is narrow[1].dtype and narrow[0].dtype in BYTES:
+        return narrow
+    return list(map(before_widening, product)) if stage.value.dtype.is_float else []
+
+
 def as_contraction(stage: Stage) -> Contraction | None:
-    if stage.combiner is not Combiner.ADD or not stage.reduce or not stage.value.dtype.is_float:
+    if stage.combiner is not Combiner.ADD or not stage.reduce or not (stored := _as_stored(stage)):
         return None
-    if not (product := applied(stage.value, "mul")):
-        return None
-    left, right = (Factor(before_widening(value), axes_behind(stage, value.op)) for value in product)
+    left, right = (Factor(value, axes_behind(stage, value.op)) for value in stored)
     masked = set(symbols_in(stage.mask)) & set(stage.declared)
     if set(stage.reduce) <= left.axes & right.axes and (masked <= left.axes or masked <= right.axes):
         return Contraction(stage, (left, right))
@@ -168,8 +176,9 @@ def factor_loads(nest: Nest, program: Program) -> Iterator[tuple[Load, list[Symb
             taps, k_axis = taps_in(contraction, side, program.hint), contraction.k_axis(program.hint)
             own = [axis for axis in contraction.own_axes(side) if axis not in taps]
             # Several M or N axes will be merged into one, which has no single stride.
-            # The tensor cores take TF32 operands only if they are contiguous along K.
-            usable = [k_axis, *(own if len(own) == 1 and not contraction.stage.tf32 else ())]
+            # The tensor cores take TF32 and 8-bit operands only if they are contiguous along K.
+            is_k_major = contraction.stage.tf32 or contraction.stage.of_bytes
+            usable = [k_axis, *(own if len(own) == 1 and not is_k_major else ())]
             ops = cone(contraction.stage, [factor.value.op]) if contraction.is_product else []
             is_computed = any(isinstance(op, Apply) for op in ops)
             for load in (op for op in ops if isinstance(op, Load)):

@@ -79,7 +79,7 @@ class Stage(Op):
     tf32: bool = False
     """Whether the factors of a float32 contraction may be rounded to TF32."""
     precise: bool = False
-    """Whether a contraction of 16-bit factors needs float32's accuracy, and so short partial sums."""
+    """Whether a contraction of narrow factors needs float32's accuracy, and so short partial sums."""
     sorts: bool = False
     bitonic: bool = False
     """A promise that the values to sort rise and then fall."""
@@ -87,6 +87,8 @@ class Stage(Op):
     stop: Value | None = None
     position: Index = 0
     granule: int = 1
+    of_bytes: bool = False
+    """Whether the factors of a contraction, which are widened from 8 bits, may be multiplied as they were."""
 
     def infer(self) -> list[Tile]:
         self.require(

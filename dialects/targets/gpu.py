@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from enum import Flag, auto
 
 from stepwell.dialects.core.index import ceil_div
-from stepwell.dialects.core.types import DType
+from stepwell.dialects.core.types import BYTES, DType
 
 Capability = tuple[int, int]
 """A device's compute capability: its major and minor version."""
@@ -39,7 +39,7 @@ class Feature(Flag):
 
 @dataclass(frozen=True)
 class MatrixInstruction:
-    """An M by N by K product on the tensor cores, which accumulates in float32."""
+    """An M by N by K product on the tensor cores, which accumulates in float32, or int8 in i32."""
 
     name: str
     dtypes: tuple[DType, ...]
@@ -60,7 +60,9 @@ class MatrixInstruction:
 _DTYPES = DType.F16, DType.BF16, DType.F32
 # The instruction's own N is 8, but one `ldmatrix` loads the operands of two.
 MMA_SYNC = MatrixInstruction("mma.sync", _DTYPES, warps=1, m=16, n=16, k_bytes=32, is_asynchronous=False)
-WGMMA = MatrixInstruction("wgmma", _DTYPES, warps=WARPGROUP, m=64, n=8, k_bytes=32, is_asynchronous=True)
+WGMMA = MatrixInstruction(
+    "wgmma", _DTYPES + BYTES, warps=WARPGROUP, m=64, n=8, k_bytes=32, is_asynchronous=True
+)
 
 
 @dataclass(frozen=True)

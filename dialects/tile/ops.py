@@ -10,7 +10,7 @@ from stepwell.dialects.core.index import Index, Symbol
 from stepwell.dialects.core.ir import Block, Declared, Effect, Op, Value, op, yielded
 from stepwell.dialects.core.masks import Mask
 from stepwell.dialects.core.parser import TYPE_SYNTAX, Parser
-from stepwell.dialects.core.types import Tensor, Tile, Type
+from stepwell.dialects.core.types import DType, Tensor, Tile, Type
 from stepwell.dialects.loop.schedule import Schedule
 from stepwell.dialects.scalar.functions import Combiner
 from stepwell.dialects.scalar.networks import fits_network
@@ -269,16 +269,18 @@ class Copy(Op):
 
 @op("tile.dot")
 class Dot(Op):
-    """`accumulator + a*b`, summed over the axes that the accumulator lacks. 16-bit floats are widened."""
+    """`accumulator + a*b`, summed over the axes that the accumulator lacks.
+
+    Narrow floats are widened, and so is int8 for an accumulator of i32.
+    """
 
     a: Value
     b: Value
     accumulator: Value
 
     def infer(self) -> Type:
-        self.require(
-            self.a.dtype.widened is self.b.dtype.widened is self.accumulator.dtype, "the dtypes differ"
-        )
+        dtypes = self.a.dtype.widened, self.b.dtype.widened, self.accumulator.dtype
+        self.require(len(set(dtypes)) == 1 or dtypes == (DType.I8, DType.I8, DType.I32), "the dtypes differ")
         return self.accumulator.type
 
     @property

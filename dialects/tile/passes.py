@@ -87,5 +87,5 @@ def split_spread_dots(kernel: Kernel) -> None:
     for dot in kernel.body.find(Dot):
         if any(len(register_positions(layouts[axis] or ())) < width(axis) for axis in dot.over):
             b = ScalarBuilder.ahead_of(dot)
-            terms = b.apply("mul", b.widen(dot.a), b.widen(dot.b))
+            terms = b.apply("mul", *(b.cast(x, dot.result.dtype) for x in (dot.a, dot.b)))
             dot.replace_with(b.apply("add", dot.accumulator, b.emit(Reduce(Combiner.ADD, terms, dot.over))))

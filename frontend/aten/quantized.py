@@ -1,39 +1,38 @@
-"""Products of 8-bit operands.
-
-bfloat16 holds every 8-bit integer and float exactly, and float32 every product of two. So these are products
-of bfloat16, whose casts become prologues or join the kernels that quantise.
-"""
+"""Products of 8-bit operands."""
 
 from collections.abc import Sequence
 
 from stepwell.dialects.core.index import Index, ceil_div
 from stepwell.dialects.core.ir import Value
 from stepwell.dialects.core.types import DType
-from stepwell.dialects.graph.algebra import BlockMatmul
+from stepwell.dialects.graph.algebra import BlockMatmul, ByteMatmul
+from stepwell.dialects.graph.widening import product_of_halves
 from stepwell.frontend.aten.builder import OpBuilder, Unsupported
 from stepwell.frontend.aten.linear import product
 from stepwell.frontend.aten.table import lowers
 
-EXACT_TERMS = 1024
-"""A sum of so many products of signed bytes is at most 2**24, up to which float32 has every whole number."""
 SCALED_BLOCK = 128
 """The rows, columns and steps along K that may share a scale."""
 _BY_TENSOR_OR_ROW = {0, 1}
 """The values of `torch.nn.functional.ScalingType.TensorWise` and `RowWise`."""
 
 
-def _as_halves(b: OpBuilder, left: Value, right: Value) -> tuple[Value, Value]:
+def _operands(b: OpBuilder, left: Value, right: Value) -> tuple[Value, Value]:
     if left.dtype.bytes != 1 or right.dtype.bytes != 1:
         raise Unsupported("its operands have more than 8 bits")
-    return b.cast(left, DType.BF16), b.broadcast(b.cast(right, DType.BF16), (left.shape[1], right.shape[1]))
+    return left, b.broadcast(right, (left.shape[1], right.shape[1]))
 
 
 @lowers("_int_mm")
 def integer_product(b: OpBuilder, left: Value, right: Value) -> Value:
+    left, right = _operands(b, left, right)
     if left.shape[1] == 0:
         return b.full(0, b.dtype)
-    block = EXACT_TERMS if left.dtype.is_signed else EXACT_TERMS // 2
-    return b.emit(BlockMatmul(*_as_halves(b, left, right), block, DType.I32))
+    return (
+        b.emit(ByteMatmul(left, right))
+        if left.dtype is right.dtype is DType.I8
+        else product_of_halves(b, left, right)
+    )
 
 
 @lowers("_weight_int8pack_mm")
@@ -51,22 +50,28 @@ def scaled_product(
     bias: Value | None,
     *,
     scale_result: Value | None = None,
+    use_fast_accum: bool = False,
 ) -> Value:
     """Each operand has one scale, or one for each row of the result, or one for each block."""
     if scale_result or {left_scale.dtype, right_scale.dtype} != {DType.F32}:
         raise Unsupported("it scales its result, or has scales that are not float32")
-    (m, n), operands = b.shape, _as_halves(b, left, right)
+    (m, n), (left, right) = b.shape, _operands(b, left, right)
     if left_scale.tensor.numel == right_scale.tensor.numel == 1:
         left_scale, right_scale = b.reshape(left_scale, (1, 1)), b.reshape(right_scale, (1, 1))
     if left_scale.rank != 2 or right_scale.rank != 2:
         raise Unsupported("its scales are not matrices")
     rows, columns = _for_each(b, left_scale, 0, m), _for_each(b, right_scale, 1, n)
+    # The tensor cores add float8 with few digits, which a result in float32 would show.
+    if left.dtype is not right.dtype or not (use_fast_accum or b.dtype.is_narrow) or left.shape[1] == 0:
+        left, right = b.cast(left, DType.BF16), b.cast(right, DType.BF16)
     if rows.shape[1] == 1:
-        result = b.mul(b.mul(product(b, *operands), rows), columns)
+        is_widened = left.dtype is DType.BF16
+        sums = product(b, left, right) if is_widened else b.emit(ByteMatmul(left, right, not use_fast_accum))
+        result = b.mul(b.mul(sums, rows), columns)
     else:
         scales = b.mul(b.unsqueeze(b.swap(rows), 2), b.unsqueeze(columns, 1))
         scales = b.broadcast(scales, (ceil_div(left.shape[1], SCALED_BLOCK), m, n))
-        result = b.emit(BlockMatmul(*operands, SCALED_BLOCK, DType.F32, scales))
+        result = b.emit(BlockMatmul(left, right, SCALED_BLOCK, DType.F32, scales))
     return b.add(result, b.cast(bias, DType.F32)) if bias else result
 
 
@@ -91,8 +96,9 @@ def scaled_product_by_recipe(
     recipe_b: Sequence[int],
     bias: Value | None,
     contraction_dim: Sequence[int],
+    use_fast_accum: bool,
 ) -> Value:
     if scale_a[1:] or scale_b[1:] or contraction_dim or not {*recipe_a, *recipe_b} <= _BY_TENSOR_OR_ROW:
         raise Unsupported("its scales are neither by tensor nor by row")
     rows, columns = (b.along(scales[0], 0, 2) for scales in (scale_a, scale_b))
-    return scaled_product(b, left, right, rows, b.swap(columns), bias)
+    return scaled_product(b, left, right, rows, b.swap(columns), bias, use_fast_accum=use_fast_accum)

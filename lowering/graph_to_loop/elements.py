@@ -93,7 +93,8 @@ class NestBuilder:
         (step,) = k or self.axes(op.a.shape[-1:], "k")
 
         def term(b: Body) -> Value:
-            return b.times(b.element(op.a, (*batch, i, step)), b.element(op.b, (*batch, step, j)))
+            factors = b.element(op.a, (*batch, i, step)), b.element(op.b, (*batch, step, j))
+            return b.apply("mul", *(b.cast(x, op.result.dtype) for x in factors))
 
         if (op.result, index) not in self.products:
             self.products[op.result, index] = self.reduce(Combiner.ADD, index, [step], term, **attributes)

@@ -20,6 +20,7 @@ from stepwell.dialects.graph.algebra import (
     Attention,
     AttentionGradient,
     BlockMatmul,
+    ByteMatmul,
     Convolution,
     Matmul,
     Moments,
@@ -196,6 +197,12 @@ def _matmul(op: Matmul, nest: NestBuilder) -> Results:
 
 
 @build_stages.register
+def _byte_matmul(op: ByteMatmul, nest: NestBuilder) -> Results:
+    index = nest.axes(op.result.shape)
+    return [(index, nest.product(op, index, of_bytes=True, precise=op.precise))]
+
+
+@build_stages.register
 def _span_matmul(op: SpanMatmul, nest: NestBuilder) -> Results:
     index, k = nest.axes(op.result.shape), nest.axis(op.a.shape[-1], "k")
     return [(index, nest.product(op, index, [k], **_span(op, nest, index[:-2], k, op.granule)))]
@@ -228,7 +235,7 @@ def _block_matmul(op: BlockMatmul, nest: NestBuilder) -> Results:
         x = b.cast(b.read(partial_sum), op.dtype)
         return b.apply("mul", x, b.element(op.scales, (*batch, block, i, j))) if op.scales else x
 
-    partial_sum = nest.reduce(Combiner.ADD, (*index, block), [step], term)
+    partial_sum = nest.reduce(Combiner.ADD, (*index, block), [step], term, of_bytes=op.a.dtype.bytes == 1)
     return [(index, nest.reduce(Combiner.ADD, index, [block], scaled))]
 
 

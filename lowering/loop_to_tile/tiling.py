@@ -435,7 +435,8 @@ class _Tiler:
         offsets = [op.offset for op in ops if isinstance(op, loop.Load)]
         if self.schedule.tf32 and stage.tf32:
             x = scope.b.apply("round_tf32", x)
-            axes.sort(key=stage.reduce.__contains__)  # The tensor cores take TF32 only K-major.
+        if (self.schedule.tf32 and stage.tf32) or x.dtype.bytes == 1:
+            axes.sort(key=stage.reduce.__contains__)  # The tensor cores take these only K-major.
         elif offsets and [is_unit_stride(offsets[-1], axis) for axis in axes] == [True, False]:
             axes.reverse()
         rows, columns = scope.tile_axes(axes)

@@ -96,7 +96,7 @@ def split_in_parts(
     for stage in group:
         _combine_parts(stage, group[0], loads)
         stage.update(reduce=(each_part, *each_kept), maximum=None, rate=1.0, tf32=False, precise=False)
-        stage.update(start=None, stop=None, position=0, granule=1)
+        stage.update(start=None, stop=None, position=0, granule=1, of_bytes=False)
 
 
 def _reduce_parts(

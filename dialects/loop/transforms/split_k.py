@@ -96,13 +96,14 @@ def _best_parts(
         max(program.hint(product(axis.size for axis in axes)), 1) for axes in (*own, stage.reduce, shared)
     )
     nest = next(stage.ancestors())
-    if not contraction.factors[0].value.dtype.is_half and not stage.tf32:
+    element_bytes = contraction.factors[0].value.dtype.bytes
+    if element_bytes > 2 and not stage.tf32:
         tiles = count * batch * ceil_div(m, PRODUCT_TILE) * ceil_div(n, PRODUCT_TILE)
         remark("weighed", nest, reason=f"{tiles} output tiles are to fill {multiprocessors} multiprocessors")
         return min(multiprocessors // tiles, most, max(MOST_PARTS, k // LONG_PART))
 
     def cycles(parts: int) -> float:
-        k_in_halves = 2 * k if stage.tf32 else k
+        k_in_halves = k * element_bytes // 2
         size = ProductSize(m, n, k_in_halves // parts, batch * parts, count, stage.precise)
         if parts == 1:
             return size.least_cycles(multiprocessors)

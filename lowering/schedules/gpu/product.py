@@ -17,7 +17,7 @@ from stepwell.lowering.schedules.gpu.product_kernel import LONG_K, ProductKernel
 from stepwell.lowering.schedules.shape import by_name
 
 PRECISE_K = 128
-"""The K of one partial sum in bf16x3. The tensor cores truncate as they add, so long sums would drift."""
+"""The K of one partial sum of bf16x3 or float8. The tensor cores truncate as they add, so long sums drift."""
 DEEP_K = 4096
 """From here on, the wider tile that fits without epilogue warps gains more than float32 stores cost it."""
 REFILL_K = 96
@@ -33,8 +33,9 @@ def wgmma_candidates(kernel: ProductKernel) -> Iterator[Schedule]:
     shape, first, count = kernel.shape, kernel.products[0], len(kernel.products)
     precise, multiprocessors = first.contraction.stage.precise, kernel.gpu.multiprocessors
     has_two_sums = precise or kernel.sums_blocks
-    longest_k = 32 if kernel.uses_tf32 else 64
-    k_unit = longest_k if precise else 16
+    dtype = first.contraction.factors[0].value.dtype
+    longest_k = 128 // dtype.bytes
+    k_unit = longest_k if precise else max(WGMMA.k(dtype), 16)
     k_tiles = {p.k: min(round_up(shape.size[p.k], k_unit), longest_k) for p in kernel.products}
     stores = [store for stage in shape.stages for store in stage.body.find(Store)]
     loads = [

@@ -1,7 +1,10 @@
 """8-bit floats, wide unsigned integers, and products of 8-bit operands."""
 
+from functools import partial
+
 import pytest
 import torch
+from support.hopper import assembler_log
 from support.lowered import TARGETS, compile_recording, device_of, run_and_check
 from torch.nn import functional as F
 
@@ -100,6 +103,40 @@ def test_float8_products_with_scales_by_tensor_row_or_block(left, right, target)
     got = compiled(*(x.to(device) for x in (a, b, *scales, bias)))
     want = (a.double() * by_element(scales[0], (m, k))) @ (b.double() * by_element(scales[1], (k, n))) + bias
     torch.testing.assert_close(got.cpu(), want.float(), rtol=1e-5, atol=1e-4)
+
+
+@pytest.mark.parametrize("target", [*TARGETS, "emulator_sm_80"])
+@pytest.mark.parametrize(
+    ("left", "right", "fast", "dynamic"),
+    [((48, 1), (1, 144), False, False), ((), (), True, True), ((48, 3), (3, 2), False, False)],
+    ids=str,
+)
+def test_float8_products_that_are_rounded(left, right, fast, dynamic, target):
+    """Sums of these few small whole numbers are exact, even with the digits that the tensor cores keep."""
+    torch.manual_seed(0)
+    m, n, k = 48, 144, 384
+    a, b = (torch.randint(-3, 4, (rows, k)).to(E4M3) for rows in (m, n))
+    scales = [2.0 ** torch.randint(3, shape) for shape in (left, right)]
+    product = partial(torch._scaled_mm, out_dtype=BF16, use_fast_accum=fast)
+    compiled, record = compile_recording(
+        lambda a, b, *scales: product(a, b.T, *scales), target, dynamic=dynamic
+    )
+    got = compiled(*(x.to(device_of(target)) for x in (a, b, *scales)))
+    want = (a.double() * by_element(scales[0], (m, k))) @ (b.double().T * by_element(scales[1], (k, n)))
+    assert torch.equal(got.cpu(), want.to(BF16))
+    assert any("k32.f32.e4m3.e4m3" in ptx for ptx in record.code["ptx"]) == (target in ("emulator", "sm_90"))
+
+
+def test_hopper_multiplies_bytes_that_come_by_tma():
+    def run(a, b):
+        return torch._int_mm(a, b.T)
+
+    a, b = (torch.randint(-128, 128, (rows, 512), dtype=torch.int8) for rows in (136, 72))
+    compiled, record = compile_recording(run, "emulator")
+    assert torch.equal(compiled(a, b).double(), a.double() @ b.double().T)
+    (ptx,) = record.code["ptx"]
+    assert "k32.s32.s8.s8" in ptx and record.text["gpu"].count("gpu.tma_load") == 2
+    assert "serialized" not in assembler_log(ptx)
 
 
 def by_element(scales, shape):
