@@ -24,6 +24,13 @@ _MISPREDICTED_STRIDES = {
 }
 """Each with a value that is valid in all of its operands."""
 
+_NORMS = (
+    aten.native_layer_norm.default,
+    aten.native_group_norm.default,
+    aten.native_batch_norm.default,
+    aten._native_batch_norm_legit.no_stats,
+    aten._native_batch_norm_legit_functional.default,
+)
 _ATTENTION_ON_CPU = aten._scaled_dot_product_flash_attention_for_cpu.default
 
 _correcting = ContextVar("correcting", default=False)
@@ -116,6 +123,16 @@ def _attention_on_cpu(query: Tensor, *args: Any, **kwargs: Any) -> Any:
     return output, *others
 
 
+def _norm(operator: Any, stock: Callable[..., Any] | None, x: Tensor, *args: Any) -> Any:
+    """With float32 parameters, as under autocast, a CPU keeps the statistics of a 16-bit input in float32.
+    Tracing rounds them, and the gradients would suffer."""
+    is_mixed = x.itemsize == 2 and any(isinstance(each, Tensor) and each.itemsize == 4 for each in args)
+    if not (x.is_cpu and is_mixed):
+        return stock(x, *args) if stock else NotImplemented
+    result, *statistics = operator(x.float(), *args)
+    return result.to(x.dtype), *statistics
+
+
 def restoring_eager_strides(table: Decompositions) -> Decompositions:
     restrided = {op: partial(_with_eagers_strides, op, table.get(op)) for op in _MISPREDICTED_STRIDES}
     others: Decompositions = {
@@ -123,4 +140,5 @@ def restoring_eager_strides(table: Decompositions) -> Decompositions:
         aten.unique_consecutive.default: _unique_consecutive,
         _ATTENTION_ON_CPU: _attention_on_cpu,
     }
-    return table | restrided | others
+    norms = {op: partial(_norm, op, table.get(op)) for op in _NORMS}
+    return table | restrided | norms | others
