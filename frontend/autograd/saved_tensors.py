@@ -17,6 +17,8 @@ from stepwell.internals.tensors import leaves, storage_id
 FEWEST_PARTS = 3
 MOST_BYTES = 256 << 20
 """With more, Python's time does not matter, and freeing the parts one by one may."""
+MOST_CPU_BYTES = 16 << 20
+"""malloc maps a much larger block afresh on every call, and each of its pages then faults."""
 ALIGNMENT = 256
 
 DONATED = "stepwell_donated"
@@ -81,7 +83,7 @@ def bundle_saved(forward: fx.GraphModule, backward: fx.GraphModule, first_saved:
     for owner in dict.fromkeys(parts.values()):
         offsets[owner] = size
         size += round_up(example_of(owner).nbytes, ALIGNMENT)
-    if len(offsets) < FEWEST_PARTS or size > MOST_BYTES:
+    if len(offsets) < FEWEST_PARTS or size > (MOST_CPU_BYTES if device.type == "cpu" else MOST_BYTES):
         return
 
     first = next(iter(parts))

@@ -60,3 +60,10 @@ def test_every_bfloat16_nan_stays_one_when_it_is_rounded():
     x = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(torch.bfloat16)
     wide = torch.full((len(x),), -1, dtype=torch.int32).view(torch.float32)
     assert_equal_to_eager(lambda x, y, z: (x * y - 3, -x / y, (x + z).bfloat16()), x, x.flip(0), wide)
+
+
+def test_a_sum_of_operands_in_two_layouts_transposes_in_registers():
+    torch.manual_seed(0)
+    x, y = torch.randn(2, 3, 21, 10, 13)
+    arguments = [x, y.to(memory_format=torch.channels_last)]
+    run_and_check(lambda x, y: ((x * y).sum((0, 2, 3)), (x - y).amax(1), (x * y).sum(3)), arguments, "cpu")

@@ -4,10 +4,11 @@ import itertools
 import math
 from collections.abc import Iterator
 
-from stepwell.dialects.core.index import Symbol, ceil_div, highest, round_up
+from stepwell.dialects.core.index import Symbol, ceil_div, highest, round_up, stride_along
 from stepwell.dialects.core.remarks import Unit, cheapest_first
 from stepwell.dialects.cpu.matrix_instructions import LONGEST_INTEGER_SUM, PANEL_BYTES
-from stepwell.dialects.loop.analysis import is_triangular
+from stepwell.dialects.loop.analysis import cone, is_triangular
+from stepwell.dialects.loop.ops import Load
 from stepwell.dialects.targets.cpu import Cpu, MatrixInstruction
 from stepwell.dialects.tile.whole_numbers import is_exact_in
 from stepwell.lowering.schedules.shape import KernelShape, Product, Tiles
@@ -27,6 +28,8 @@ BUSY_SUMS = 10
 # Overheads, as fractions of one panel's time: a task's first panel is not prefetched, and the other cores
 # wait for the slowest one's last task.
 STARTING_A_TASK, WAITING_FOR_A_TASK = 0.15, 0.25
+PACKING_ROWS = 1.5
+"""In the time of a panel that is one vector wide."""
 
 MOST_PACKED = 384
 """The rows, and the columns, of a task with a matrix instruction. Its sums and rows fill the L2 cache."""
@@ -55,10 +58,19 @@ def _step_flops(steps: int, lanes: int, cpu: Cpu) -> int:
     return 2 * lanes * cpu.cores * steps
 
 
+def _packs_rows(rows: Symbol, product: Product) -> bool:
+    """Whether the broadcast factor is narrow, or is not contiguous along K."""
+    stage = product.contraction.stage
+    factor = next(factor for factor in product.contraction.factors if rows in factor.axes)
+    loads = (op for op in cone(stage, [factor.value.op]) if isinstance(op, Load))
+    return factor.value.dtype.is_narrow or any(stride_along(op.offset, stage.reduce[-1]) != 1 for op in loads)
+
+
 def one_product(
-    shape: KernelShape, rows: Symbol, columns: Symbol, lanes: int, cpu: Cpu
+    shape: KernelShape, rows: Symbol, product: Product, lanes: int, cpu: Cpu
 ) -> Iterator[tuple[Tiles, Tiles]]:
     """Tiles and blocks. A task takes many rows, so that one packed panel of columns serves many of them."""
+    columns, packing = product.n, PACKING_ROWS if _packs_rows(rows, product) else 0
     height, row_tasks = shape.size[rows], shape.tile_count([rows], {rows: MOST_ROWS})
     other_tasks = row_tasks * shape.volume(set(shape.rows) - {rows, columns})
 
@@ -70,7 +82,7 @@ def one_product(
             count = shape.tile_count([columns], tiles)
             for panels in range(1, min(count, MOST_PANELS) + 1):
                 rounds = ceil_div(ceil_div(count, panels) * other_tasks, cpu.cores)
-                span = rounds * (panels + STARTING_A_TASK) + panels * WAITING_FOR_A_TASK
+                span = rounds * (panels + STARTING_A_TASK + packing / vectors) + panels * WAITING_FOR_A_TASK
                 blocks = {rows: steps * tiles[rows], columns: panels * tiles[columns]}
                 yield span * steps * _step_time(vectors, tiles[rows], cpu), tiles, blocks
 

@@ -82,13 +82,13 @@ def _tilings(shape: KernelShape, cpu: Cpu) -> Iterator[_Tiling]:
         rows, (product, *_) = found
         for tiles, blocks in matrix_product(shape, rows, product, instruction, cpu) if instruction else ():
             yield _Tiling([product.n], lanes, tiles, blocks, reusing_rows=rows, instruction=instruction)
-        for tiles, blocks in one_product(shape, rows, product.n, lanes, cpu):
+        for tiles, blocks in one_product(shape, rows, product, lanes, cpu):
             yield _Tiling([product.n], lanes, tiles, blocks, _run_length(shape, *found), reusing_rows=rows)
     elif (window := as_window(shape.stages, shape.hint)) and (tiled := window_tiles(shape, window, lanes)):
         yield _Tiling([window.across], lanes, tiled)
     else:
         looped = [a for a in shape.free if a not in shape.rows and not _is_combined_along(shape, a)]
-        vectors, tiles = _streaming(shape, lanes, looped)
+        vectors, tiles = _streaming(shape, lanes, looped, cpu.cores)
         bands = _bands(shape, tiles, vectors[0], cpu.cores) if _walks_down_columns(shape, vectors) else None
         yield _Tiling(vectors, lanes, tiles, bands, looped=looped)
 
@@ -185,7 +185,9 @@ def _walks_down_columns(shape: KernelShape, vectors: list[Symbol]) -> bool:
     return is_large and len(vectors) == 1 and vectors[0] in shape.free
 
 
-def _streaming(shape: KernelShape, lanes: int, looped: list[Symbol]) -> tuple[list[Symbol], Tiles]:
+def _streaming(
+    shape: KernelShape, lanes: int, looped: list[Symbol], cores: int
+) -> tuple[list[Symbol], Tiles]:
     vectors = vector_axes(shape, lanes)
     tiles: Tiles = {axis: shape.size[axis] for axis in shape.sorted}
     for axis in vectors:
@@ -195,16 +197,24 @@ def _streaming(shape: KernelShape, lanes: int, looped: list[Symbol]) -> tuple[li
         tiles[axis] = min(lanes * unroll, max(power_of_two_at_least(shape.size[axis]), lanes))
         if along := square_axis(shape, axis):
             tiles[along] = min(shape.size[along], lanes)
+            tiles[axis] = lanes if shape.reduced else tiles[axis]
     tiles |= _more_accumulators(shape, vectors, tiles, lanes) or _sharing_positions(shape, vectors, tiles)
     for axis in shape.free:
         if axis not in shape.rows:
             tiles[axis] = round_up(min(shape.size[axis], WIDEST_WHOLE_AXIS), lanes if axis in vectors else 1)
     for axis in (axis for axis in vectors if axis in shape.rows or axis in shape.reduced):
+        while axis in shape.rows and tiles[axis] > 2 * lanes and _leaves_cores_idle(shape, tiles, cores):
+            tiles[axis] //= 2
         while (
             tiles[axis] > lanes and shape.tile_volume(tiles | dict.fromkeys(looped, 1)) > MOST_VECTORS * lanes
         ):
             tiles[axis] //= 2
     return vectors, tiles
+
+
+def _leaves_cores_idle(shape: KernelShape, tiles: Tiles, cores: int) -> bool:
+    tasks = shape.tile_count(_shared_out(shape, tiles), tiles)
+    return tasks < cores and shape.volume(shape.axes) > 4 * TASK_POINTS * tasks
 
 
 def _overlapped(shape: KernelShape) -> int:

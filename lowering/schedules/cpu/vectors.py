@@ -1,7 +1,7 @@
 """Which axes of a CPU kernel lie along its vectors, unless it is a product of matrices."""
 
 from stepwell.dialects.core.index import Symbol, ceil_div, stride_along
-from stepwell.dialects.loop.analysis import axes_behind
+from stepwell.dialects.loop.analysis import axes_behind, reusing_contractions
 from stepwell.dialects.loop.ops import Access, Load, Stage
 from stepwell.dialects.tile.accesses import NARROWEST_SQUARE, SHORT_STEPS
 from stepwell.lowering.schedules.shape import KernelShape
@@ -32,7 +32,10 @@ def vector_axes(shape: KernelShape, lanes: int) -> list[Symbol]:
 
 def square_axis(shape: KernelShape, across: Symbol) -> Symbol | None:
     """An axis along which the accesses that cross `across` can move whole vectors, to be transposed."""
-    if shape.combining or shape.volume(shape.axes) < WORTH_TRANSPOSING:
+    is_plain = not shape.combining or (
+        across in shape.rows and not shape.scanned and not reusing_contractions(shape.stages)
+    )
+    if not is_plain or shape.volume(shape.axes) < WORTH_TRANSPOSING:
         return None
     wide = (axis for axis in shape.streamed() if axis is not across and shape.size[axis] >= NARROWEST_SQUARE)
     return next(wide, None)

@@ -22,7 +22,7 @@ def layers(x, weights):
 def saved_and_alive(monkeypatch):
     """The storages of the saved intermediates, and how many of them exist as each segment starts."""
     monkeypatch.setattr(releasing, "LEAST_SAVING", 0)
-    monkeypatch.setattr(saved_tensors, "MOST_BYTES", 0)
+    monkeypatch.setattr(saved_tensors, "FEWEST_PARTS", 1000)
     saved, alive, load = [], [], runtime.load_segment
 
     def counting(*arguments):

@@ -47,7 +47,7 @@ PROGRAMS = {
 
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_what_is_saved(name, monkeypatch):
-    monkeypatch.setattr(saved_tensors, "MOST_BYTES", 0)
+    monkeypatch.setattr(saved_tensors, "FEWEST_PARTS", 1000)
     (function, most), x, saved = PROGRAMS[name], torch.randn(SHAPE, requires_grad=True), []
     with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
         Interpreted()(function)(x)
