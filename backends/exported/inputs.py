@@ -1,6 +1,7 @@
 """Checking a call of an exported model. No guard of Dynamo's stands between its caller and its kernels."""
 
 from collections.abc import Callable, Sequence
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor
 
 from stepwell.backends.exported.interface import Operand, Signature, Size, parse_index
 from stepwell.backends.runtime.addresses import address_reader
-from stepwell.backends.runtime.overlaps import overlap
+from stepwell.backends.runtime.overlaps import extent, overlap
 from stepwell.dialects.core.errors import StepwellError
 from stepwell.dialects.core.index import LARGEST_SIZE, Symbol, evaluate
 from stepwell.internals.tensors import has_tangents, is_plain_memory, matcher
@@ -30,6 +31,15 @@ def span_text(size: Size) -> str:
     return f"{low} or more{steps}" if size.high == LARGEST_SIZE else f"{low} to {high}{steps}"
 
 
+def _distinct(given: list[Any]) -> list[Any]:
+    """The native check refuses a tensor that comes twice, or that requires a gradient."""
+    last = {id(x): n for n, x in enumerate(given)}
+    return [
+        x.detach() if isinstance(x, Tensor) and (x.requires_grad or last[id(x)] != n) else x
+        for n, x in enumerate(given)
+    ]
+
+
 class InputChecker:
     def __init__(
         self,
@@ -38,7 +48,7 @@ class InputChecker:
         device: torch.device,
         weights: Sequence[tuple[Tensor, Operand]],
     ) -> None:
-        self._signature, self._symbols, self._device, self._weights = signature, symbols, device, weights
+        self._signature, self._symbols, self._device = signature, symbols, device
         inputs = signature.inputs
         self._tensors = [n for n, operand in enumerate(inputs) if not operand.is_int]
         self._ints = [n for n, operand in enumerate(inputs) if operand.is_int]
@@ -54,6 +64,7 @@ class InputChecker:
         self._plans: dict[object, _Plan] = {}
         self._apart: set[object] = set()
         self._addresses = address_reader()
+        self._weight_extents = [(*extent(x), x, operand) for x, operand in weights]
 
     def admit(self, given: list[Any]) -> tuple[tuple[int, ...], list[Any]]:
         """The sizes, and the inputs as the kernels need them. An input that lies otherwise is copied."""
@@ -67,12 +78,14 @@ class InputChecker:
             plan = self._plans.get(key)
         except (AttributeError, IndexError, TypeError, RuntimeError):  # The full check names the cause.
             key, plan = (), None
-        tensors = [given[n] for n in self._tensors] if self._ints else given
-        if plan and plan.fits(*tensors) and not any(given[n].storage_offset() for n in self._anchored):
-            if self._updates and (place := (key, self._addresses(tuple(tensors)))) not in self._apart:
+        if plan and (self._fits(plan, inputs := given) or self._fits(plan, inputs := _distinct(given))):
+            if (
+                self._updates
+                and (place := (key, self._addresses(self._only_tensors(given)))) not in self._apart
+            ):
                 self._require_apart(given)
                 self._apart = {place, *(self._apart if len(self._apart) < MOST_REMEMBERED else ())}
-            return plan.sizes, given
+            return plan.sizes, inputs
         sizes, layouts = self._checked(given)
         self._require_apart(given)
         inputs = list(map(self._fitted, given, self._signature.inputs, layouts))
@@ -80,6 +93,14 @@ class InputChecker:
             self._plans = {}
         self._plans[key] = _Plan(sizes, matcher([inputs[n] for n in self._tensors]))
         return sizes, inputs
+
+    def _only_tensors(self, inputs: list[Any]) -> tuple[Any, ...]:
+        return tuple([inputs[n] for n in self._tensors] if self._ints else inputs)
+
+    def _fits(self, plan: _Plan, inputs: list[Any]) -> bool:
+        return plan.fits(*self._only_tensors(inputs)) and not any(
+            inputs[n].storage_offset() for n in self._anchored
+        )
 
     def _checked(self, given: list[Any]) -> tuple[tuple[int, ...], list[Any]]:
         signature = self._signature
@@ -135,17 +156,29 @@ class InputChecker:
         return int(value)
 
     def _require_apart(self, given: list[Any]) -> None:
-        inputs = zip(given, self._signature.inputs, strict=True)
-        every = [*(each for each in inputs if not each[1].is_int), *self._weights]
-        for x, updated in (each for each in every if each[1].is_updated):
-            for y, other in every:
-                if other is not updated and is_plain_memory(x) and is_plain_memory(y) and overlap(x, y):
+        if not self._updates:
+            return
+        pairs = [(given[n], self._signature.inputs[n]) for n in self._tensors]
+        for x, operand in pairs:
+            if operand.is_updated and any(
+                n > 1 and not step for n, step in zip(x.shape, x.stride(), strict=True)
+            ):
+                raise StepwellError(f"the model updates {operand.name}, which is expanded; pass a clone")
+        extents = [
+            *((*extent(x), x, operand) for x, operand in pairs if is_plain_memory(x)),
+            *self._weight_extents,
+        ]
+        unfinished: list[tuple[int, Tensor, Operand]] = []
+        for start, end, x, operand in sorted(extents, key=itemgetter(0)):
+            unfinished = [each for each in unfinished if each[0] > start]
+            for _, y, other in unfinished:
+                if (operand.is_updated or other.is_updated) and overlap(x, y):
+                    updated, other = (other, operand) if other.is_updated else (operand, other)
                     raise StepwellError(
                         f"the model updates {updated.name}, which shares memory with {other.name}; "
                         "pass a clone of one of them"
                     )
-            if any(size > 1 and not stride for size, stride in zip(x.shape, x.stride(), strict=True)):
-                raise StepwellError(f"the model updates {updated.name}, which is expanded; pass a clone")
+            unfinished.append((end, x, operand))
 
     def _fitted(self, x: Any, operand: Operand, layout: Sequence[tuple[int, ...]]) -> Any:
         if operand.is_int:

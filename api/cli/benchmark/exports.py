@@ -19,27 +19,24 @@ AHEAD_OF_TIME = Compiler(STEPWELL, "export"), Compiler(INDUCTOR, "aot")
 _CACHE = "past_key_values"
 
 
+def _tensors_of(cache: Any) -> list[dict[str, torch.Tensor]]:
+    layers = () if cache is None else cache.layers
+    return [{name: x for name, x in vars(layer).items() if torch.is_tensor(x)} for layer in layers]
+
+
 class _Exportable(torch.nn.Module):
-    """It gives only tensors, and holds those of a static cache as its buffers."""
+    """It gives only tensors, and takes those of a static cache as inputs to update."""
 
     def __init__(self, model: Callable[..., Any], cache: Any) -> None:
         super().__init__()
         self.model, self.cache = model, cache
-        self.places = [
-            (n, name)
-            for n, layer in enumerate(cache.layers if cache is not None else ())
-            for name, x in vars(layer).items()
-            if torch.is_tensor(x)
-        ]
-        for n, name in self.places:
-            self.register_buffer(f"{name}_{n}", getattr(cache.layers[n], name), persistent=False)
 
-    def forward(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[torch.Tensor]:
-        if self.cache is not None:
+    def forward(self, args: tuple[Any, ...], kwargs: dict[str, Any], cached: list[Any]) -> list[torch.Tensor]:
+        if cached:
             kwargs = {**kwargs, _CACHE: (cache := copy.copy(self.cache))}
             cache.layers = list(map(copy.copy, cache.layers))
-            for n, name in self.places:
-                setattr(cache.layers[n], name, getattr(self, f"{name}_{n}"))
+            for layer, tensors in zip(cache.layers, cached, strict=True):
+                vars(layer).update(tensors)
         return list(filter(torch.is_tensor, leaves(self.model(*args, **kwargs))))
 
 
@@ -51,18 +48,21 @@ class Exporter:
         self._reloads: list[Callable[[], None]] = []
 
     def __call__(self, model: Callable[..., Any]) -> Callable[..., Any]:
-        loaded: list[Callable[..., Any]] = []
+        run, cached = None, []
 
         def forward(*args: Any, **kwargs: Any) -> Any:
+            nonlocal run, cached
             cache = kwargs.pop(_CACHE, None)
-            if not loaded:
-                loaded.append(self._exported(_Exportable(model, cache), (args, kwargs)))
-            return loaded[0](args, kwargs)
+            if run is None:
+                cached = _tensors_of(cache)
+                run = self._exported(_Exportable(model, cache), (args, kwargs, cached))
+            return run(args, kwargs, cached)
 
         return forward
 
     def _exported(self, module: _Exportable, arguments: tuple[Any, ...]) -> Any:
         run: Any
+        load_weights: Callable[..., None]
         with tempfile.TemporaryDirectory() as folder:
             if self._family == STEPWELL:
                 stepwell.export(
@@ -72,7 +72,7 @@ class Exporter:
                 load_weights = partial(run.load_weights, strict=False)
             else:
                 packaged = Packaged(torch.export.export(module, arguments), Path(folder))
-                run, load_weights = packaged.run, partial(packaged.load_weights)
+                run, load_weights = packaged.run, packaged.load_weights
         self._reloads.append(lambda: load_weights(dict(module.named_parameters(remove_duplicate=False))))
         return run
 

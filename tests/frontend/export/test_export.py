@@ -51,6 +51,14 @@ def test_every_size_in_the_range_runs(scorer, rows):
         same(got, model(x, mask, 2.0), **LOOSE)
 
 
+def test_a_tensor_that_comes_twice_or_requires_a_gradient_is_checked_in_full_only_once(tmp_path, monkeypatch):
+    stepwell.export(lambda a, b, c: a * b + c, tuple(torch.randn(3, 4)), tmp_path / "f")
+    run, x, y = stepwell.load(tmp_path / "f"), torch.randn(4), torch.randn(4, requires_grad=True)
+    run(x, x, y)
+    monkeypatch.delattr("stepwell.backends.exported.inputs.InputChecker._checked")
+    torch.testing.assert_close(run(x, x, y), x * x + y)
+
+
 def test_inputs_may_lie_in_any_way(scorer):
     (model, run), mask = scorer, torch.rand(1).expand(4)
     for x in (torch.randn(8, 4).t(), torch.randn(5, 9)[1:, 1:], torch.randn(4, 8, requires_grad=True)) * 2:
