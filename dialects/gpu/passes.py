@@ -9,6 +9,7 @@ from stepwell.dialects.gpu.barriers import place_barriers
 from stepwell.dialects.gpu.dependent_launch import allow_dependent_launch, load_ahead
 from stepwell.dialects.gpu.epilogue import hand_over_epilogue, separate_epilogue
 from stepwell.dialects.gpu.layouts import assign_layouts, share_windows, vectorise
+from stepwell.dialects.gpu.masking import skip_masks
 from stepwell.dialects.gpu.mma import group_products, load_during_products, select_dots
 from stepwell.dialects.gpu.overlap import batch_loads, copy_asynchronously, overlap_products
 from stepwell.dialects.gpu.persistent import make_persistent
@@ -48,6 +49,7 @@ PASSES = PassManager[Module](
         _pass("vectorise", vectorise, "assign-layouts"),
         _pass("copy-asynchronously", copy_asynchronously, "vectorise", "overlap-products"),
         _pass("batch-loads", batch_loads, "copy-asynchronously"),
+        _pass("skip-masks", skip_masks, "batch-loads"),
         _pass("launch-early", allow_dependent_launch, "hand-over-epilogue"),
         _pass("load-ahead", load_ahead, "launch-early", "batch-loads"),
         _pass("place-barriers", place_barriers, "load-ahead", required=True),

@@ -13,7 +13,7 @@ from stepwell.dialects.core.types import DType, Shape, Tensor
 from stepwell.dialects.graph.algebra import Attention, AttentionGradient, Softmax
 from stepwell.dialects.graph.builder import with_rank
 from stepwell.frontend.aten.builder import Number, OpBuilder
-from stepwell.frontend.aten.random import survivors, survivors_gain
+from stepwell.frontend.aten.random import surviving_weights, survivors, survivors_gain
 from stepwell.frontend.aten.table import lowers
 
 FEW_KEYS = 32
@@ -140,7 +140,10 @@ def _scored(
         "bias": bias and b.broadcast(b.cast(bias, query.dtype.widened), pairs),
         "mask": mask and b.broadcast(mask, pairs),
         "causal": last_visible == 0,
-        "kept": seed and survivors(b, seed, 0, pairs, p),
+        "kept": seed
+        and (
+            surviving_weights(b, seed, pairs, p) if query.dtype.is_half else survivors(b, seed, 0, pairs, p)
+        ),
     }
 
 

@@ -59,6 +59,26 @@ def survivors(b: OpBuilder, seed: Value, stream: int, shape: Shape, p: float) ->
     return b.apply("le", round(p * (1 << _WORD)), word)
 
 
+def surviving_weights(b: OpBuilder, seed: Value, shape: Shape, p: float) -> Value:
+    """The same for 16-bit attention, whose kernels would spend most of their time drawing.
+
+    Four weights share a draw, and take 16 bits each. They lie eight apart along both sides, so one thread of
+    the tensor cores holds them all, whether it multiplies the weights or their transpose.
+    """
+    *batch, rows, keys = shape
+    down, across = ceil_div(rows, 16), ceil_div(keys, 16)
+    squares = (*batch, down, 2, 8, across, 2, 8)
+
+    def spread(numbered: Shape) -> Value:
+        x = b.broadcast(b.reshape(b.iota(product(numbered)), numbered), squares)
+        x = b.reshape(x, (*batch, 16 * down, 16 * across))
+        return b.slice(b.slice(x, len(batch), 0, rows), len(batch) + 1, 0, keys)
+
+    drawn = _draw(b, seed, 0, spread((*batch, down, 1, 8, across, 1, 8)))
+    bits = b.apply("and", b.apply("shr", drawn, b.mul(spread((2, 1, 1, 2, 1)), 16)), (1 << 16) - 1)
+    return b.apply("le", round(p * (1 << 16)), bits)
+
+
 def survivors_gain(p: float) -> float:
     return 1 / (1 - p) if p < 1 else 0
 
