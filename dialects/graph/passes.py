@@ -21,6 +21,7 @@ from stepwell.dialects.graph.shared_heads import stack_shared_heads
 from stepwell.dialects.graph.sharing import share_buffers
 from stepwell.dialects.graph.similarities import relax_similarities
 from stepwell.dialects.graph.sorting.expand import expand_sorts
+from stepwell.dialects.graph.stored_scores import store_scores
 from stepwell.dialects.graph.widening import widen_bytes
 from stepwell.dialects.targets.gpu import Gpu
 
@@ -80,4 +81,7 @@ def passes_for(gpu: Gpu | None) -> list[Pass[Module]]:
     scans = Pass[Module]("split-scans", on_each(Func, split_scans), ("expand-sorts",), ("cse",))
     stack = on_each(Func, stack_shared_heads)
     heads = Pass[Module]("stack-shared-heads", stack, ("fold-positions",), ("skip-masked-tiles",))
-    return [widening, sorts, scans, heads] if on_gpu else [widening, sorts]
+    scores = Pass[Module](
+        "store-scores", _on_functions(store_scores, canonicalize), ("skip-masked-tiles",), ("cse",)
+    )
+    return [widening, sorts, scans, heads] if on_gpu else [widening, sorts, scores]

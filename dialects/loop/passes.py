@@ -32,7 +32,12 @@ from stepwell.dialects.loop.transforms.online_softmax import rescale_sums
 from stepwell.dialects.loop.transforms.outline import outline_kernels
 from stepwell.dialects.loop.transforms.split_k import split_products
 from stepwell.dialects.loop.transforms.split_reductions import split_reductions, sum_columns_beside_rows
-from stepwell.dialects.loop.transforms.strides import choose_strides, repack_factors, stagger_rows
+from stepwell.dialects.loop.transforms.strides import (
+    align_scatters,
+    choose_strides,
+    repack_factors,
+    stagger_rows,
+)
 from stepwell.dialects.loop.transforms.windows import repack_filters, split_windows
 from stepwell.dialects.scalar.activations import relax
 from stepwell.dialects.scalar.passes import clean_up
@@ -61,7 +66,8 @@ PASSES = PassManager[Module](
 )
 
 CPU_ONLY: list[Pass[Module]] = [
-    Pass("stagger-rows", on_each(Program, stagger_rows), ("choose-strides",), ("merge-axes",)),
+    Pass("align-scatters", on_each(Program, align_scatters), ("choose-strides",), ("merge-axes",)),
+    Pass("stagger-rows", on_each(Program, stagger_rows), ("align-scatters",), ("merge-axes",)),
     Pass("merge-product-axes", on_each(Program, merge_product_axes), ("merge-axes",), ("hoist-frozen",)),
     Pass("order-sums", on_each(Program, order_sums), ("merge-product-axes",), ("outline-kernels",)),
 ]

@@ -18,7 +18,7 @@ from stepwell.frontend.aten.table import lowers
 
 _MEAN, _MAX = 1, 2
 """The modes of `embedding_bag`."""
-_SHORT_ROW = 1024
+_SHORT_ROW, _SHORT_ROW_ON_CPU = 1024, 256
 """A longer row is narrowed down, and not sorted, when only some of its ranks are wanted."""
 _WORTH_COUNTING = range(64, 1 << 14)
 """On a CPU, rows that stay in the cache for a pass for each bit, and have more pairs than that to compare."""
@@ -64,7 +64,7 @@ def first_in_order(b: OpBuilder, keys: Value, count: Index) -> Value:
     last, length = keys.rank - 1, keys.shape[-1]
     if isinstance(length, int) and isinstance(count, int) and count in _WORTH_GROUPING:
         group = math.isqrt(length // count)  # It makes the two shorter searches equally long.
-        if length > _SHORT_ROW and group >= _SMALLEST_GROUP:
+        if length > (_SHORT_ROW_ON_CPU if b.on_cpu else _SHORT_ROW) and group >= _SMALLEST_GROUP:
             return _first_by_groups(b, keys, count, group)
     most = min(_FEW_ON_CPU if b.on_cpu else _FEW_ON_GPU, highest(length) // _PAIRS_IN_A_PICK)
     if not isinstance(count, int) or count > most or keys.dtype is DType.I64:

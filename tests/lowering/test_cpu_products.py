@@ -119,3 +119,22 @@ def test_the_broadcast_factor_is_packed_if_it_is_strided_or_narrow(dtype, transp
     x = torch.randn(301, 41).T if transposes else torch.randn(41, 301)
     record = run_and_check(torch.mm, [x.to(dtype), torch.randn(301, 500).to(dtype)], "cpu")
     assert record.text["cpu"].count("tile.scratch") == 3
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_the_gradients_of_attention_share_stored_scores(dtype):
+    def stepping(attend):
+        def step(*operands):
+            leaves = [x.detach().requires_grad_() for x in operands]
+            return torch.autograd.grad(attend(*leaves), leaves, operands[0])
+
+        return step
+
+    torch.manual_seed(0)
+    inputs = [*(torch.randn(1, 2, n, 40) * 3 for n in (65, 70, 70)), torch.randn(65, 70)]
+    inputs[3][5], inputs[3][:, 9] = -torch.inf, -torch.inf
+    compiled, record = compile_recording(F.scaled_dot_product_attention, "cpu")
+    assert_as_accurate_as_eager(
+        stepping(compiled), stepping(F.scaled_dot_product_attention), [x.to(dtype) for x in inputs]
+    )
+    assert record.text["graph"].count("graph.matmul") == 5

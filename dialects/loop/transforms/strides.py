@@ -16,7 +16,7 @@ from stepwell.dialects.core.index import (
 from stepwell.dialects.core.ir import Block, Builder, Value, symbols_in
 from stepwell.dialects.core.types import Tensor, index_over, row_major_strides
 from stepwell.dialects.host.ops import Alloc, Program
-from stepwell.dialects.loop.analysis import MIN_CONTIGUOUS, axes_behind, factor_loads
+from stepwell.dialects.loop.analysis import MIN_CONTIGUOUS, axes_behind, factor_loads, stages_behind
 from stepwell.dialects.loop.ops import Access, Load, Nest, Stage, Store, is_private
 from stepwell.dialects.scalar.ops import Bind
 
@@ -109,6 +109,21 @@ def choose_strides(program: Program) -> None:
             if merit(alloc.type, wishes) < best_possible:
                 options = _arrangements(alloc.type, pad=any(access in factors for access in accesses))
                 alloc.type = buffer.type = max(options, key=lambda type: merit(type, wishes))
+
+
+def align_scatters(program: Program) -> None:
+    """Give a buffer that a scatter adds to the strides of the updates, so that it adds whole vectors."""
+    for store in program.body.find(Store):
+        stage, alloc = next(store.ancestors()), store.buffer.defined_by(Alloc)
+        if not (store.combiner and alloc and is_private(store.buffer) and isinstance(stage, Stage)):
+            continue
+        loads = (load for each in (stage, *stages_behind(stage.body)) for load in each.body.find(Load))
+        updates = max(loads, key=lambda load: _size(load, program), default=None)
+        along = [a for a in stage.parallel if updates and stride_along(updates.offset, a) == 1]
+        if updates and along and _size(updates, program) >= _size(store, program):
+            options = _arrangements(alloc.type, pad=False)
+            aligned = (type for type in options if stride_along(type.offset(store.index), along[0]) == 1)
+            alloc.type = store.buffer.type = next(aligned, alloc.type)
 
 
 def stagger_rows(program: Program) -> None:

@@ -154,7 +154,7 @@ def chained_products(
     flops = _step_flops(sum(shape.volume([p.n, *p.contraction.stage.reduce]) for p in products), lanes, cpu)
     for vectors, strip in cheapest_first(options, lambda option: time(*option), Unit.FLOPS, flops):
         tiles = {last: round_up(min(shape.size[last], WIDEST_WHOLE_AXIS), strip)}
-        for link in (product.n for product in products if product.n is not last):
+        for link in (product.n for product in products if product.n is not last or last in shape.reduced):
             evenly = ceil_div(shape.size[link], shape.tile_count([link], {link: longest}))
             tiles[link] = (
                 round_up(evenly, strip) if shape.is_fixed(link) and not has_span else LONGEST_CAUSAL_LINK

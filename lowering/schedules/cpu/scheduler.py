@@ -70,7 +70,7 @@ def cpu_candidates(shape: KernelShape, cpu: Cpu) -> Iterator[Schedule]:
 
 def _tilings(shape: KernelShape, cpu: Cpu) -> Iterator[_Tiling]:
     lanes, found = cpu.vector_bytes // shape.element_bytes, shape.products()
-    if found and is_chain(found[1]):
+    if found and (is_chain(found[1]) or (found[1][1:] and found[1][0].n in shape.reduced)):
         for tiles, strips in chained_products(shape, *found, lanes, cpu):
             yield _Tiling([found[0]], lanes, tiles, run=RECOMPUTED_RUN, strips=strips)
         return
@@ -88,7 +88,9 @@ def _tilings(shape: KernelShape, cpu: Cpu) -> Iterator[_Tiling]:
         yield _Tiling([window.across], lanes, tiled)
     else:
         looped = [a for a in shape.free if a not in shape.rows and not _is_combined_along(shape, a)]
-        vectors, tiles = _streaming(shape, lanes, looped, cpu.cores)
+        widening = _widening(shape)
+        lanes *= widening
+        vectors, tiles = _streaming(shape, lanes, looped, cpu.cores, widening)
         bands = _bands(shape, tiles, vectors[0], cpu.cores) if _walks_down_columns(shape, vectors) else None
         yield _Tiling(vectors, lanes, tiles, bands, looped=looped)
 
@@ -186,7 +188,7 @@ def _walks_down_columns(shape: KernelShape, vectors: list[Symbol]) -> bool:
 
 
 def _streaming(
-    shape: KernelShape, lanes: int, looped: list[Symbol], cores: int
+    shape: KernelShape, lanes: int, looped: list[Symbol], cores: int, widening: int
 ) -> tuple[list[Symbol], Tiles]:
     vectors = vector_axes(shape, lanes)
     tiles: Tiles = {axis: shape.size[axis] for axis in shape.sorted}
@@ -194,7 +196,9 @@ def _streaming(
         # Several accumulators hide the latency of an addition. And a task that walks down all the rows
         # should use whole cache lines of each.
         unroll = 4 if axis in shape.reduced else 8 if shape.reduced or shape.colliding else _overlapped(shape)
-        tiles[axis] = min(lanes * unroll, max(power_of_two_at_least(shape.size[axis]), lanes))
+        tiles[axis] = min(
+            lanes * max(unroll // widening, 1), max(power_of_two_at_least(shape.size[axis]), lanes)
+        )
         if along := square_axis(shape, axis):
             tiles[along] = min(shape.size[along], lanes)
             tiles[axis] = lanes if shape.reduced else tiles[axis]
@@ -210,6 +214,14 @@ def _streaming(
         ):
             tiles[axis] //= 2
     return vectors, tiles
+
+
+def _widening(shape: KernelShape) -> int:
+    """2 if 64-bit results come from narrower data. They then take two registers, and the data one."""
+    accesses = (access for stage in shape.stages for access in stage.body.find(Access))
+    largest = max(accesses, key=lambda access: shape.hint(access.buffer.tensor.numel), default=None)
+    is_narrow = largest and largest.buffer.dtype.bytes <= 4 and not shape.sorted
+    return shape.element_bytes // 4 if is_narrow else 1
 
 
 def _leaves_cores_idle(shape: KernelShape, tiles: Tiles, cores: int) -> bool:

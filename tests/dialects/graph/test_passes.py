@@ -7,12 +7,15 @@ import torch
 from support.filecheck import check_output, run_passes
 
 from stepwell.dialects.core.parser import parse_module
+from stepwell.dialects.core.passes import PassManager
 from stepwell.dialects.graph.interpreter import interpret
 from stepwell.dialects.graph.ops import concrete
 from stepwell.dialects.host.interpreter import TORCH
 from stepwell.lowering.pipeline import passes_of
 
-PASSES = passes_of("graph")
+PASSES = PassManager(
+    "graph", [*passes_of("graph").passes.values(), passes_of("graph", "cpu").passes["store-scores"]]
+)
 FILES = sorted(Path(__file__).parent.glob("*.sw"))
 on_each_file = pytest.mark.parametrize("path", FILES, ids=lambda path: path.stem)
 
