@@ -53,11 +53,11 @@ def distinct(transfers: Sequence[Transfer]) -> list[Transfer]:
 
 def operand_bytes(kernel: Kernel, stages: int) -> int:
     """The shared memory that the transfers will take, if those that repeat get so many slots."""
-    transfers = distinct([op for op in kernel.body.walk() if isinstance(op, Transfer)])
-    return sum(
-        slot_bytes(each.type) * (stages if kernel.schedule.resident_blocks or _repeats(each) > 1 else 1)
-        for each in transfers
-    )
+    transfers = [op for op in kernel.body.walk() if isinstance(op, Transfer)]
+    cycling = [each for each in transfers if kernel.schedule.resident_blocks or _repeats(each) > 1]
+    # Only in a pipeline do transfers share a matrix.
+    allocated = distinct(transfers) if cycling else transfers
+    return sum(slot_bytes(each.type) * (stages if each in cycling else 1) for each in allocated)
 
 
 @dataclass

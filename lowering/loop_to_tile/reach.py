@@ -7,6 +7,7 @@ from stepwell.dialects.core.index import (
     Index,
     Symbol,
     fresh_symbol,
+    highest,
     is_multiple,
     maximum,
     minimum,
@@ -53,7 +54,7 @@ class Reach:
             if bound.index is axis and all(stride_along(bound.limit, a) == 1 for a in others):
                 last = {other: first[other] + self._tile(other, scope) - 1 for other in others}
                 stop = minimum(substitute(bound.limit, last), stop)
-            elif _starts_late(bound, stage, axis):
+            elif _starts_late(bound, stage, axis) and highest(axis.size) > tile:  # One tile takes no loop.
                 start = maximum(substitute(bound.index - bound.limit + axis + 1, first), 0) // tile
         if (offset := self._span_offset(stage, axis, scope)) is not None:
             lower, upper = self._span(stage, scope)

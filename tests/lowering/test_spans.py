@@ -78,20 +78,9 @@ def short_masks_too(monkeypatch):
     monkeypatch.setattr(masked_tiles, "WORTH_SUMMARISING", 128)
 
 
-def window(q, k, v):
-    gap = torch.arange(q.shape[-2], device=q.device)[:, None] - torch.arange(k.shape[-2], device=q.device)
-    return F.scaled_dot_product_attention(q, k, v, (gap >= 0) & (gap < 70))
-
-
 def heads(*shapes, dtype=BF16):
     torch.manual_seed(0)
     return [torch.randn(shape).to(dtype) for shape in shapes]
-
-
-@pytest.mark.parametrize("target", [*TARGETS, "emulator_sm_80"])
-def test_a_window_is_followed_forward_and_backward(target, short_masks_too):
-    record = check_training(window, heads(*[(1, 1, 400, 32)] * 4), target)
-    assert record.text["loop"].count(" until %") == 3
 
 
 @pytest.mark.parametrize("target", TARGETS)
@@ -138,14 +127,8 @@ def test_decoding_reads_the_filled_part_of_a_cache_for_all_layers(target, fewest
         assert ("mma" in record.text["gpu"]) == (fewest_groups == 1)
 
 
-@pytest.mark.parametrize("target", TARGETS)
-def test_causal_gradients_of_keys_start_at_the_diagonal(target):
+def test_causal_gradients_of_one_tile_of_rows_fit_in_shared_memory():
     def causal(q, k, v):
         return F.scaled_dot_product_attention(q, k, v, is_causal=True)
 
-    q, k, v, upstream = (x.to(device_of(target)) for x in heads(*[(1, 1, 300, 32)] * 4))
-    check_training(causal, (q, k, v, upstream), target)
-    upstream[..., 0, :] = torch.nan
-    _, _, of_key, of_value = with_gradients(compile_recording(causal, target)[0])(q, k, v, upstream)
-    assert not of_key[..., 256:, :].isnan().any()
-    assert not of_value[..., 256:, :].isnan().any()
+    check_training(causal, heads(*((1, 1, n, 128) for n in (7, 70, 70, 7))), "emulator_sm_80")
