@@ -15,9 +15,7 @@ from stepwell.dialects.graph.builder import with_rank
 from stepwell.frontend.aten.builder import Number, OpBuilder
 from stepwell.frontend.aten.random import surviving_weights, survivors, survivors_gain
 from stepwell.frontend.aten.table import lowers
-
-FEW_KEYS = 32
-"""With more, attention in half precision saves a pass over the scores, as torch's fused kernels do."""
+from stepwell.frontend.operators import FEW_KEYS, keeps_peak
 
 
 def _per_query_head(b: OpBuilder, x: Value, query: Value) -> Value:
@@ -148,10 +146,7 @@ def _scored(
 
 
 def _needs_peak(scored: dict[str, Any]) -> bool:
-    """Adding a row's peak to the rest of its log-sum-exp loses digits. 16 bits do not show that, unless a
-    bias makes the peak huge."""
-    is_few = highest(scored["key"].shape[-2]) <= FEW_KEYS
-    return not scored["query"].dtype.is_half or scored["bias"] is not None or is_few
+    return keeps_peak(scored["query"].dtype.is_half, bool(scored["bias"]), highest(scored["key"].shape[-2]))
 
 
 @lowers("stepwell:attention")
@@ -193,7 +188,7 @@ def attention_backward(
     peak: Value | None,
 ) -> Sequence[Value]:
     shared = _scored(b, query, key, value, bias, last_visible, scale, p, seed)
-    return _gradients(b, shared, p, grad, output, log_mass, peak if _needs_peak(shared) else None)
+    return _gradients(b, shared, p, grad, output, log_mass, peak)
 
 
 @lowers("stepwell:similarities")
@@ -257,7 +252,7 @@ def _gradients(
     shared |= {
         "grad": grad,
         "peak": b.broadcast(peak, rows) if peak else b.full(0, wide, rows),
-        "peak_is_highest": peak is not None,
+        "peak_is_highest": peak is not None and _needs_peak(shared),
         "log_mass": b.cast(b.reshape(b.slice(log_mass, len(rows) - 1, 0, rows[-1]), rows), wide),
         "expected": b.reshape(expected, rows),
     }

@@ -3,11 +3,13 @@
 Their last products then run in one loop, and what they have in common is computed once.
 """
 
+from collections import defaultdict
 from collections.abc import Hashable
 
 from stepwell.dialects.core.function import Function
 from stepwell.dialects.core.index import Index, Symbol, fresh_symbol, round_up
-from stepwell.dialects.core.ir import Op, substituted
+from stepwell.dialects.core.ir import Op, Value, substituted
+from stepwell.dialects.host.ops import Program
 from stepwell.dialects.loop.analysis import axes_behind, reusing_contractions
 from stepwell.dialects.loop.fusion.legality import Move, Refusal, Summary, check_independent
 from stepwell.dialects.loop.ops import Load, Nest, Stage, stages_of
@@ -34,6 +36,16 @@ def _describe(op: Op, numbers: Numbers, axes: dict[Symbol, Index]) -> Hashable:
     number = numbers.setdefault(description, len(numbers))
     numbers.update({result: (number, n) for n, result in enumerate(op.results)})
     return number
+
+
+def chains_with_a_common_factor(program: Program) -> set[Nest]:
+    readers = defaultdict[Value, set[Nest]](set)
+    for nest in program.body.find(Nest):
+        reductions = [stage for stage in stages_of(nest.body) if stage.reduce]
+        if len({stage.parallel for stage in reductions}) > 1:
+            for load in (load for stage in reductions for load in stage.body.find(Load)):
+                readers[load.buffer].add(nest)
+    return {nest for nests in readers.values() if len(nests) > 1 for nest in nests}
 
 
 def plan_chains(first: Summary, second: Summary, program: Function) -> Move:

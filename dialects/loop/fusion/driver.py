@@ -11,7 +11,7 @@ from stepwell.dialects.core.ir import Value
 from stepwell.dialects.core.remarks import remark
 from stepwell.dialects.host.ops import Program
 from stepwell.dialects.loop.dead_code import remove_dead_stores
-from stepwell.dialects.loop.fusion.chains import plan_chains, share_stages
+from stepwell.dialects.loop.fusion.chains import chains_with_a_common_factor, plan_chains, share_stages
 from stepwell.dialects.loop.fusion.legality import (
     SMALL_KERNEL,
     Plan,
@@ -162,12 +162,11 @@ def fuse_chains(program: Program) -> None:
     """Join chains of products that start alike, such as the gradients of keys and of values."""
 
     def chains_beside(dependencies: _Dependencies, node: int) -> list[int]:
-        def is_chain(number: int) -> bool:
-            return len({s.parallel for s in dependencies.nests[number].stages if s.reduce}) > 1
+        others = dependencies.products_beside(node) if dependencies.nests[node].nest in chains else []
+        return [other for other in others if dependencies.nests[other].nest in chains]
 
-        return list(filter(is_chain, dependencies.products_beside(node))) if is_chain(node) else []
-
-    for nest in _fuse(program, chains_beside, plan_chains):
+    chains = chains_with_a_common_factor(program)
+    for nest in _fuse(program, chains_beside, plan_chains) if chains else ():
         share_stages(nest)
 
 
