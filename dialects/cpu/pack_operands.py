@@ -19,7 +19,7 @@ from stepwell.dialects.scalar.ops import ScalarBuilder
 from stepwell.dialects.tile.layout import lanes, registers
 from stepwell.dialects.tile.ops import Dot, For, Kernel, Load, Store
 
-FEWEST_USES = 4
+FEWEST_USES = 2
 """The panels that must share the broadcast factor, for packing that to pay."""
 
 
