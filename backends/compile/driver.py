@@ -101,17 +101,18 @@ def compile_module(
         lower_module(module, settings, observer)
         return load_program(_program(module), torch.device("cpu"), _interpreting(module))
     device = torch.device(settings.device)
-    binaries = build_module(module, settings, capability_of(device), observer)
+    binaries = build_module(module, settings, observer=observer)
     return load_module(module, binaries, device, intercept)
 
 
 def build_module(
-    module: Module, settings: Settings, capability: Capability, observer: Observer | None = None
+    module: Module, settings: Settings, capability: Capability | None = None, observer: Observer | None = None
 ) -> dict[str, Binary]:
     """Lower a module in place to a host program and its kernels, and give their code. This needs no GPU."""
     device = torch.device(settings.device)
     if settings.target in GPUS:
         require_numba_cuda()
+    capability = capability or capability_of(device)
     pipeline = _pipeline(module, settings, observer)
     pipeline.to_loops(module)
     if settings.autotune and device.type == "cuda":

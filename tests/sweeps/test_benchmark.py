@@ -88,3 +88,12 @@ def test_a_block_that_hangs_ends_its_worker_at_the_time_limit(tmp_path, monkeypa
     task = worker.run(Task("", spec, BlockTrial.compile, Compiler("eager", ""), Figures(), BlockFigures()))
     assert task.failure == "the stage 'compile' took more than 1 s"
     assert task.is_fatal and worker.process is None
+
+
+@on_each_device
+def test_an_export_decodes_with_a_static_cache(device, monkeypatch):
+    small = hf.GPT2LMHeadModel(hf.GPT2Config(n_layer=1, n_embd=32, n_head=2)).to(device).eval()
+    monkeypatch.setattr(workloads, "_gpt2", lambda device, positions: small)
+    job = Job(Choice.parse("gpt2_decode:length=4"), "stepwell", "export", device, 1)
+    ((_, figures),) = run_wave([job], False, False, print).values()
+    assert figures.passed, figures.failure

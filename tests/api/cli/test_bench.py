@@ -95,7 +95,9 @@ def test_decoding_is_also_in_tokens_a_second(bench):
     assert rate == pytest.approx(1000 / milliseconds, rel=0.01, abs=1)
 
 
-@pytest.mark.parametrize(("build", "verdict"), [(decoding, "ok (error"), (training, "only for inference")])
+@pytest.mark.parametrize(
+    ("build", "verdict"), [(inference(torch.tanh), "ok (error"), (training, "only for inference")]
+)
 def test_an_export_is_timed(command, monkeypatch, build, verdict):
     monkeypatch.setitem(WORKLOADS, "small", build)
     result = command("bench", "small", "--without", "inductor", "--mode", "export", "--rounds", 1)
