@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch._functorch._aot_autograd.functional_utils import gen_alias_from_base
 
-from stepwell.dialects.core.errors import StepwellError
 from stepwell.internals.boundary import OutputView
 
 
@@ -27,17 +26,7 @@ def release_saved_tensors(ctx: Any) -> None:
     ctx.maybe_clear_saved_tensors()
 
 
-def _is_expanded(x: torch.Tensor) -> bool:
-    return any(size > 1 and not stride for size, stride in zip(x.shape, x.stride(), strict=True))
-
-
 def view_again(base: torch.Tensor, like: torch.Tensor, view: OutputView) -> torch.Tensor:
-    if view.requires_grad and view.steps is None and base.is_leaf and _is_expanded(base):
-        # Strides alone do not say which of the copies an element came from, so each would get a share.
-        raise StepwellError(
-            "with dynamic shapes, torch cannot differentiate a returned view of an expanded leaf tensor. "
-            "Expand it in the compiled function, or pass a contiguous tensor"
-        )
     steps: Any = SimpleNamespace(sequence=view.steps) if view.steps is not None else None
     return gen_alias_from_base(base, like, view.requires_grad, steps, replay_views=True)
 

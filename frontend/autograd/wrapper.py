@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from stepwell.dialects.core.errors import StepwellError
 from stepwell.frontend.autograd.double_backward import undifferentiable
 from stepwell.internals.autograd import direct_apply, mark_constant, release_saved_tensors, view_again
 from stepwell.internals.boundary import Boundary, OutputView, Saving
@@ -92,6 +93,20 @@ def _training(saving: Saving, views: Sequence[OutputView], forward: BoxedCall, b
     return run
 
 
+def _is_expanded(x: Tensor) -> bool:
+    return any(size > 1 and not stride for size, stride in zip(x.shape, x.stride(), strict=True))
+
+
+def _viewed(base: Tensor, like: Tensor, view: OutputView) -> Tensor:
+    if view.requires_grad and view.steps is None and base.is_leaf and _is_expanded(base):
+        # Strides alone do not say which of the copies an element came from, so each would get a share.
+        raise StepwellError(
+            "with dynamic shapes, torch cannot differentiate a returned view of an expanded leaf tensor. "
+            "Expand it in the compiled function, or pass a contiguous tensor"
+        )
+    return view_again(base, like, view)
+
+
 def callable_of(boundary: Boundary, calls: Mapping[str, BoxedCall]) -> Call:
     if boundary.saving:
         call = _training(boundary.saving, boundary.views, calls["forward"], calls["backward"])
@@ -111,7 +126,7 @@ def callable_of(boundary: Boundary, calls: Mapping[str, BoxedCall]) -> Call:
             inputs[position].copy_(value)
         for view in views:
             base = (inputs if view.of_input else results)[view.base]
-            results[view.position] = base if view.is_base else view_again(base, results[view.position], view)
+            results[view.position] = base if view.is_base else _viewed(base, results[view.position], view)
         outputs = results[len(assigned) : len(assigned) + boundary.outputs]
         for position, dims in boundary.dynamic_dims.items():
             mark_likely_dynamic(outputs[position], dims)
