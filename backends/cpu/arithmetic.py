@@ -10,7 +10,7 @@ from llvmlite import ir
 
 from stepwell.backends.llvm import approximations
 from stepwell.backends.llvm.arithmetic import Arithmetic
-from stepwell.backends.llvm.code import Register, number_like, register_type, shaped_like
+from stepwell.backends.llvm.code import I16, I32, Code, Register, number_like, register_type, shaped_like
 from stepwell.dialects.core.ir import Value
 from stepwell.dialects.core.types import DType
 from stepwell.dialects.scalar.ops import Apply, Cast, Constant
@@ -37,6 +37,33 @@ def has_short_nans(x: Value, depth: int = 4) -> bool:
         case Apply(inputs, "add" | "sub" | "mul" | "div" | "neg" | "max" | "min") if depth:
             return all(has_short_nans(each, depth - 1) for each in inputs)
     return False
+
+
+def looked_up(code: Code, table: Register, positions: Register) -> Register:
+    """From a vector of 16 entries of 16 bits. AVX2 shuffles their lower and their upper bytes apart."""
+    lanes = getattr(positions.type, "count", 1)
+    if lanes != 32 or not host_cpu().has("avx2"):
+        return code.from_lanes([code.extract_element(table, each) for each in code.lanes_of(positions)])
+    # Interleaving works within each half of a register, so the positions go where it will fetch them from.
+    fetched = [16 * (lane % 8 // 4) + 4 * (lane // 8) + lane % 4 for lane in range(lanes)]
+    positions, as_bytes = (
+        code.picked(positions, [*map(fetched.index, range(lanes))]),
+        code.bitcast(table, positions.type),
+    )
+    halves = (code.picked(as_bytes, [*range(n, lanes, 2)] * 2) for n in (0, 1))
+    both = code.joined(
+        [code.external("llvm.x86.avx2.pshuf.b", half.type, half, positions) for half in halves]
+    )
+    # Each entry lands in the upper half of a word, where widening a bfloat16 will want it.
+    order = [16 * (lane % 16 // 8) + 8 * (lane // 16) + lane % 8 for lane in range(lanes)]
+    pairs = code.bitcast(
+        code.picked(both, [n for at in order for n in (at, lanes + at)]), ir.VectorType(I16, lanes)
+    )
+    words = code.bitcast(
+        code.picked(pairs, [n for at in fetched for n in (lanes, order.index(at))]), ir.VectorType(I32, lanes)
+    )
+    entries = code.trunc(code.lshr(words, number_like(words, 16)), ir.VectorType(I16, lanes))
+    return code.bitcast(entries, ir.VectorType(table.type.element, lanes))
 
 
 class CpuArithmetic(Arithmetic):

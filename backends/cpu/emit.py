@@ -8,7 +8,7 @@ from llvmlite import ir
 
 from stepwell.backends.cpu import matrix
 from stepwell.backends.cpu.accesses import VectorAccesses
-from stepwell.backends.cpu.arithmetic import CpuArithmetic, has_short_nans
+from stepwell.backends.cpu.arithmetic import CpuArithmetic, has_short_nans, looked_up
 from stepwell.backends.llvm.code import (
     I1,
     I16,
@@ -133,6 +133,8 @@ class _Worker(VectorAccesses):
             self.code.external("llvm.prefetch.p0", VOID, address, *map(I32, _READ_DATA_INTO_L2))
         elif isinstance(op, tile.Sort):
             self.sort(op)
+        elif isinstance(op, tile.Lookup):
+            self.look_up(op)
         elif isinstance(op, tile.MultiplyPanels):
             self.multiply_panels(op)
         elif isinstance(op, Apply) and op.function in LONG_FUNCTIONS and self.lanes(op.result.axes) > 1:
@@ -149,6 +151,13 @@ class _Worker(VectorAccesses):
             rounded = self.arithmetic.upper_half_rounded(self.register(op.x, point))
             return self.code.trunc(rounded, shaped_like(rounded, I16))
         return super().element(op, point)
+
+    def look_up(self, op: tile.Lookup) -> None:
+        fits = op.table.dtype.bytes == 2 and self.lanes([op.along]) == tile.width(op.along) == 16
+        op.require(fits, "needs a table of 16 lanes of 16 bits")
+        points = (point | {op.along: 0} for point in self.points(op.result.axes))
+        pairs = ((self.register(op.table, point), self.register(op.position, point)) for point in points)
+        self.define(op.results, [looked_up(self.code, *pair) for pair in pairs])
 
     def multiply_panels(self, op: tile.MultiplyPanels) -> None:
         sums, rows, columns = (

@@ -8,6 +8,7 @@ from stepwell.dialects.cpu.pack_operands import pack_operands
 from stepwell.dialects.cpu.prefetch import prefetch_panels
 from stepwell.dialects.cpu.split_ranges import split_ranges
 from stepwell.dialects.cpu.strip_mine import strip_mine
+from stepwell.dialects.cpu.tabulate import tabulate_nibbles
 from stepwell.dialects.cpu.unroll import unroll_products
 from stepwell.dialects.cpu.vectorise import assign_lanes, clamp_edges
 from stepwell.dialects.tile.passes import hoist_invariants, on_kernels, simplify, split_spread_dots
@@ -16,7 +17,12 @@ PASSES = PassManager[Module](
     "cpu",
     [
         Pass("simplify-tiles", on_kernels(simplify, on_cpu=True)),
-        Pass("hoist-invariants", on_kernels(hoist_invariants, on_cpu=True), after=("simplify-tiles",)),
+        Pass(
+            "tabulate-nibbles",
+            on_kernels(tabulate_nibbles, on_cpu=True),
+            after=("simplify-tiles", "assign-lanes"),
+        ),
+        Pass("hoist-invariants", on_kernels(hoist_invariants, on_cpu=True), after=("tabulate-nibbles",)),
         Pass("assign-lanes", on_kernels(assign_lanes, on_cpu=True), required=True),
         Pass(
             "split-spread-dots",

@@ -92,6 +92,8 @@ class Interpreter:
                 return combiner.ufunc.accumulate(operands[0], self.space.dims[along], NUMPY[op.result.dtype])
             case tile.Sort(_, along, bitonic):
                 return sorted_along(operands[0], self.space.dims[along], bitonic)
+            case tile.Lookup(_, along):
+                return np.take_along_axis(operands[0], operands[1].astype(np.intp), self.space.dims[along])
             case tile.Copy(_, rows, columns, type):
                 return self.as_tile(self.as_matrix(operands[0], rows, columns), type.rows, type.columns)
             case tile.Dot():

@@ -250,6 +250,22 @@ class Sort(Op):
         return self.x.type
 
 
+@op("tile.lookup", "$table along $along at $position")
+class Lookup(Op):
+    """The entry of `table` at each `position`, which must be in range. A CPU takes 16 entries of 16 bits."""
+
+    table: Value
+    along: Symbol
+    position: Value
+
+    def infer(self) -> Tile:
+        self.require(self.along in self.table.axes, "its table lacks the axis")
+        self.require(self.along not in self.position.axes, "its positions have the table's axis")
+        self.require(self.position.dtype in (DType.U8, DType.I8), "its positions are bytes")
+        others = (axis for axis in self.table.axes if axis is not self.along)
+        return Tile(self.table.dtype, (*others, *self.position.axes))
+
+
 @op("tile.copy", "$x[$rows, $columns]")
 class Copy(Op):
     """`x` in shared memory, with its axes `rows` and `columns` as those of the result."""

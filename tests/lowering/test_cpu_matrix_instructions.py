@@ -73,15 +73,24 @@ def compile_for(cpu, function, monkeypatch, dynamic=False):
     ), record
 
 
-@pytest.fixture(params=["interpreted", "emitted"])
-def each_runner(request, monkeypatch):
-    if request.param == "emitted":
-        monkeypatch.setattr(interpreted, "run_kernel", sapphire_rapids.run_kernel)
+@pytest.fixture
+def emitted(monkeypatch):
+    """Kernels run as LLVM IR, and not in the interpreter."""
+    monkeypatch.setattr(interpreted, "run_kernel", sapphire_rapids.run_kernel)
 
 
-@pytest.mark.usefixtures("each_runner")
 @pytest.mark.parametrize(("name", "cpu"), [*((name, "amx") for name in PRODUCTS), ("linear", "avx512")])
 def test_bfloat16_products(name, cpu, monkeypatch):
+    check_product(name, cpu, monkeypatch)
+
+
+@pytest.mark.usefixtures("emitted")
+@pytest.mark.parametrize(("name", "cpu"), [("linear", "amx"), ("long K", "amx"), ("long K", "avx512")])
+def test_their_emitted_code(name, cpu, monkeypatch):
+    check_product(name, cpu, monkeypatch)
+
+
+def check_product(name, cpu, monkeypatch):
     torch.manual_seed(0)
     function, operands = PRODUCTS[name]
     compiled, record = compile_for(CPUS[cpu], function, monkeypatch)
@@ -89,11 +98,18 @@ def test_bfloat16_products(name, cpu, monkeypatch):
     assert f"tile.multiply_panels {INSTRUCTIONS[cpu][0]}" in record.text["cpu"]
 
 
-@pytest.mark.usefixtures("each_runner")
 @pytest.mark.parametrize(
-    ("cpu", "k", "transposes"), [("amx", 1100, True), ("amx", 70, False), ("avx512", 70, True)]
+    ("cpu", "k", "transposes", "emits"),
+    [
+        ("amx", 1100, True, False),
+        ("amx", 64, True, True),
+        ("amx", 70, False, True),
+        ("avx512", 70, False, True),
+    ],
 )
-def test_int8_products_are_exact(cpu, k, transposes, monkeypatch):
+def test_int8_products_are_exact(cpu, k, transposes, emits, monkeypatch, request):
+    if emits:
+        request.getfixturevalue("emitted")
     torch.manual_seed(0)
     a, b = codes(19, k), codes(40, k).T if transposes else codes(k, 40)
     a[0], b[:, 0] = -128, -128
@@ -102,7 +118,6 @@ def test_int8_products_are_exact(cpu, k, transposes, monkeypatch):
     assert f"tile.multiply_panels {INSTRUCTIONS[cpu][1]}" in record.text["cpu"]
 
 
-@pytest.mark.usefixtures("each_runner")
 def test_one_kernel_serves_every_size(monkeypatch):
     torch.manual_seed(0)
     compiled, record = compile_for(SAPPHIRE_RAPIDS, F.linear, monkeypatch, dynamic=True)

@@ -94,7 +94,7 @@ def test_short_axes_that_are_long_together_get_partial_sums():
 
 
 def nibbles(x, packed, scales):
-    codes = torch.stack([packed & 15, packed >> 4], -1).view(len(packed), -1, 32)
+    codes = torch.stack([packed & 15, packed >> 4], -1).view(len(packed), -1, 96)
     return F.linear(x, ((codes.to(x.dtype) - 8) * scales).flatten(1))
 
 
@@ -106,10 +106,9 @@ def test_a_few_rows_multiply_along_k(rows, weights):
     arguments = [torch.randn(n, 2213).to(dtype) for n in (rows, 70)]
     if weights == "int4":
         packed = torch.randint(256, (70, 144), dtype=torch.uint8)
-        arguments = [arguments[0][:, :288], packed, torch.randn(70, 9, 1).to(dtype)]
-    assert (
-        "deferred" in run_and_check(nibbles if weights == "int4" else F.linear, arguments, "cpu").text["loop"]
-    )
+        arguments = [arguments[0][:, :288], packed, torch.randn(70, 3, 1).to(dtype)]
+    record = run_and_check(nibbles if weights == "int4" else F.linear, arguments, "cpu")
+    assert "deferred" in record.text["loop"] and ("tile.lookup" in record.text["cpu"]) == (weights == "int4")
 
 
 @pytest.mark.parametrize(("dtype", "transposes"), [(torch.float32, True), (torch.bfloat16, False)], ids=str)
