@@ -6,7 +6,8 @@ from typing import Any
 from llvmlite import ir
 
 from stepwell.backends.llvm.arithmetic import Arithmetic
-from stepwell.backends.llvm.code import F32, F64, I1, I16, I32, VOID, Code, Register, register_type
+from stepwell.backends.llvm.code import F32, F64, I1, I16, I32, I64, VOID, Code, Register, register_type
+from stepwell.backends.llvm.indices import Indices
 from stepwell.dialects.core.types import DType
 from stepwell.dialects.targets.gpu import Feature, Gpu
 
@@ -151,3 +152,34 @@ class CallFreeArithmetic(GpuArithmetic):
         correction = code.fmul(error, code.intrinsic("fma", error, F64(series[1]), F64(series[0])))
         refined = code.fmul(wide[0], code.intrinsic("fma", estimate, correction, estimate))
         return code.fptrunc(code.select(code.fcmp_unordered("uno", error, error), at_extremes, refined), F32)
+
+
+class CallFreeIndices(Indices):
+    """For the same kernels. PTX divides 64 bits by a variable in a call, and 32 bits in place."""
+
+    def quotient(self, left: Register, right: Register) -> Register:
+        code = self.code
+        if left.type != I64 or isinstance(right, ir.Constant):
+            return super().quotient(left, right)
+
+        def in_32_bits() -> list[Register]:
+            return [code.zext(code.udiv(code.trunc(left, I32), code.trunc(right, I32)), I64)]
+
+        def take_bit(n: Register, held: list[Register]) -> list[Register]:
+            (quotient, rest), bit = held, code.sub(I64(62), n)
+            fits = code.icmp_unsigned(">=", code.lshr(rest, bit), right)
+            found = code.or_(quotient, code.shl(code.zext(fits, I64), bit))
+            return [found, code.select(fits, code.sub(rest, code.shl(right, bit)), rest)]
+
+        def by_long_division() -> list[Register]:
+            return code.repeat(I64(63), [I64(0), left], take_bit)[:1]
+
+        is_small = code.icmp_unsigned("<", code.or_(left, right), I64(1 << 32))
+        return code.once(
+            ("quotient", left, right), lambda: code.either(is_small, in_32_bits, by_long_division)[0]
+        )
+
+    def remainder(self, left: Register, right: Register) -> Register:
+        if left.type != I64 or isinstance(right, ir.Constant):
+            return super().remainder(left, right)
+        return self.code.sub(left, self.code.mul(self.quotient(left, right), right))

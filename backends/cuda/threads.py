@@ -25,8 +25,10 @@ from stepwell.dialects.tile.layout import WARP, thread_bits, thread_position
 class ThreadEmitter(TileEmitter):
     def __init__(self, kernel: tile.Kernel, code: Code) -> None:
         self.target = target_of(kernel)
-        arithmetic = ptx.CallFreeArithmetic if kernel.body.find(Wgmma) else ptx.GpuArithmetic
-        super().__init__(kernel, code, Indices(code, narrow=True), arithmetic(code, self.target))
+        has_wgmma = bool(kernel.body.find(Wgmma))
+        arithmetic = ptx.CallFreeArithmetic if has_wgmma else ptx.GpuArithmetic
+        indices = ptx.CallFreeIndices if has_wgmma else Indices
+        super().__init__(kernel, code, indices(code, narrow=True), arithmetic(code, self.target))
         self.shared = ir.GlobalVariable(code.module, ir.ArrayType(I8, 0), "shared", addrspace=3)
         self.shared.linkage, self.shared.align, self.shared.type = "external", 1024, ptx.SHARED
 

@@ -70,11 +70,18 @@ class Indices:
         if lowest(call.right) <= 0:
             right = code.intrinsic("smax", right, number_like(right, 1))
         if lowest(call.left) >= 0:
-            return (code.udiv if call.function == "//" else code.urem)(left, right)
+            return self.quotient(left, right) if call.function == "//" else self.remainder(left, right)
         # For a negative x, x // n is ~(~x // n).
         sign = code.ashr(left, number_like(left, type.width - 1))
-        quotient = code.xor(code.udiv(code.xor(left, sign), right), sign)
+        quotient = code.xor(self.quotient(code.xor(left, sign), right), sign)
         return quotient if call.function == "//" else code.sub(left, code.mul(quotient, right))
+
+    def quotient(self, left: Register, right: Register) -> Register:
+        """Neither is negative."""
+        return self.code.udiv(left, right)
+
+    def remainder(self, left: Register, right: Register) -> Register:
+        return self.code.urem(left, right)
 
     def is_less(self, left: Index, right: Index) -> Register | None:
         """None if it always is."""

@@ -14,7 +14,7 @@ from stepwell.backends.llvm.code import Code, Register, number_like, register_ty
 from stepwell.backends.llvm.indices import Indices
 from stepwell.backends.llvm.lines import locate
 from stepwell.dialects.core.arrays import convert
-from stepwell.dialects.core.index import Index, Symbol, stride_along, substitute
+from stepwell.dialects.core.index import Index, Symbol, lowest, stride_along, substitute
 from stepwell.dialects.core.ir import Block, Op, Value, Yield, substituted, yielded
 from stepwell.dialects.core.masks import Bound, Mask
 from stepwell.dialects.core.types import DType, Tile, Type
@@ -145,6 +145,8 @@ class TileEmitter(ABC):
                     return self.registers(*yielded(body))
 
                 count = self.indices.value(counter.size, self.indices.type_for(counter.size))
+                if lowest(counter.size) > 0 and not isinstance(counter.size, int):
+                    count = code.intrinsic("smax", count, count.type(1))  # LLVM then adds no path around it.
                 self.define(op.results, code.repeat(count, self.registers(*initial), step))
             case tile.Load():
                 self.define(op.results, self.load(op))

@@ -81,7 +81,9 @@ def assign_layouts(kernel: Kernel) -> None:
         run = math.gcd(runs.get(axis, 1), width(axis), max(share, 1))
         most = width(axis) // run
         if any(4 * traffic[other] >= traffic[axis] > 0 for other in waiting):
-            most = math.gcd(most, SECTOR_THREADS)
+            # It leaves only the threads that the others can use. The rest would all hold the same elements.
+            usable = math.prod(width(a) // math.gcd(runs.get(a, 1), max(share // run, 1)) for a in waiting)
+            most = math.gcd(most, max(SECTOR_THREADS, (1 << free.bit_count()) // (usable & -usable)))
         digits = _thread_digits(free, most)
         covered = run * math.prod(digit.size for digit in digits)
         declarations[axis].layout = layout_of(registers(width(axis) // covered), *digits, registers(run))

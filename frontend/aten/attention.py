@@ -37,7 +37,9 @@ def _keys_and_values(b: OpBuilder, query: Value, key: Value, value: Value) -> tu
 def _scale(b: OpBuilder, query: Value, scale: Number | None) -> Value:
     if scale is None:
         width = maximum(query.shape[-1], 1)  # Empty heads score zero, which must not be multiplied by inf.
-        return b.cast(b.apply("rsqrt", b.operand(width, DType.F64)), query.dtype.widened)
+        # At run time, a root in float64 would be a call, which serialises the kernel's products.
+        dtype = DType.F32 if query.dtype.is_half and not isinstance(width, int) else DType.F64
+        return b.cast(b.apply("rsqrt", b.operand(width, dtype)), query.dtype.widened)
     return b.operand(scale, query.dtype.widened)
 
 

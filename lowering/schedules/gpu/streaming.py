@@ -99,6 +99,10 @@ def _coalesced(shape: KernelShape, gpu: Gpu) -> Schedule:
     # be loaded while the previous kernel still runs.
     held = shape.volume(inner) if len(reusing_contractions(shape.stages)) == 1 else 1
     widest = max(min(LARGEST_TILE // scale // held, SMALL_TILE), 8)
+    loaded = {load.buffer for stage in shape.stages for load in stage.body.find(Load)}
+    points = max(shape.volume(stage.declared) for stage in shape.stages)
+    streams = {buffer for buffer in loaded if 2 * shape.hint(buffer.tensor.numel) > points}
+    largest = LARGEST_TILE // scale // (max(len(streams), 1) if inner[1:] else 1)
     tiles: Tiles = {axis: WARP if axis in streamed else 1 for axis in shape.scanned}
 
     def widen(axis: Symbol, most: int, fewest_blocks: int) -> bool:
@@ -123,7 +127,7 @@ def _coalesced(shape: KernelShape, gpu: Gpu) -> Schedule:
                 pass
     for axis in (a for a in inner if a not in shape.scanned):
         whole = round_up(shape.size[axis], max(power_of_two_at_least(shape.size[axis]) // 4, 1))
-        if shape.is_fixed(axis) and shape.tile_volume(tiles | {axis: whole}) <= LARGEST_TILE // scale:
+        if shape.is_fixed(axis) and shape.tile_volume(tiles | {axis: whole}) <= largest:
             tiles[axis] = whole
         else:
             room = max(LOOPED_TILE // scale // shape.tile_volume(tiles | {axis: 1}), 1)
@@ -146,16 +150,8 @@ def _coalesced(shape: KernelShape, gpu: Gpu) -> Schedule:
         4 if volume <= 4 * SMALL_TILE else 8,
     )
     # With many operands, one 16-byte access to each is all that leaves registers for enough warps.
-    loads = [load for stage in shape.stages for load in stage.body.find(Load)]
-    streams = {
-        load.buffer for load in loads if shape.hint(load.buffer.tensor.numel) >= shape.volume(shape.axes)
-    }
-    if (
-        not inner
-        and warps == 4
-        and len(streams) > MANY_STREAMS
-        and not any(x.dtype.is_narrow for x in streams)
-    ):
+    are_wide = not any(buffer.dtype.is_narrow for buffer in streams)
+    if not inner and warps == 4 and len(streams) > MANY_STREAMS and are_wide:
         warps = 8
     return streaming_schedule(shape, gpu.name, tiles, warps)
 
