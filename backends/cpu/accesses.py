@@ -27,7 +27,14 @@ from stepwell.dialects.core.masks import Bound, Mask, needed
 from stepwell.dialects.core.types import DType
 from stepwell.dialects.targets.cpu import host_cpu
 from stepwell.dialects.tile import ops as tile
-from stepwell.dialects.tile.accesses import NARROWEST_SQUARE, SHORT_STEPS, is_contiguous, run_start, window_of
+from stepwell.dialects.tile.accesses import (
+    GROUPS,
+    NARROWEST_SQUARE,
+    SHORT_STEPS,
+    is_contiguous,
+    run_start,
+    window_of,
+)
 from stepwell.dialects.tile.layout import lane_count
 
 MOST_SINGLY = 128
@@ -126,6 +133,9 @@ class VectorAccesses(TileEmitter, ABC):
             self._write(op, address, self.arithmetic.cast(x, dtype, stored))
 
         def store_all(masked: bool) -> list[Register]:
+            if not masked and (groups := self._in_groups(op)):
+                self._store_groups(op, *groups)
+                return []
             squares = list(self._squares(op, masked))
             for points, rows in squares:
                 columns = [self.register(op.x, point) for point in points]
@@ -138,27 +148,27 @@ class VectorAccesses(TileEmitter, ABC):
                     write(address, part)
             return []
 
-        if axes := self._in_words(op):
-            self._store_words(op, *axes)
-        else:
-            self.unless_inside(op.bounds, lambda: store_all(False), lambda: store_all(bool(op.bounds)))
+        self.unless_inside(op.bounds, lambda: store_all(False), lambda: store_all(bool(op.bounds)))
 
-    def _in_words(self, op: tile.Store) -> tuple[Symbol, Symbol] | None:
-        """The axes K and N, if neighbours along K share a 32-bit word, and words lie side by side along N."""
-        group = 4 // op.buffer.dtype.bytes
-        if group < 2 or len(op.axes) != 2 or op.mask or op.combiner or op.symbols & self.gathered.keys():
+    def _in_groups(self, op: tile.Store) -> tuple[Symbol, Symbol, int] | None:
+        """Two axes and a count, if so many neighbours along the first lie side by side along the second.
+
+        Complex numbers are such groups, and so are the words that a matrix instruction takes.
+        """
+        if len(op.axes) != 2 or op.combiner or op.symbols & self.gathered.keys() or op.x.dtype is DType.BOOL:
             return None
         for k, n in (op.axes, op.axes[::-1]):
-            across, along = self.lanes([k]), self.lanes([n])
-            fits = along > 1 if across == 1 else across > group and tile.width(n) % (across // group) == 0
-            is_word = tile.width(k) % group == 0 and run_start(op.offset, k, group) is not None
-            if fits and is_word and stride_along(op.offset, n) == group and op.x.dtype is not DType.BOOL:
-                return k, n
+            group, across = stride_along(op.offset, n), self.lanes([k])
+            if not isinstance(group, int) or group not in GROUPS or tile.width(k) % group:
+                continue
+            is_square = group * op.buffer.dtype.bytes == 4 < across and tile.width(n) % (across // group) == 0
+            if (self.lanes([n]) > 1 or is_square) and run_start(op.offset, k, group) is not None:
+                return k, n, group
         return None
 
-    def _store_words(self, op: tile.Store, k: Symbol, n: Symbol) -> None:
-        code, group = self.code, 4 // op.buffer.dtype.bytes
-        count = self.lanes([k]) // group
+    def _store_groups(self, op: tile.Store, k: Symbol, n: Symbol, group: int) -> None:
+        """Vectors along `k` are transposed as words, and those along `n` are interleaved."""
+        code, count = self.code, self.lanes([k]) // group
 
         def write(point: Point, step: int, x: Register) -> None:
             self._write(op, self._address(op, point, {k: step, n: 0}, ()), x)

@@ -15,6 +15,8 @@ from stepwell.dialects.tile.ops import Access, Kernel, Load, width
 
 SHORT_STEPS = (-1, 2, 3, 4)
 """A CPU loads lanes that lie this far apart as one stretch of memory, and picks them from it."""
+GROUPS = (2, 4)
+"""It interleaves so many vectors in registers, to store them as one stretch."""
 NARROWEST_SQUARE = 4
 """From this width on, it moves a tile along memory and transposes it in registers."""
 

@@ -67,3 +67,11 @@ def test_a_sum_of_operands_in_two_layouts_transposes_in_registers():
     x, y = torch.randn(2, 3, 21, 10, 13)
     arguments = [x, y.to(memory_format=torch.channels_last)]
     run_and_check(lambda x, y: ((x * y).sum((0, 2, 3)), (x - y).amax(1), (x * y).sum(3)), arguments, "cpu")
+
+
+@pytest.mark.parametrize(
+    ("dtype", "parts"), [(torch.float32, 2), (torch.bfloat16, 2), (torch.uint8, 4)], ids=str
+)
+def test_stacked_parts_are_interleaved_in_registers(dtype, parts):
+    x = (99 * torch.rand(3, 77)).to(dtype)
+    assert_equal_to_eager(lambda x: torch.stack([x + n for n in range(parts)], -1), x)

@@ -22,7 +22,7 @@ from stepwell.lowering.schedules.cpu.products import (
     one_product,
 )
 from stepwell.lowering.schedules.cpu.thin import thin_product
-from stepwell.lowering.schedules.cpu.vectors import square_axis, vector_axes
+from stepwell.lowering.schedules.cpu.vectors import group_axis, square_axis, vector_axes
 from stepwell.lowering.schedules.cpu.windows import window_tiles
 from stepwell.lowering.schedules.shape import (
     KernelShape,
@@ -202,6 +202,8 @@ def _streaming(
         if along := square_axis(shape, axis):
             tiles[along] = min(shape.size[along], lanes)
             tiles[axis] = lanes if shape.reduced else tiles[axis]
+        elif along := group_axis(shape, axis):
+            tiles[along] = shape.size[along]
     tiles |= _more_accumulators(shape, vectors, tiles, lanes) or _sharing_positions(shape, vectors, tiles)
     for axis in shape.free:
         if axis not in shape.rows:

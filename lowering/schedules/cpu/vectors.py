@@ -2,8 +2,8 @@
 
 from stepwell.dialects.core.index import Symbol, ceil_div, stride_along
 from stepwell.dialects.loop.analysis import axes_behind, reusing_contractions
-from stepwell.dialects.loop.ops import Access, Load, Stage
-from stepwell.dialects.tile.accesses import NARROWEST_SQUARE, SHORT_STEPS
+from stepwell.dialects.loop.ops import Access, Load, Stage, Store
+from stepwell.dialects.tile.accesses import GROUPS, NARROWEST_SQUARE, SHORT_STEPS
 from stepwell.lowering.schedules.shape import KernelShape
 
 # In instructions.
@@ -39,6 +39,18 @@ def square_axis(shape: KernelShape, across: Symbol) -> Symbol | None:
         return None
     wide = (axis for axis in shape.streamed() if axis is not across and shape.size[axis] >= NARROWEST_SQUARE)
     return next(wide, None)
+
+
+def group_axis(shape: KernelShape, across: Symbol) -> Symbol | None:
+    """A short axis whose elements a map stores between those of `across`, as a complex number's parts."""
+    stores = [] if shape.combining else [op for stage in shape.stages for op in stage.body.find(Store)]
+    for axis in (axis for axis in shape.free if axis.size in GROUPS):
+        if any(
+            (stride_along(op.offset, axis), stride_along(op.offset, across)) == (1, axis.size)
+            for op in stores
+        ):
+            return axis
+    return None
 
 
 def _one_for_each_stage(shape: KernelShape, wanted: list[Symbol]) -> list[Symbol]:
