@@ -58,6 +58,7 @@ programs: $(READY)
 	$(PROGRAMS) --programs 2000 --calls --device $(DEVICE)
 
 models: $(READY)
+	$(PYTEST) -m slow
 	$(PYTEST) tests/sweeps -k "not torchao"
 	test -d $(TORCHAO) || $(BIN)/python -m pip install --no-deps --target $(TORCHAO) torchao==0.17.0
 	PYTHONPATH=$(TORCHAO) $(PYTEST) tests/sweeps/test_language_models.py -k torchao

@@ -21,10 +21,10 @@ FEW_KEYS = 32
 """With more, attention in half precision saves a pass over the scores, as torch's fused kernels do."""
 
 
-def keeps_peak(is_half: bool, has_bias: bool, most_keys: float) -> bool:
+def keeps_peak(is_half: bool, has_mask: bool, most_keys: float) -> bool:
     """Adding a row's peak to the rest of its log-sum-exp loses digits. 16 bits do not show that, unless a
-    bias makes the peak huge."""
-    return not is_half or has_bias or most_keys <= FEW_KEYS
+    bias makes the peak huge, or a mask leaves a row one key, whose score must get no gradient."""
+    return not is_half or has_mask or most_keys <= FEW_KEYS
 
 
 def _attention_results(
@@ -46,8 +46,9 @@ def _save_attention(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...
 def _differentiate_attention(ctx: Any, grad: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
     *operands, seed, output, log_mass, peak = ctx.saved_tensors
     query, key, _, bias = operands
-    keys, has_bias = key.shape[-2], bias is not None and bias.dtype is not torch.bool
-    if isinstance(keys, int) and not keeps_peak(query.itemsize == 2, has_bias, keys):
+    keys, last_visible = key.shape[-2], ctx.numbers[0]
+    has_mask = bias is not None or isinstance(last_visible, torch.SymInt) or bool(last_visible)
+    if isinstance(keys, int) and not keeps_peak(query.itemsize == 2, has_mask, keys):
         peak = None  # It is zero, and need not be stored.
     found = torch.ops.stepwell.attention_backward(*operands, *ctx.numbers, seed, grad, output, log_mass, peak)
     return tuple(found[n] if needed else None for n, needed in enumerate(ctx.needs_input_grad))

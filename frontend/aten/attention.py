@@ -148,7 +148,8 @@ def _scored(
 
 
 def _needs_peak(scored: dict[str, Any]) -> bool:
-    return keeps_peak(scored["query"].dtype.is_half, bool(scored["bias"]), highest(scored["key"].shape[-2]))
+    has_mask = bool(scored["bias"] or scored["mask"])
+    return keeps_peak(scored["query"].dtype.is_half, has_mask, highest(scored["key"].shape[-2]))
 
 
 @lowers("stepwell:attention")

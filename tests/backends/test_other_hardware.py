@@ -29,6 +29,14 @@ from stepwell.lowering.settings import Settings
 
 # What a block may have, in KB, from the table of compute capabilities in the CUDA programming guide.
 SHARED_MEMORY = {(8, 0): 163, (8, 6): 99, (8, 9): 99, (10, 0): 227, (12, 0): 99}
+each_capability = pytest.mark.parametrize(
+    "capability",
+    [
+        pytest.param(each, marks=() if each in ((8, 6), (12, 0)) else pytest.mark.slow)
+        for each in SHARED_MEMORY
+    ],
+    ids=str,
+)
 
 
 def general(x, index):
@@ -74,7 +82,7 @@ def test_general_kernels_assemble_for_turing(general_graph):
     assert all(toolchain.assemble(ptx, (7, 5)).startswith(b"\x7fELF") for ptx in record.code["ptx"])
 
 
-@pytest.mark.parametrize("capability", SHARED_MEMORY, ids=str)
+@each_capability
 def test_every_kind_of_kernel_assembles_and_fits(capability, general_graph, product_graphs):
     limit = SHARED_MEMORY[capability] * 1024
     own = gpus_for(capability)[0]
@@ -92,7 +100,7 @@ def gated(x, w, v):
     return F.silu(F.linear(x, w)) * F.linear(x, v)
 
 
-@pytest.mark.parametrize("capability", SHARED_MEMORY, ids=str)
+@each_capability
 def test_a_large_product_has_no_producers_and_fits(capability):
     gpu = replace(gpus_for(capability)[0], shared_bytes=SHARED_MEMORY[capability] * 1024, multiprocessors=128)
     text = graphs_of(F.linear, *(torch.empty(4096, 4096, dtype=torch.half) for _ in range(2)))

@@ -253,6 +253,7 @@ def test_the_interpreters_round_a_long_float64_sum_once(step):
     assert total.tolist() == [1 + 2.0**-44] * 2
 
 
+@pytest.mark.slow
 @on_each_device
 def test_an_index_of_ten_thousand_characters(device):
     """The gradient is read through a reshape, in sizes that are polynomials of five symbols."""

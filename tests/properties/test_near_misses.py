@@ -38,6 +38,7 @@ PROGRAMS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_it_holds_whichever_input_comes_first(name):
     subject = PROGRAMS[name]

@@ -42,7 +42,7 @@ def test_a_block_is_timed_checked_saved_and_read_back_with_its_kernels(command, 
     name, path = f"{NORM},train", tmp_path / "run.json"
     result = command("bench", "--blocks", name, "--kernels", "--json", path, *QUICKLY)
     assert result.exit_code == 0, result.output
-    assert re.search(rf"( +[\d.]+){{6}} +ok +{name}", result.stdout)
+    assert re.search(rf"( +[\d.,]+){{6}} +ok +{name}", result.stdout)
     assert "native_layer_norm_backward" in result.stdout
     stored = json.loads(path.read_text())["workloads"][name]
     # x, its gradient, the result and its gradient; the weight, the bias and their gradients.
@@ -180,6 +180,7 @@ class Fatal(Spec):
 """
 
 
+@pytest.mark.slow
 def test_a_crash_costs_only_the_block_that_caused_it(tmp_path, monkeypatch):
     (tmp_path / "fatal_block.py").write_text(FATAL)
     monkeypatch.syspath_prepend(tmp_path)

@@ -21,6 +21,7 @@ def network(device):
     return nn.Sequential(*layers).to(device)
 
 
+@pytest.mark.slow
 @on_each_device
 @torch.no_grad()
 def test_ten_thousand_calls_over_five_hundred_shapes(device):

@@ -22,6 +22,7 @@ def allowing(function, **settings):
     return compiled(function, fallback="allow", **settings)
 
 
+@pytest.mark.slow
 def test_mamba(on):
     config = hf.MambaConfig(vocab_size=128, hidden_size=32, state_size=8, num_hidden_layers=1)
     model, tokens = hf.MambaForCausalLM(config).to(on.device).eval(), on.whole(2, 9, low=0, dtype=torch.int64)
