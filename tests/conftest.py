@@ -1,3 +1,5 @@
+import gc
+from collections import Counter
 from contextlib import nullcontext
 
 import pytest
@@ -20,6 +22,19 @@ def pytest_addoption(parser):
 def threads(request):
     with thread_by_thread() if request.config.getoption("--threads") else nullcontext():
         yield
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    cases = Counter()
+    for item in (item for item in items if item.get_closest_marker("sampled")):
+        if cases[item.function] % 3:
+            item.add_marker(pytest.mark.slow)
+        cases[item.function] += 1
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Every full collection would otherwise walk all of torch and transformers.
 
 
 @pytest.fixture(autouse=True)

@@ -54,6 +54,7 @@ def git_url(sources):
     return f"git+{sources.as_uri()}"
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("package", [wheel, git_url])
 def test_the_backend_and_the_command_work(package, sources, tmp_path):
     prefix = tmp_path / "environment"

@@ -39,6 +39,7 @@ def masked(q, k, v, bias):
     return F.scaled_dot_product_attention(q, k, v, bias > -1)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize(
     ("attend", "dtype"), [(causal, torch.float16), (biased, torch.bfloat16), (masked, torch.float32)]
@@ -51,6 +52,7 @@ def test_gradients_match_eager(attend, dtype, target):
         assert "70, 90]" not in record.text["loop"]
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("target", [*GPU_TARGETS, "emulator_sm_80"])
 @pytest.mark.parametrize(
     ("attend", "width", "is_large"),

@@ -53,6 +53,7 @@ ATTENTIONS = {
 }
 
 
+@pytest.mark.sampled
 @pytest.mark.usefixtures("each_register_file")
 @pytest.mark.parametrize("name", ATTENTIONS)
 def test_attention_in_strips(name):

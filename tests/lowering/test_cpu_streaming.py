@@ -27,6 +27,7 @@ def test_each_part_of_a_concatenation_has_its_own_loop(dtype):
     assert record.text["cpu"].count("tile.for") > 3
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.int64], ids=str)
 def test_ranks_among_equal_keys(dtype):
     torch.manual_seed(0)

@@ -52,6 +52,7 @@ def candidates(shape, gpu):
     return gpu_candidates(shape, replace(gpu, multiprocessors=1))
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("target", [*GPU_TARGETS, "emulator_sm_80", *forms_of("sm_120")])
 @pytest.mark.parametrize("function", PROGRAMS, ids=lambda function: function.__name__)
 def test_each_candidate_is_right(function, target, monkeypatch):

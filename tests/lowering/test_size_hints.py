@@ -47,6 +47,7 @@ def test_a_sum_that_was_short_at_first(dim, target):
     check_at_each_size(lambda x: x.sum(dim), make, (5, 300_000 if target == "cpu" else 60_000), target)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize("ks", [(9, 20_000), (200_000, 400)], ids=["grows", "shrinks"])
 def test_a_product_at_another_k(ks, target):
@@ -67,6 +68,7 @@ def test_a_product_in_bf16x3_at_a_small_size(target, monkeypatch):
     check_at_each_size(lambda a, b: a @ b.T, make, (96, 8), target)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize("is_causal", [False, True])
 def test_16_bit_attention_corrects_the_gradients_of_few_keys_after_many(is_causal, target):

@@ -21,6 +21,7 @@ Symbolic sizes are slower still, so three of the models get theirs in `make mode
 """
 
 
+@pytest.mark.sampled
 @on_each_device
 @pytest.mark.parametrize("name", MODELS)
 def test_one_graph_serves_every_call(device, name):

@@ -66,6 +66,7 @@ def test_a_resized_program_is_measured_without_running_it():
     assert not _is_small(program.resized(3, 7000))
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("gradients", [False, True])
 @pytest.mark.parametrize(
     "use",
@@ -276,6 +277,7 @@ def test_the_interpreters_round_a_function_as_well_as_eager_does():
     check_levels(Program((Input((65,), torch.float32),), statements, ("v0",), by=(0,)), ("cpu",))
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.bfloat16])
 @pytest.mark.parametrize(

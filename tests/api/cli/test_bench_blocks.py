@@ -42,7 +42,7 @@ def test_a_block_is_timed_checked_saved_and_read_back_with_its_kernels(command, 
     name, path = f"{NORM},train", tmp_path / "run.json"
     result = command("bench", "--blocks", name, "--kernels", "--json", path, *QUICKLY)
     assert result.exit_code == 0, result.output
-    assert re.search(rf"( +[\d.,]+){{6}} +ok +{name}", result.stdout)
+    assert re.search(rf"([\d.]+ +){{6}}ok +{name}", result.stdout)
     assert "native_layer_norm_backward" in result.stdout
     stored = json.loads(path.read_text())["workloads"][name]
     # x, its gradient, the result and its gradient; the weight, the bias and their gradients.

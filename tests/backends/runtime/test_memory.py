@@ -63,6 +63,7 @@ def test_a_large_arena_serves_every_later_call_and_goes_with_the_last_graph(monk
     assert shared() is None
 
 
+@pytest.mark.sampled
 @on_each_device
 @pytest.mark.parametrize("use", ["inference", "frozen", "training"])
 def test_deleting_a_model_and_resetting_frees_its_weights_code_and_buffers(device, use, monkeypatch):

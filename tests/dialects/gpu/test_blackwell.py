@@ -76,6 +76,7 @@ def test_dynamic_sizes(target, function, shapes):
     assert_mixed(record.code["ptx"][-1])
 
 
+@pytest.mark.sampled
 @each_target
 @pytest.mark.parametrize("head", [40, 128, 256])
 def test_attention_and_its_gradients(target, head):
@@ -96,6 +97,7 @@ def test_attention_and_its_gradients(target, head):
         assert_mixed(ptx)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("target", forms_of("sm_120"))
 @pytest.mark.parametrize("skipped", [name for name, each in PASSES.passes.items() if not each.required])
 def test_results_do_not_depend_on_any_optional_pass(target, skipped):

@@ -37,6 +37,7 @@ def block_inputs(dtype=torch.float16):
     return halves((2, 150, 104), (104,), (104,), (360, 104), (360,), dtype=dtype)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("target", [*TARGETS, "emulator_sm_80"])
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32])
 def test_a_ragged_block_is_three_kernels(target, dtype):
@@ -60,6 +61,7 @@ def test_the_block_uses_wgmma_and_tma_and_assembles(dynamic):
         assert " 0 bytes spill stores" in log
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("target", GPU_TARGETS[:2])
 @pytest.mark.parametrize(
     "skipped", [name for name, each in PASSES.passes.items() if not each.required] + ["rescale-sums"]

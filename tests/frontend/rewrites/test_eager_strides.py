@@ -43,6 +43,7 @@ def test_channels_last_survives_unpooling_and_shuffling(on):
     check(compiled, rearrange, lambda: (channels_last(on.randn(2, 6, 4, 8)),), **EXACT)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("dynamic", [False, True])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64])
 def test_a_convolution_of_one_group_at_a_time_has_eagers_layout(dtype, dynamic):
