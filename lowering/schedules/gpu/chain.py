@@ -18,6 +18,8 @@ SELF_FED_K = 768
 """From this K on, a chain gains from the wide steps that it has registers for without producer warps."""
 LIGHT_LINK = 32
 """With more ops than this between its products, a chain has too few registers for wide steps."""
+WIDE_LOADS = 8
+"""So many bytes for each column do not fit in the registers beside a step of 128."""
 
 
 class _Option(NamedTuple):
@@ -107,12 +109,22 @@ def _wgmma_options(kernel: ProductKernel, tiles: Tiles) -> list[_Option]:
         if k >= least_k and _has_waves(kernel, tiles, 2):
             options.insert(0, best)
     elif len(kernel.products) == 2 and widest <= 128 and k >= 1024 and _has_waves(kernel, tiles, 0.9):
-        options.insert(0, _Option(2, 128, 3, 1))
+        options.insert(0, _Option(2, 64 if _link_bytes(kernel) >= WIDE_LOADS else 128, 3, 1))
     elif len(kernel.products) > 2 and widest <= 128 and _has_waves(kernel, tiles, 0.9):
         # Two warpgroups share each fetched tile, or the L2 cache could not keep up. They have registers
         # for all their accumulators only without producer warps.
         options.insert(0, _Option(2, 64, 3, 1, self_fed=True))
     return options
+
+
+def _link_bytes(kernel: ProductKernel) -> int:
+    """What a thread loads between the products for each column of a step. It holds two rows."""
+    link = {kernel.m, kernel.products[-1].k}
+    stages = (stage for stage in kernel.shape.stages if link <= set(stage.declared) and not stage.reduce)
+    loads = [
+        load for stage in stages for load in stage.body.find(Load) if kernel.products[-1].k in load.symbols
+    ]
+    return sum(load.buffer.dtype.bytes * (2 if kernel.m in load.symbols else 1) for load in loads)
 
 
 def _has_light_links(kernel: ProductKernel) -> bool:
