@@ -30,10 +30,11 @@ def skip_masks(kernel: Kernel) -> None:
             continue
         excesses = [bound.index - bound.limit + 1 for bound in op.mask]
         excesses += [-bound.index for bound in op.mask if lowest(bound.index) < 0]
-        worst: Index | None = 0
-        for excess in (_highest_in_tile(each, op.x.axes) for each in excesses):
-            worst = None if worst is None or excess is None else maximum(worst, excess)
-        if worst is not None and lowest(worst) == 0 and op.x.type == op.type:
+        corners = [found for each in excesses if (found := _highest_in_tile(each, op.x.axes)) is not None]
+        worst: Index = 0
+        for corner in corners:
+            worst = maximum(worst, corner)
+        if len(corners) == len(excesses) and lowest(worst) == 0 and op.x.type == op.type:
             _only_if(op, fresh_symbol("cut", minimum(worst, 1), kernel.names))
 
 

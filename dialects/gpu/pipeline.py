@@ -47,7 +47,7 @@ def _originals(transfers: Sequence[Transfer]) -> list[Transfer]:
     return [first.setdefault(_contents(transfer), transfer) for transfer in transfers]
 
 
-def distinct(transfers: Sequence[Transfer]) -> list[Transfer]:
+def _distinct(transfers: Sequence[Transfer]) -> list[Transfer]:
     return list(dict.fromkeys(_originals(transfers)))
 
 
@@ -56,7 +56,7 @@ def operand_bytes(kernel: Kernel, stages: int) -> int:
     transfers = [op for op in kernel.body.walk() if isinstance(op, Transfer)]
     cycling = [each for each in transfers if kernel.schedule.resident_blocks or _repeats(each) > 1]
     # Only in a pipeline do transfers share a matrix.
-    allocated = distinct(transfers) if cycling else transfers
+    allocated = _distinct(transfers) if cycling else transfers
     return sum(slot_bytes(each.type) * (stages if each in cycling else 1) for each in allocated)
 
 
@@ -77,7 +77,7 @@ class _Ring:
         cls, kernel: Kernel, transfers: list[Transfer], slots: int, writers: int, readers: int
     ) -> "_Ring":
         rings = {
-            each: gpu.declare(kernel, gpu.Allocate(each.type, slots)).result for each in distinct(transfers)
+            each: gpu.declare(kernel, gpu.Allocate(each.type, slots)).result for each in _distinct(transfers)
         }
         matrices = [rings[original] for original in _originals(transfers)]
         # A lone producer warp only starts TMA, whose `gpu.expect` is its arrival. With several, all must
@@ -120,7 +120,7 @@ class _Ring:
         symbols: dict[Symbol, Index],
     ) -> None:
         """`values` and `symbols` stand in for those that the transfers name."""
-        pairs = [(each, matrices[self.transfers.index(each)]) for each in distinct(self.transfers)]
+        pairs = [(each, matrices[self.transfers.index(each)]) for each in _distinct(self.transfers)]
         if fetched := sum(
             matrix_bytes(transfer.type) for transfer, _ in pairs if isinstance(transfer, gpu.Fetch)
         ):
@@ -206,7 +206,7 @@ def _decline_pipeline(kernel: Kernel, reason: str) -> None:
 
 def _stages_that_fit(kernel: Kernel, transfers: list[Transfer], cycling: list[Transfer]) -> int:
     room = shared_budget(kernel) - sum(slot_bytes(each.type) for each in transfers if each not in cycling)
-    fitting = max(room // sum(slot_bytes(each.type) for each in distinct(cycling)), 1)
+    fitting = max(room // sum(slot_bytes(each.type) for each in _distinct(cycling)), 1)
     if fitting < kernel.schedule.stages:
         decline(kernel, "stages", f"shared memory holds {fitting} of the {kernel.schedule.stages}")
     return min(fitting, kernel.schedule.stages)
@@ -274,7 +274,7 @@ def build_pipeline(kernel: Kernel) -> None:
 
 def _producer(work: Block, rings: list[_Ring], producer_ops: set[Op], names: set[str]) -> Block:
     """The loops around the transfers, and nothing of the computation."""
-    filled_at = {distinct(ring.transfers)[-1]: ring for ring in rings}
+    filled_at = {_distinct(ring.transfers)[-1]: ring for ring in rings}
     enclosing = {loop for transfer in filled_at for loop in transfer.ancestors()}
     values: dict[Value, Value] = {}
     top = Block()

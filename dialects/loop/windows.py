@@ -48,7 +48,7 @@ def as_window(stages: Sequence[Stage], hint: Hint) -> Window | None:
     if len(found) != 1 or sum(1 for stage in stages if stage.combiner) != 1:
         return None
     contraction, stage = found[0], found[0].stage
-    loads = [_largest_load(cone(stage, [factor.value.op]), hint) for factor in contraction.factors]
+    loads = [largest_load(cone(stage, [factor.value.op]), hint) for factor in contraction.factors]
     for side in (0, 1):
         image, other = loads[side], loads[1 - side]
         if not image or not other:
@@ -62,7 +62,7 @@ def as_window(stages: Sequence[Stage], hint: Hint) -> Window | None:
     return None
 
 
-def _largest_load(ops: list[Op], hint: Hint) -> Load | None:
+def largest_load(ops: list[Op], hint: Hint) -> Load | None:
     loads = (op for op in ops if isinstance(op, Load))
     return max(loads, key=lambda load: hint(load.buffer.tensor.numel), default=None)
 

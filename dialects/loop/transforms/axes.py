@@ -25,8 +25,8 @@ from stepwell.dialects.loop.analysis import (
     symbols_used,
     taps_in,
 )
-from stepwell.dialects.loop.ops import Access, Load, Nest, Read, Stage, stages_of
-from stepwell.dialects.loop.windows import as_window
+from stepwell.dialects.loop.ops import Access, Nest, Read, Stage, stages_of
+from stepwell.dialects.loop.windows import as_window, largest_load
 
 FILLS_TILES = 256
 """An axis this long wastes little of a contraction's tiles."""
@@ -80,8 +80,7 @@ def order_taps(program: Program) -> None:
         if not sides and not (stage.reduce[1:] and program.hint(stage.reduce[-1].size) < MIN_CONTIGUOUS):
             continue
         factors = [found[0].factors[side].value.op for side in sides or (0, 1)]
-        loads = (op for op in cone(stage, factors) if isinstance(op, Load))
-        if image := max(loads, key=lambda load: program.hint(load.buffer.tensor.numel), default=None):
+        if image := largest_load(cone(stage, factors), program.hint):
             place = {a: -abs(program.hint(stride_along(image.offset, a) or 0)) for a in stage.declared}
             stage.update(reduce=tuple(sorted(stage.reduce, key=place.__getitem__)))
             own = sorted(found[0].own_axes(sides[0]), key=place.__getitem__) if sides else []

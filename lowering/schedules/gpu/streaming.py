@@ -1,10 +1,9 @@
 """GPU schedules for memory-bound kernels: elementwise work, reductions, scans and matrix-vector products."""
 
 from collections.abc import Iterator
-from itertools import chain
 
 from stepwell.dialects.core.index import Symbol, round_up
-from stepwell.dialects.core.remarks import Estimate, Unit, remark
+from stepwell.dialects.core.remarks import Estimate, Unit, cheapest_first, remark
 from stepwell.dialects.loop.analysis import reusing_contractions
 from stepwell.dialects.loop.costs import LAUNCH_CYCLES, Bounds
 from stepwell.dialects.loop.ops import Load, Nest
@@ -40,18 +39,14 @@ MANY_WAVES = 32
 def streaming_candidates(shape: KernelShape, gpu: Gpu) -> Iterator[Schedule]:
     """The best, and then for tuning its neighbours."""
     work = Work(shape)
-    best, _ = _best(work, gpu)
-    for schedule in chain([best], _by_cost(work, _neighbours(shape, best), gpu)):
-        remark("estimated", estimates={"": Estimate(work.bounds(schedule, gpu).cycles, Unit.CYCLES)})
-        yield schedule
+    best, bounds = _best(work, gpu)
+    remark("estimated", estimates={"": Estimate(bounds.cycles, Unit.CYCLES)})
+    yield best
+    yield from cheapest_first(_neighbours(shape, best), lambda s: work.bounds(s, gpu).cycles, Unit.CYCLES)
 
 
 def streaming_bounds(nest: Nest, gpu: Gpu) -> Bounds:
     return _best(Work(KernelShape(nest)), gpu)[1]
-
-
-def _by_cost(work: Work, schedules: Iterator[Schedule], gpu: Gpu) -> Iterator[Schedule]:
-    yield from sorted(schedules, key=lambda schedule: work.bounds(schedule, gpu).cycles)
 
 
 def _best(work: Work, gpu: Gpu) -> tuple[Schedule, Bounds]:
