@@ -109,6 +109,18 @@ def inner_tensors(tree: Any) -> list[torch.Tensor]:
     return found
 
 
+def inner_paths(example: Any) -> list[str]:
+    """The dotted names of the tensors that a subclass wraps, in the order of `inner_tensors`."""
+    names = example.__tensor_flatten__()[0] if is_traceable_wrapper_subclass(example) else ()
+    paths = []
+    for name in names:
+        if is_traceable_wrapper_subclass(part := getattr(example, name)):
+            paths += [f"{name}.{path}" for path in inner_paths(part)]
+        elif storage_id(part) is not None:
+            paths.append(name)
+    return paths
+
+
 def may_overlap(sharers: Sequence[torch.Tensor]) -> bool:
     """AOTAutograd's cautious test on tensors of one storage. If it holds, their base is traced instead."""
     return len(_bindings.compute_overlapping_tensors(list(sharers), symbolic=True)) > 1

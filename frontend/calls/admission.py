@@ -15,6 +15,7 @@ from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 from itertools import combinations
+from operator import attrgetter
 from typing import Any, NamedTuple, NoReturn
 
 import torch
@@ -31,6 +32,7 @@ from stepwell.internals.symbols import traced_value
 from stepwell.internals.tensors import (
     base_of,
     has_tangents,
+    inner_paths,
     inner_tensors,
     is_batched,
     is_plain_memory,
@@ -206,6 +208,22 @@ def _refuse_overlap(cause: str) -> NoReturn:
     )
 
 
+class _InnerTensors:
+    """`inner_tensors` without a search, as Dynamo's guards keep each subclass built as its example is."""
+
+    def __init__(self, examples: Sequence[Any]) -> None:
+        self._places = [
+            (position, path and attrgetter(path))
+            for position, example in enumerate(examples)
+            for path in inner_paths(example) or [""] * len(inner_tensors(example))
+        ]
+
+    def __call__(self, inputs: Sequence[Any]) -> list[Tensor]:
+        return [
+            part_of(inputs[position]) if part_of else inputs[position] for position, part_of in self._places
+        ]
+
+
 class _Variants:
     """One graph of Dynamo's, compiled for each way in which its inputs have lain in memory."""
 
@@ -218,6 +236,8 @@ class _Variants:
             self._tensors = picker(positions)
             self._updated = set(map(positions.index, assumptions.updated))
             self._anchored = tuple(map(positions.index, assumptions.anchored))
+        elif not any(isinstance(example, list | tuple | dict) for example in examples):
+            self._tensors = _InnerTensors(examples)
         self._addresses: Callable[[tuple[Tensor, ...]], Hashable] = self._first_addresses
         self._others: dict[Hashable, Call] = {}
         self._separate: set[Hashable] = set()

@@ -10,9 +10,11 @@ from support.eager import EXACT, LOOSE, same, seeded
 from torch import nn
 from torch.autograd import forward_ad
 from torch.autograd.graph import saved_tensors_hooks
+from torch.testing._internal.two_tensor import TwoTensor
 
 from stepwell import StepwellError
 from stepwell.frontend import backend
+from stepwell.frontend.calls import admission
 from stepwell.testing.usages import HOOKS
 
 either_wrappers = pytest.mark.usefixtures("wrappers")
@@ -168,6 +170,19 @@ def test_source_and_destination_become_one_slot(on, dynamic):
         return slots
 
     drive_alike(multiply, drive, dynamic=dynamic)
+
+
+def test_the_parts_of_a_subclass_are_checked_without_a_search(on, monkeypatch):
+    def update(total, pair):
+        total.add_(1)
+        return pair * 2
+
+    run, memory, other = compiled(update), on.randn(4), on.randn(4)
+    run(memory, TwoTensor(other, other.clone()))
+    monkeypatch.setattr(admission, "inner_tensors", None)
+    same(run(memory, TwoTensor(other, other + 1)).b, 2 * (other + 1))
+    with pytest.raises(StepwellError, match="shares memory with another"):
+        run(memory, TwoTensor(other, torch.from_dlpack(memory)))
 
 
 def add_then_double(a, b):
