@@ -4,7 +4,7 @@ The kernel's parameters are its sizes, its buffers and then its tensor maps.
 """
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 
 from llvmlite import ir
@@ -12,7 +12,7 @@ from llvmlite import ir
 from stepwell.backends.cuda import ptx
 from stepwell.backends.cuda.mma import ProductEmitter
 from stepwell.backends.cuda.sorting import Sorter
-from stepwell.backends.llvm.code import I1, I8, I32, I64, VOID, Code, Register
+from stepwell.backends.llvm.code import I1, I8, I16, I32, I64, VOID, Code, Register
 from stepwell.backends.llvm.tiles import Point
 from stepwell.dialects.core.index import Index
 from stepwell.dialects.core.ir import Op, Value
@@ -20,13 +20,16 @@ from stepwell.dialects.core.types import DType
 from stepwell.dialects.gpu import ops as gpu
 from stepwell.dialects.gpu import swizzle
 from stepwell.dialects.gpu.persistent import grid_position, output_tile_symbol
-from stepwell.dialects.targets.gpu import Feature
+from stepwell.dialects.gpu.registers import entry_registers
+from stepwell.dialects.targets.gpu import WARPGROUP, Feature
 from stepwell.dialects.tile import ops as tile
 from stepwell.dialects.tile.layout import WARP
 
 TENSOR_MAP_BYTES, TENSOR_MAP_ALIGNMENT = 128, 64
 SPARE_BARRIER = 15
 """The last of the hardware's named barriers, which no role uses."""
+FIRST_TURN_BARRIER = 8
+"""From here on, each warpgroup that takes turns has a named barrier."""
 
 
 def emit_kernel(kernel: tile.Kernel) -> ir.Module:
@@ -39,9 +42,11 @@ def emit_kernel(kernel: tile.Kernel) -> ir.Module:
     code = Code(module, kernel.label, VOID, parameters)
     code.function.calling_convention = "ptx_kernel"
     # llvmlite lists no attributes with values. These tell the assembler how many registers it may use.
-    if kernel.schedule.occupancy > 1:
+    if kernel.schedule.occupancy > 1 or any(role.registers for role in kernel.body.find(gpu.Role)):
         set.add(code.function.attributes, f'"nvvm.minctasm"="{kernel.schedule.occupancy}"')
     set.add(code.function.attributes, f'"nvvm.maxntid"="{gpu.block_warps(kernel) * WARP}"')
+    if (blocks := gpu.cluster_size(kernel)) > 1:
+        set.add(code.function.attributes, f'"nvvm.cluster_dim"="{blocks},1,1"')
     _KernelEmitter(kernel, code).emit(maps)
     return module
 
@@ -64,7 +69,8 @@ class _KernelEmitter(ProductEmitter):
             # Naming the parameter keeps LLVM from copying it to local memory, where TMA could not read it.
             text = f"{{ mov.b64 $0, {kernel.label}_param_{n}; cvta.param.u64 $0, $0; }}"
             (self.handles[tensor_map.result],) = ptx.instruction(code, text, results=[I64], pure=True)
-        self.indices.bind(output_tile := output_tile_symbol(kernel), self.special("ctaid.x"))
+        number = self.special("clusterid.x" if gpu.rank_of(kernel) else "ctaid.x")
+        self.indices.bind(output_tile := output_tile_symbol(kernel), number)
         for axis, index in grid_position(kernel, output_tile).items():
             self.indices.bind(axis, self.indices.value(index, self.indices.type_for(axis)))
         thread = self.special("tid.x")
@@ -102,8 +108,17 @@ class _KernelEmitter(ProductEmitter):
                 ptx.instruction(code, "griddepcontrol.launch_dependents;")
             case gpu.AwaitPrevious():
                 ptx.instruction(code, "griddepcontrol.wait;")
+            case gpu.Cluster(rank):
+                self.indices.bind(rank, self.special("cluster.ctarank"))
+            case gpu.Barrier(cluster=True):
+                ptx.instruction(code, "fence.mbarrier_init.release.cluster;")
+                ptx.instruction(code, "barrier.cluster.arrive.relaxed.aligned;")
+                ptx.instruction(code, "barrier.cluster.wait.aligned;")
+                self.barrier()
             case gpu.Barrier():
                 self.barrier()
+            case gpu.TakeTurn() | gpu.PassTurn():
+                self.turn(op)
             case gpu.Fence():
                 if self.target.has(Feature.TMA):
                     ptx.instruction(code, "fence.proxy.async.shared::cta;")
@@ -154,8 +169,8 @@ class _KernelEmitter(ProductEmitter):
                 self.wgmma(op)
             case gpu.WgmmaWait(in_flight):
                 ptx.instruction(code, f"wgmma.wait_group.sync.aligned {in_flight};")
-            case gpu.WgmmaResult(accumulator):
-                self.define(op.results, self.finished(accumulator))
+            case gpu.WgmmaResult(accumulator, in_flight):
+                self.define(op.results, self.finished(accumulator, in_flight=in_flight))
             case tile.For(counter) if any(isinstance(x.type, gpu.Pending) for x in op.results):
                 # If a path around the loop joined ahead of the wait, the assembler would serialise `wgmma`.
                 if (has_steps := self.indices.is_less(0, counter.size)) is None:
@@ -170,10 +185,10 @@ class _KernelEmitter(ProductEmitter):
             case _:
                 super().op(op)
 
-    def finished(self, *accumulators: Value) -> list[Register]:
+    def finished(self, *accumulators: Value, in_flight: int = 0) -> list[Register]:
         """Passing through the instruction keeps every use of the registers behind it."""
         held = self.registers(*accumulators)
-        return ptx.instruction(self.code, "wgmma.wait_group.sync.aligned 0;", updates=held)
+        return ptx.instruction(self.code, f"wgmma.wait_group.sync.aligned {in_flight};", updates=held)
 
     def finished_loop(self, loop: tile.For) -> list[Register]:
         super().op(loop)
@@ -187,9 +202,26 @@ class _KernelEmitter(ProductEmitter):
         return self.code.select(wraps, self.integer(index - size), self.integer(index))
 
     def role(self, op: gpu.Role) -> None:
-        with self.only_warps(op.first_warp, op.warps, barrier=self.kernel.body.find(gpu.Role).index(op) + 1):
-            self.region(op.body)
+        barrier = self.kernel.body.find(gpu.Role).index(op) + 1
+        at_entry = entry_registers(gpu.block_warps(self.kernel), self.kernel.schedule)
+        with self.only_warps(op.first_warp, op.occupied_warps, barrier):
+            if op.registers:
+                change = "inc" if op.registers > at_entry else "dec"
+                ptx.instruction(self.code, f"setmaxnreg.{change}.sync.aligned.u32 {op.registers};")
+            with self.only_warps(0, op.warps, barrier) if op.warps < op.occupied_warps else nullcontext():
+                self.region(op.body)
             self.code.ret_void()
+
+    def turn(self, op: gpu.TakeTurn | gpu.PassTurn) -> None:
+        """Two warpgroups meet at each barrier: the one that waits there, and the one before it."""
+        code, count, meeting = self.code, self.thread_count // (WARPGROUP * WARP), 2 * WARPGROUP * WARP
+        own = code.udiv(self.warp_number, I32(WARPGROUP))
+        if isinstance(op, gpu.TakeTurn):
+            ptx.instruction(code, f"bar.sync $0, {meeting};", code.add(own, I32(FIRST_TURN_BARRIER)))
+            return
+        is_last = code.icmp_unsigned("==", own, I32(count - 1))
+        following = code.select(is_last, I32(FIRST_TURN_BARRIER), code.add(own, I32(FIRST_TURN_BARRIER + 1)))
+        ptx.instruction(code, f"bar.arrive $0, {meeting};", following, when=is_last if op.opens else None)
 
     @contextmanager
     def only_warps(self, first: int, count: int, barrier: int) -> Iterator[None]:
@@ -232,6 +264,18 @@ class _KernelEmitter(ProductEmitter):
                     attempt += f" @!done nanosleep.u32 {PRODUCER_NAP_NS};"
                 text = f"{{ .reg .pred done; AGAIN: {attempt} @!done bra AGAIN; }}"
                 ptx.instruction(code, text, address, self.integer(parity))
+            case gpu.Arrive(_, _, mask, cluster=True):  # One lane for each block.
+                blocks = gpu.cluster_size(self.kernel)
+                active = code.all_of([self.has_no_bits(WARP - blocks), self.indices.holds(mask)])
+                (remote,) = ptx.instruction(
+                    code,
+                    "mapa.shared::cluster.u32 $0, $1, $2;",
+                    address,
+                    self.integer(self.thread % blocks),
+                    results=[I32],
+                    pure=True,
+                )
+                ptx.instruction(code, "mbarrier.arrive.shared::cluster.b64 _, [$0];", remote, when=active)
             case gpu.Arrive(_, _, mask, each_thread):
                 first_lane = None if each_thread else self.has_no_bits(WARP - 1)
                 active = code.all_of([first_lane, self.indices.holds(mask)])
@@ -266,7 +310,8 @@ class _KernelEmitter(ProductEmitter):
         """One instruction for each panel of the matrix."""
         matrix, rank = gpu.shared_type(op.matrix), len(op.start)
         opcode, box = f"cp.async.bulk.tensor.{rank}d", f"[$1, {ptx.listed(2, rank)}]"
-        with self.code.when(self.elected()):
+        is_asked = self.indices.holds(op.mask) if isinstance(op, gpu.TmaLoad) else None
+        with self.code.when(self.code.all_of([self.elected(), is_asked])):
             for column in range(0, tile.width(matrix.columns), swizzle.panel_columns(matrix)):
                 panel = self.shared_address(op.matrix, swizzle.plain_offset(matrix, 0, column))
                 operands = [
@@ -275,12 +320,15 @@ class _KernelEmitter(ProductEmitter):
                     *map(self.integer, (op.start[0] + column, *op.start[1:])),
                 ]
                 if isinstance(op, gpu.TmaLoad):
-                    scope = "cta" if self.target.ptx_version >= FIRST_PTX_WITH_LOCAL_TMA else "cluster"
-                    text = f"{opcode}.shared::{scope}.global.mbarrier::complete_tx::bytes"
-                    text += f" [$0], {box}, [${rank + 2}];"
-                    ptx.instruction(
-                        self.code, text, *operands, self.shared_address(op.barriers, 8 * op.index)
-                    )
+                    is_local = self.target.ptx_version >= FIRST_PTX_WITH_LOCAL_TMA and not op.multicast
+                    text = f"{opcode}.shared::{'cta' if is_local else 'cluster'}.global"
+                    text += f".mbarrier::complete_tx::bytes{'.multicast::cluster' if op.multicast else ''}"
+                    text += f" [$0], {box}, [${rank + 2}]"
+                    operands.append(self.shared_address(op.barriers, 8 * op.index))
+                    if op.multicast:
+                        text += f", ${rank + 3}"
+                        operands.append(I16((1 << gpu.cluster_size(self.kernel)) - 1))
+                    ptx.instruction(self.code, f"{text};", *operands)
                 else:
                     ptx.instruction(
                         self.code, f"{opcode}.global.shared::cta.bulk_group {box}, [$0];", *operands

@@ -103,7 +103,7 @@ def emit_launcher(kernel: tile.Kernel) -> ir.Module:
     for n, size in enumerate(kernel.sizes):
         indices.bind(size, word(arguments, n))
     # The driver refuses 2**31 blocks, so more must not wrap around to fewer.
-    blocks = indices.value(minimum(product(axis.size for axis in kernel.grid), 2**31))
+    blocks = indices.value(minimum(gpu.cluster_size(kernel) * product(a.size for a in kernel.grid), 2**31))
     with code.when(code.icmp_signed("<=", blocks, I64(0))):
         code.ret(I32(0))
 

@@ -19,7 +19,7 @@ from stepwell.dialects.gpu.ops import Wgmma, target_of
 from stepwell.dialects.scalar.functions import Combiner, Fault
 from stepwell.dialects.tile import ops as tile
 from stepwell.dialects.tile.accesses import window_of
-from stepwell.dialects.tile.layout import WARP, thread_bits, thread_position
+from stepwell.dialects.tile.layout import WARP, bits_below, thread_bits, thread_position
 
 
 class ThreadEmitter(TileEmitter):
@@ -53,7 +53,7 @@ class ThreadEmitter(TileEmitter):
 
     def is_first_holder(self, axes: Sequence[Symbol]) -> Register | None:
         """Of the threads that hold copies of an element, one stores it."""
-        return self.has_no_bits((self.thread_count - 1) & ~thread_bits(self.layouts[axis] for axis in axes))
+        return self.has_no_bits(bits_below(self.thread_count) & ~thread_bits(self.layouts[a] for a in axes))
 
     def fail(self, fault: Fault) -> None:
         self.code.external("llvm.trap", ir.VoidType())

@@ -1,8 +1,14 @@
-"""From LLVM IR to a cubin. Numba CUDA's undocumented calls are all in this file."""
+"""From LLVM IR to a cubin. Numba CUDA's undocumented calls are all in this file.
+
+Its linker assembles relocatable code, in which `setmaxnreg` is ignored. Kernels that use it go to `ptxas`.
+"""
 
 import importlib.util
 import re
+import subprocess
+import tempfile
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 import llvmlite.binding as llvm
@@ -10,6 +16,9 @@ import llvmlite.binding as llvm
 from stepwell.backends.llvm import machine
 from stepwell.dialects.core.errors import StepwellError
 from stepwell.dialects.targets.gpu import GPUS, Capability, Gpu
+
+FIRST_PTXAS = (12, 3)
+"""The first that reads our version of PTX."""
 
 
 def require_numba_cuda() -> None:
@@ -53,13 +62,48 @@ def to_ptx(text: str, gpu: Gpu) -> str:
         return str(target.emit_assembly(module))
 
 
+def _architecture(ptx: str) -> str:
+    return str(re.findall(r"^\.target (\w+)", ptx, re.MULTILINE)[0])
+
+
 def _link(ptx: str, capability: Capability) -> bytes:
     from numba.cuda.cudadrv.driver import _Linker
 
-    is_specific = re.search(r"^\.target sm_\d+a\b", ptx, re.MULTILINE)
+    is_specific = _architecture(ptx).endswith("a")
     linker = _Linker(cc=(*capability, "a") if is_specific else capability, lineinfo=".loc\t" in ptx)
     linker.add_ptx(ptx.encode())
     return bytes(linker.complete().code)
+
+
+@cache
+def ptxas() -> tuple[str, str] | None:
+    """Its path and version. One of another major version than the linker's might not suit the driver."""
+    if importlib.util.find_spec("numba_cuda") is None:
+        return None
+    from cuda.bindings import nvjitlink
+    from cuda.pathfinder import find_nvidia_binary_utility
+
+    if not (path := find_nvidia_binary_utility("ptxas")):
+        return None
+    said = subprocess.run([path, "--version"], capture_output=True, text=True).stdout
+    version = re.search(r"V(\d+)\.(\d+)\S*", said)
+    if not version or (int(version[1]), int(version[2])) < FIRST_PTXAS or int(version[1]) != nvjitlink.version()[0]:
+        return None
+    return path, version[0]
+
+
+def as_whole_program(ptx: str) -> tuple[bytes, str] | None:
+    """The cubin and the assembler's log, for a kernel that needs `ptxas`, if that is installed."""
+    if "setmaxnreg" not in ptx or not (found := ptxas()):
+        return None
+    with tempfile.TemporaryDirectory() as folder:
+        source, cubin = Path(folder, "kernel.ptx"), Path(folder, "kernel.cubin")
+        source.write_text(ptx, encoding="utf-8")
+        flags = ["--verbose", f"--gpu-name={_architecture(ptx)}", *(["-lineinfo"] if ".loc\t" in ptx else [])]
+        done = subprocess.run([found[0], *flags, "-o", cubin, source], capture_output=True, text=True)
+        if done.returncode:
+            raise StepwellError(f"{found[0]} could not assemble a kernel: {done.stderr.strip()}")
+        return cubin.read_bytes(), done.stderr
 
 
 def assemble(ptx: str, capability: Capability) -> bytes:
@@ -70,6 +114,8 @@ def assemble(ptx: str, capability: Capability) -> bytes:
     require_numba_cuda()
     from cuda.bindings.nvjitlink import nvJitLinkError
 
+    if whole := as_whole_program(ptx):
+        return whole[0]
     major, minor = capability
     for tried in dict.fromkeys((minor, 0)):
         try:

@@ -12,7 +12,7 @@ from stepwell.backends.emulator.ordering import Clock, Event, Matrix, MBarrier
 from stepwell.dialects.core import points
 from stepwell.dialects.core.arrays import Array
 from stepwell.dialects.core.index import Index
-from stepwell.dialects.core.ir import Op, Value
+from stepwell.dialects.core.ir import Block, Op, Value
 from stepwell.dialects.core.masks import holds
 from stepwell.dialects.gpu import ops as gpu
 from stepwell.dialects.gpu.swizzle import matrix_bytes
@@ -22,17 +22,23 @@ from stepwell.dialects.tile.layout import WARP
 from stepwell.dialects.tile.ops import Shared, width
 
 THREADS, COPIES, PRODUCTS, STORES = "threads", "copies", "products", "stores"
+ARRIVALS = "arrivals in other blocks"
 
 
 class Emulator(Interpreter):
     """One group of warps: the whole block, or a role."""
 
     def run_block(self) -> None:
-        self.start(Clock())
-        # A role is a shallow copy of this object, so all of them share these three.
+        """Runs a block, or all the blocks of a cluster side by side."""
+        # Blocks and roles are shallow copies of this object, so all of them share these.
         self.forked: list[Emulator] = []
+        self.blocks: list[Emulator] = []
         self.progress = Counter[str]()
-        self.roles = [self.region(self.kernel.body)]
+        self.roles: list[Iterator[Op]] = []
+        self.remote_arrivals: list[tuple[int, Event]] = []
+        self.meeting = MBarrier(gpu.cluster_size(self.kernel), None)
+        for self.rank in range(gpu.cluster_size(self.kernel)):
+            self.blocks.append(self.fork(self.kernel.body, Clock()))
         while self.roles:
             before = self.progress.total()
             waiting = [(role, next(role, None)) for role in list(self.roles)]
@@ -41,11 +47,23 @@ class Emulator(Interpreter):
                 raise points.KernelMisbehaved(
                     "deadlock: every role waits for an mbarrier that nothing will signal"
                 )
-        for group in (self, *self.forked):
+        for rank, arrival in self.remote_arrivals:
+            own = (group for group in self.forked if group.rank == rank)
+            if all(group.known.get(arrival.agent, 0) < arrival.number for group in own):
+                raise points.KernelMisbehaved("a block ends while another may still arrive at its barriers")
+        for group in self.forked:
             if group.finished.get((group, STORES), 0) < group.started[STORES]:
                 raise points.KernelMisbehaved(
                     "the block ends while a gpu.tma_store may still read shared memory"
                 )
+
+    def fork(self, body: Block, known: Clock) -> "Emulator":
+        group = copy.copy(self)
+        group.symbols, group.values = dict(self.symbols), dict(self.values)
+        group.start(known)
+        self.forked.append(group)
+        self.roles.append(group.region(body))
+        return group
 
     def start(self, known: Clock) -> None:
         self.known = known
@@ -70,11 +88,14 @@ class Emulator(Interpreter):
     def step(self, op: Op) -> Iterator[Op]:
         self.progress["ops"] += 1
         if isinstance(op, gpu.Role):
-            role = copy.copy(self)
-            role.symbols, role.values = dict(self.symbols), dict(self.values)
-            role.start(Clock(self.known))
-            self.forked.append(role)
-            self.roles.append(role.region(op.body))
+            self.fork(op.body, Clock(self.known))
+        elif isinstance(op, gpu.Barrier) and op.cluster:
+            self.known.learn(self.finished)
+            phase = self.meeting.phase
+            self.meeting.signal(self.known, arrivals=1)
+            while self.meeting.phase == phase:
+                yield op
+            self.known.learn(self.meeting.published)
         elif isinstance(op, gpu.FirstWarp):
             known_to_all, self.known = self.known, Clock(self.known)
             yield from self.region(op.body)
@@ -87,10 +108,29 @@ class Emulator(Interpreter):
         else:
             yield from super().step(op)
 
-    def barrier(self, op: Op, barriers: Value, index: Index) -> MBarrier:
-        barrier: MBarrier = self.values[barriers][self.index(index)]
+    def barrier(self, op: Op, barriers: Value, index: Index, block: "Emulator | None" = None) -> MBarrier:
+        if barriers not in (block or self).values:
+            raise points.KernelMisbehaved(f"{op.name} reaches a block that may not have started")
+        barrier: MBarrier = (block or self).values[barriers][self.index(index)]
+        assert barrier.set_up_by is not None
         self.known.require_after(barrier.set_up_by, op.name)
         return barrier
+
+    def arrive(self, op: gpu.Arrive, block: "Emulator") -> None:
+        barrier = self.barrier(op, op.barriers, op.index, block)
+        if block.rank != self.rank:
+            self.remote_arrivals.append((block.rank, self.event(ARRIVALS, op)))
+            barrier.signal(Clock({(self, ARRIVALS): self.started[ARRIVALS]}))
+        barrier.signal(self.known)
+        barrier.signal(self.finished, arrivals=op.arrivals)
+
+    def land(self, op: gpu.TmaLoad, block: "Emulator") -> None:
+        barrier, type = self.barrier(op, op.barriers, op.index, block), gpu.shared_type(op.matrix)
+        slot = op.matrix.defined_by(gpu.Slot)
+        matrix = block.values[slot.ring][self.index(slot.index)] if slot else block.values[op.matrix][0]
+        landing = Event(barrier, barrier.phase + 1, op.name)
+        matrix.write(landing, self.known, self.fetched(op.map, op.start, type), asynchronous=True)
+        barrier.signal(Clock({barrier: landing.number}), bytes_due=-matrix_bytes(type))
 
     def contents(self, matrix: Value, event: Event, asynchronous: bool) -> Array:
         """A shared matrix, rows by columns. Until a pass gives it memory it is just a value."""
@@ -144,10 +184,12 @@ class Emulator(Interpreter):
                 for access in self.unfenced:
                     access.fence = fence.number
                 self.unfenced = []
-            case gpu.Arrive(barriers, index, mask):
+            case gpu.Cluster(rank):
+                self.symbols[rank] = self.rank
+            case gpu.Arrive(_, _, mask):
                 if holds(mask, self.symbols):
-                    self.barrier(op, barriers, index).signal(self.known)
-                    self.barrier(op, barriers, index).signal(self.finished, arrivals=op.arrivals)
+                    for block in self.blocks if op.cluster else [self]:
+                        self.arrive(op, block)
             case gpu.Expect(barriers, index, expected):
                 self.barrier(op, barriers, index).signal(self.known, arrivals=1, bytes_due=expected)
             case gpu.Read(matrix, row, column, type):
@@ -162,7 +204,7 @@ class Emulator(Interpreter):
                 operands[0][0].write(self.event(THREADS, op), self.known, contents)
             case gpu.TensorMap() | gpu.Accumulator():
                 return operands[0]
-            case gpu.StartNext() | gpu.AwaitPrevious() | gpu.TmaPrefetch():
+            case gpu.StartNext() | gpu.AwaitPrevious() | gpu.TmaPrefetch() | gpu.TakeTurn() | gpu.PassTurn():
                 pass
             case _:
                 return self.asynchronous(op, *operands)
@@ -172,13 +214,10 @@ class Emulator(Interpreter):
         match op:
             case gpu.Fetch(tensor_map, start, type):
                 return self.as_tile(self.fetched(tensor_map, start, type), type.rows, type.columns)
-            case gpu.TmaLoad(tensor_map, start, matrix, barriers, index):
-                barrier, type = self.barrier(op, barriers, index), gpu.shared_type(matrix)
-                landing = Event(barrier, barrier.phase + 1, op.name)
-                self.values[matrix][0].write(
-                    landing, self.known, self.fetched(tensor_map, start, type), asynchronous=True
-                )
-                barrier.signal(Clock({barrier: landing.number}), bytes_due=-matrix_bytes(type))
+            case gpu.TmaLoad(mask=mask):
+                if holds(mask, self.symbols):
+                    for block in self.blocks if op.multicast else [self]:
+                        self.land(op, block)
             case gpu.CopyAsync(_, offset, _, row, column):
                 self.check_run(op)
                 loaded = points.load(operands[0], self.index(offset), holds(op.mask, self.symbols))
@@ -206,8 +245,8 @@ class Emulator(Interpreter):
                 return self.dot(next(factors), next(factors), operands[2])
             case gpu.WgmmaWait(in_flight):
                 self.finish(PRODUCTS, in_flight)
-            case gpu.WgmmaResult():
-                self.finish(PRODUCTS)
+            case gpu.WgmmaResult(_, in_flight):
+                self.finish(PRODUCTS, in_flight)
                 return operands[0]
             case _:
                 return super().compute(op, *operands)

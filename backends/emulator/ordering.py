@@ -61,7 +61,7 @@ class Matrix:
 @dataclass(eq=False)
 class MBarrier:
     arrivals: int
-    set_up_by: Event
+    set_up_by: Event | None
     phase: int = 0
     arrived: int = 0
     bytes_due: int = 0

@@ -5,7 +5,7 @@ Only read-only buffers, which no kernel of the segment writes, may be read ahead
 """
 
 from stepwell.dialects.core.index import Index, Symbol, ceil_div, fresh_symbol, highest
-from stepwell.dialects.core.ir import Block, Builder, substituted, symbols_in
+from stepwell.dialects.core.ir import Block, Builder, substituted
 from stepwell.dialects.core.masks import Bound, needed
 from stepwell.dialects.gpu import ops as gpu
 from stepwell.dialects.targets.gpu import Feature
@@ -30,7 +30,7 @@ def load_ahead(kernel: Kernel) -> None:
     read_only = {kernel.body.arguments[n] for n in kernel.settled}
     # Accumulators leave no registers to hold loads across the main loop.
     has_spare_registers = not kernel.body.find(gpu.TensorProduct)
-    known = {*kernel.sizes, *kernel.grid, *kernel.layouts}
+    known = {*kernel.sizes, *kernel.grid, *kernel.layouts, gpu.rank_of(kernel)}
     for wait in kernel.body.find(gpu.AwaitPrevious):
         ahead = Builder.ahead_of(wait)
         for op in ahead.block:
@@ -51,7 +51,7 @@ def load_ahead(kernel: Kernel) -> None:
                     if (
                         isinstance(load, gpu.TmaLoad)
                         and gpu.mapped_buffer(load.map) in read_only
-                        and set(symbols_in(load.start)) <= {*known, op.counter}
+                        and load.start_symbols <= {*known, op.counter}
                     ):
                         _prefetch(load, op.counter, kernel, ahead)
 
@@ -60,7 +60,7 @@ def _prefetch(load: gpu.TmaLoad, step: Symbol, kernel: Kernel, b: Builder) -> No
     """Blocks that load the same tiles divide the prefetches among them."""
     count: Index = 1
     reader: Index = 0
-    for axis in (axis for axis in kernel.grid if axis not in load.symbols):
+    for axis in (axis for axis in (*kernel.grid, gpu.rank_of(kernel)) if axis and axis not in load.start_symbols):
         count, reader = count * axis.size, reader * axis.size + axis
     if highest(count) <= MOST_READERS:
         turn = fresh_symbol("ahead", ceil_div(step.size, count), kernel.names)

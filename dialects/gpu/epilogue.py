@@ -6,21 +6,22 @@ on to their next output tile. The epilogue warps (`finishing_warps`) do the rest
 
 import math
 
-from stepwell.dialects.core.index import Symbol, fresh_symbol, stride_along
-from stepwell.dialects.core.ir import Block, Builder, Value, substituted
+from stepwell.dialects.core.index import Symbol, fresh_symbol, minimum, stride_along
+from stepwell.dialects.core.ir import Block, Builder, Value, Yield, substituted
 from stepwell.dialects.core.slicing import backward_slice
 from stepwell.dialects.core.types import Tile
 from stepwell.dialects.gpu import ops as gpu
 from stepwell.dialects.gpu.allocation import shared_budget
 from stepwell.dialects.gpu.pipeline import operand_bytes
+from stepwell.dialects.gpu.registers import registers_of
 from stepwell.dialects.gpu.swizzle import slot_bytes
 from stepwell.dialects.scalar.ops import Bind, Cast, Elementwise
-from stepwell.dialects.targets.gpu import WARPGROUP, registers_per_thread
+from stepwell.dialects.targets.gpu import WARPGROUP
 from stepwell.dialects.tile.accesses import gathered_axes
 from stepwell.dialects.tile.declining import Declined, declining
 from stepwell.dialects.tile.layout import WARP
 from stepwell.dialects.tile.ops import Axis, Broadcast, Copy, For, Kernel, Let, Load, Shared, Store, width
-from stepwell.dialects.tile.passes import simplify
+from stepwell.dialects.tile.passes import hoist_invariants, simplify
 
 FEWEST_ROWS = 16
 SPARE_REGISTERS = 32
@@ -52,10 +53,11 @@ def separate_epilogue(kernel: Kernel) -> None:
 
 def _require_room(kernel: Kernel, matrices: list[Shared]) -> None:
     producers = WARPGROUP if kernel.body.find(Copy) else 1
-    registers = registers_per_thread(kernel.schedule.warps + producers + kernel.schedule.finishing_warps)
-    accumulators = sum(width(product.axes[1]) // 2 for product in kernel.body.find(gpu.Wgmma))
-    if accumulators + SPARE_REGISTERS > registers:
-        raise Declined(f"more warps would leave {registers} registers, too few for the accumulators")
+    registers = registers_of(kernel.schedule, producers)
+    accumulators = [width(product.axes[1]) // 2 for product in kernel.body.find(gpu.Wgmma)]
+    for needed, held in ((sum(accumulators), registers.consumer), (max(accumulators), registers.entry)):
+        if needed + SPARE_REGISTERS > held:
+            raise Declined(f"more warps would leave {held} registers, too few for the accumulators")
     if sum(map(slot_bytes, matrices)) + operand_bytes(kernel, 2) > shared_budget(kernel):
         raise Declined("shared memory cannot hold the output tile beside two slots of operands")
 
@@ -101,7 +103,26 @@ def _separate(kernel: Kernel) -> None:
     end.insert(For(step, b.block))
     for store in stores:
         store.erase()
+    hoist_invariants(kernel)
     simplify(kernel)
+
+
+def _loading_ahead(loop: For) -> For:
+    """A loop in this one's place that loads for each step during the step before. So few warps could not
+    hide the wait otherwise."""
+    loads, step, b = loop.body.find(Load), loop.counter, Builder.ahead_of(loop)
+    body = Block(load.type for load in loads)
+    following = [body.insert(load.clone({}, {step: minimum(step + 1, step.size - 1)})) for load in loads]
+    first = tuple(b.emit(load.clone({}, {step: 0})) for load in loads)
+    for load, loaded in zip(loads, body.arguments, strict=True):
+        load.replace_with(loaded)
+    for op in loop.body:
+        body.insert(op)
+    if loads:
+        body.insert(Yield(tuple(load.result for load in following)))
+    replacement = b.insert(For(step, body, first))
+    loop.erase()
+    return replacement
 
 
 def hand_over_epilogue(kernel: Kernel) -> None:
@@ -130,13 +151,16 @@ def _hand_over(kernel: Kernel) -> None:
 
     top = Block()
     b = Builder(top.insert(For(visits.counter, Block())).body)
-    b.insert(gpu.Wait(full, 0, take_turn(b, top)))
+    wait = gpu.Wait(full, 0, take_turn(b, top))
     needed, values = backward_slice(epilogue.body, short_of=matrices), dict[Value, Value]()
     for op in (*consumer.body, *visits.body):
-        if isinstance(op, Let) or op in needed or op is epilogue:
+        if isinstance(op, Let) or op in needed:
             b.insert(op.clone(values))
+    steps = _loading_ahead(b.insert(epilogue.clone(values)))
+    Builder.ahead_of(steps).insert(wait)
     b.insert(gpu.Arrive(free, 0, each_thread=True))
-    kernel.body.insert(gpu.Role(top, consumer.warps + producer.warps, warps), consumer)
+    kernel.body.insert(gpu.Role(top, consumer.warps, warps), consumer)
+    producer.first_warp += warps
 
     b = Builder.ahead_of(writes[0])
     b.insert(gpu.Wait(free, 0, 1 - take_turn(b, consumer.body)))

@@ -50,7 +50,8 @@ def assign_layouts(kernel: Kernel) -> None:
         for axes in [(*op.result.axes, *op.over)] if isinstance(op, Dot) else tiles:
             conflicts.add_edges_from((a, b) for a in axes for b in axes if a is not b)
             for axis in axes:
-                thread_count[axis] = WARP * gpu.warps_running(op)
+                # Digits are powers of two, so of three warpgroups two hold copies.
+                thread_count[axis] = WARP * math.gcd(gpu.warps_running(op), WARP)
                 volume[axis] = max(volume[axis], math.prod(map(width, axes)))
     traffic, runs = _contiguity(kernel)
     for scan in kernel.body.find(Scan):

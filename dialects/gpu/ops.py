@@ -5,12 +5,12 @@ Every thread of a role runs every op, apart from those that say that one thread 
 
 from dataclasses import dataclass, field
 
-from stepwell.dialects.core.index import Index, Symbol
-from stepwell.dialects.core.ir import Block, Declared, Effect, Op, OpT, Value, op
+from stepwell.dialects.core.index import Index, Symbol, round_up
+from stepwell.dialects.core.ir import Block, Declared, Effect, Op, OpT, Value, op, symbols_in
 from stepwell.dialects.core.masks import Mask
 from stepwell.dialects.core.parser import TYPE_SYNTAX, Parser
 from stepwell.dialects.core.types import DType, Tile, Type
-from stepwell.dialects.targets.gpu import GPUS, MMA_SYNC, WGMMA, Gpu, MatrixInstruction
+from stepwell.dialects.targets.gpu import GPUS, MMA_SYNC, WARPGROUP, WGMMA, Gpu, MatrixInstruction
 from stepwell.dialects.tile.layout import WARP
 from stepwell.dialects.tile.ops import Access, Axis, Kernel, Shared, axes_of, width
 
@@ -62,11 +62,34 @@ def shared_type(value: Value) -> Shared:
 
 @op("gpu.role", effect=Effect.WRITE)
 class Role(Op):
-    """Only these warps run the body. They count their threads from zero, and roles run side by side."""
+    """Only these warps run the body. They count their threads from zero, and roles run side by side.
+
+    With `registers`, each thread of their warpgroups first gives up or takes registers until it has so many.
+    """
 
     body: Block
     first_warp: int
     warps: int
+    registers: int | None = None
+
+    @property
+    def occupied_warps(self) -> int:
+        return round_up(self.warps, WARPGROUP) if self.registers else self.warps
+
+
+@op("gpu.cluster", "$rank", effect=Effect.WRITE)
+class Cluster(Op):
+    """Each point of the grid is run by a cluster of blocks, which `rank` numbers."""
+
+    rank: Declared
+
+
+def rank_of(kernel: Kernel) -> Symbol | None:
+    return next((op.rank for op in kernel.body if isinstance(op, Cluster)), None)
+
+
+def cluster_size(kernel: Kernel) -> int:
+    return width(rank) if (rank := rank_of(kernel)) else 1
 
 
 @op("gpu.first_warp", effect=Effect.WRITE)
@@ -88,9 +111,8 @@ def warps_running(op: Op) -> int:
 
 
 def block_warps(kernel: Kernel) -> int:
-    return max(
-        (role.first_warp + role.warps for role in kernel.body.find(Role)), default=kernel.schedule.warps
-    )
+    ends = (role.first_warp + role.occupied_warps for role in kernel.body.find(Role))
+    return max(ends, default=kernel.schedule.warps)
 
 
 @op("gpu.start_next", effect=Effect.WRITE)
@@ -105,7 +127,21 @@ class AwaitPrevious(Op):
 
 @op("gpu.barrier", effect=Effect.WRITE)
 class Barrier(Op):
-    """Waits for all threads of the role, or outside roles of the block."""
+    """Waits for all threads of the role, or outside roles of the block, or of the whole `cluster`."""
+
+    cluster: bool = False
+
+
+@op("gpu.take_turn", effect=Effect.WRITE)
+class TakeTurn(Op):
+    """Each warpgroup waits until the one before it has passed the turn. It orders no access to memory."""
+
+
+@op("gpu.pass_turn", effect=Effect.WRITE)
+class PassTurn(Op):
+    """Each warpgroup lets the next one go on. The op that `opens` the round only lets the first one."""
+
+    opens: bool = False
 
 
 @op("gpu.fence", effect=Effect.WRITE)
@@ -198,7 +234,7 @@ class Wait(Op):
 
 @op("gpu.arrive", "$barriers[$index]", "if $mask", effect=Effect.WRITE)
 class Arrive(Op):
-    """Each warp arrives once, or `each_thread` does.
+    """Each warp arrives once, or `each_thread` does. With `cluster`, it does so in every block of that.
 
     One lane may speak for its warp, but compute-sanitizer's racecheck credits that lane alone. So each thread
     arrives where threads both write and read the memory that the barrier guards.
@@ -208,6 +244,7 @@ class Arrive(Op):
     index: Index
     mask: Mask = ()
     each_thread: bool = False
+    cluster: bool = False
 
     @property
     def arrivals(self) -> int:
@@ -274,22 +311,35 @@ def mapped_buffer(tensor_map: Value) -> Value:
 
 @op("gpu.fetch", "$map[$start]")
 class Fetch(Op):
-    """The matrix that starts at these coordinates. A later pass says when it is copied, and to where."""
+    """The matrix that starts at these coordinates. A later pass says when it is copied, and to where.
+
+    `multicast` says that all blocks of the cluster fetch the same matrices here.
+    """
 
     map: Value
     start: tuple[Index, ...]
     type: Shared
+    multicast: bool = False
 
 
-@op("gpu.tma_load", "$map[$start] -> $matrix signal $barriers[$index]", effect=Effect.WRITE)
+@op("gpu.tma_load", "$map[$start] -> $matrix signal $barriers[$index]", "if $mask", effect=Effect.WRITE)
 class TmaLoad(Op):
-    """One thread starts a copy, whose bytes count towards the barrier."""
+    """One thread starts a copy, whose bytes count towards the barrier.
+
+    A `multicast` fills that slot, and signals that barrier, in every block of the cluster.
+    """
 
     map: Value
     start: tuple[Index, ...]
     matrix: Value
     barriers: Value
     index: Index
+    mask: Mask = ()
+    multicast: bool = False
+
+    @property
+    def start_symbols(self) -> set[Symbol]:
+        return set(symbols_in(self.start))
 
 
 @op("gpu.tma_prefetch", "$map[$start] columns $columns", "if $mask", effect=Effect.WRITE)
@@ -394,9 +444,21 @@ class WgmmaWait(Op):
 
 @op("gpu.wgmma_result", effect=Effect.WRITE)
 class WgmmaResult(Op):
-    """Waits for all of the warp's products, and gives the accumulator as a tile."""
+    """Waits for all but the last `in_flight` of the warp's products, and gives the accumulator as a tile."""
 
     accumulator: Value
+    in_flight: int = 0
+
+    @property
+    def later_products(self) -> int:
+        """How many have started since the accumulator's own, if that is in the same block."""
+        count, op = 0, self.previous
+        while op and op is not self.accumulator.op:
+            count, op = count + isinstance(op, Wgmma), op.previous
+        return count if isinstance(op, Wgmma) else 0
+
+    def verify(self) -> None:
+        self.require(self.in_flight <= self.later_products, "leaves its own product in flight")
 
     def infer(self) -> Type:
         pending = self.accumulator.type
@@ -406,9 +468,8 @@ class WgmmaResult(Op):
 
 def first_op_of_work(kernel: Kernel) -> Op | None:
     """The op ahead of which declarations go."""
-    return next(
-        (op for op in kernel.body if not isinstance(op, Axis | TensorMap | Allocate | MBarriers)), None
-    )
+    declarations = Axis | Cluster | TensorMap | Allocate | MBarriers
+    return next((op for op in kernel.body if not isinstance(op, declarations)), None)
 
 
 def declare(kernel: Kernel, declaration: OpT) -> OpT:

@@ -6,8 +6,9 @@ from stepwell.dialects.core.index import Index, Symbol, fresh_symbol, is_multipl
 from stepwell.dialects.core.ir import Builder, Yield, yielded
 from stepwell.dialects.core.masks import Bound, Mask, needed
 from stepwell.dialects.gpu import ops as gpu
+from stepwell.dialects.gpu.registers import registers_of
 from stepwell.dialects.scalar.ops import Bind
-from stepwell.dialects.targets.gpu import Feature, registers_per_thread
+from stepwell.dialects.targets.gpu import Feature
 from stepwell.dialects.tile.layout import WARP
 from stepwell.dialects.tile.ops import For, Kernel, Let, Load, Shared, Store, width
 from stepwell.dialects.tile.unrolling import unrolled
@@ -58,9 +59,8 @@ def _free_slots_a_step_later(loop: For, in_flight: int, names: set[str]) -> None
         (count,) = (count for count in loop.body.find(gpu.Count) if count.symbol in release.symbols)
         end.insert(release).update(index=previous(count.symbol), mask=not_first)
         last = after.insert(gpu.Count(count.counter, fresh_symbol("turn", count.symbol.limit, names), step=0))
-        after.insert(
-            gpu.Arrive(release.barriers, previous(last.symbol), needed([Bound(0, loop.counter.size)]))
-        )
+        has_steps = needed([Bound(0, loop.counter.size)])
+        after.insert(release.clone({})).update(index=previous(last.symbol), mask=has_steps)
 
 
 def batch_loads(kernel: Kernel) -> None:
@@ -78,7 +78,7 @@ def batch_loads(kernel: Kernel) -> None:
             math.prod(map(width, load.axes)) / threads * max(load.buffer.dtype.bytes / 4, 1 / load.run)
             for load in loads
         )
-        room = registers_per_thread(gpu.block_warps(kernel) * kernel.schedule.occupancy) - ADDRESS_REGISTERS
+        room = registers_of(kernel.schedule, gpu.warps_running(loop)).producer - ADDRESS_REGISTERS
         fitting = (
             n for n in range(MOST_STEPS, 1, -1) if n * held <= room and is_multiple(loop.counter.size, n)
         )

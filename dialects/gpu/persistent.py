@@ -42,6 +42,7 @@ def make_persistent(kernel: Kernel) -> None:
         decline(kernel, "strip", "the grid needs two axes, and whole strips along the last")
     if resident is None:
         return
+    resident = ceil_div(resident, gpu.cluster_size(kernel))
     if output_tile.high < resident:
         decline(kernel, "resident_blocks", "there are no more output tiles than blocks")
         return

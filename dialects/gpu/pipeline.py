@@ -3,6 +3,8 @@
 In a pipeline, producer warps run ahead through the same loops and fill rings of slots, while the consumer
 warps compute. Each slot has a `full` and a `free` barrier. Consumers that need all the registers fill their
 ring themselves, a few steps ahead. Any other copy is made where it stands, and waited for.
+
+In a cluster the blocks take turns to multicast a common tile, so its slot is free once all have read it.
 """
 
 import math
@@ -11,6 +13,7 @@ from dataclasses import dataclass
 
 from stepwell.dialects.core.index import Index, Symbol, fresh_symbol, highest, maximum, minimum, substitute
 from stepwell.dialects.core.ir import Block, Builder, Effect, Op, Value, substituted
+from stepwell.dialects.core.masks import Bound
 from stepwell.dialects.core.slicing import backward_slice
 from stepwell.dialects.gpu import ops as gpu
 from stepwell.dialects.gpu.allocation import shared_budget
@@ -71,10 +74,18 @@ class _Ring:
     free: Value | None
     writers: int
     each_thread: bool
+    rank: Symbol | None
+    """The block's number in its cluster, if the ring takes multicasts."""
 
     @classmethod
     def declare(
-        cls, kernel: Kernel, transfers: list[Transfer], slots: int, writers: int, readers: int
+        cls,
+        kernel: Kernel,
+        transfers: list[Transfer],
+        slots: int,
+        writers: int,
+        readers: int,
+        rank: Symbol | None = None,
     ) -> "_Ring":
         rings = {
             each: gpu.declare(kernel, gpu.Allocate(each.type, slots)).result for each in _distinct(transfers)
@@ -91,8 +102,11 @@ class _Ring:
         if any(isinstance(transfer, gpu.Fetch) for transfer in transfers):
             arrivals += 1
         full = gpu.declare(kernel, gpu.MBarriers(slots, arrivals)).result
-        free = gpu.declare(kernel, gpu.MBarriers(slots, lanes * readers)).result if readers else None
-        return cls(transfers, slots, matrices, full, free, writers, each_thread)
+        if each_thread or not any(isinstance(each, gpu.Fetch) and each.multicast for each in transfers):
+            rank = None
+        releases = lanes * readers * (width(rank) if rank else 1)
+        free = gpu.declare(kernel, gpu.MBarriers(slots, releases)).result if readers else None
+        return cls(transfers, slots, matrices, full, free, writers, each_thread, rank)
 
     def next_turn(self, b: Builder, counter: Value, names: set[str]) -> tuple[Index, Index, list[Value]]:
         """The slot that is next, the parity of its phase, and its matrices."""
@@ -118,6 +132,7 @@ class _Ring:
         matrices: Sequence[Value],
         values: dict[Value, Value],
         symbols: dict[Symbol, Index],
+        parity: Index = 0,
     ) -> None:
         """`values` and `symbols` stand in for those that the transfers name."""
         pairs = [(each, matrices[self.transfers.index(each)]) for each in _distinct(self.transfers)]
@@ -127,9 +142,11 @@ class _Ring:
             b.insert(gpu.Expect(self.full, slot, fetched))
         for transfer, matrix in pairs:
             if isinstance(transfer, gpu.Fetch):
-                b.insert(
-                    gpu.TmaLoad(transfer.map, substituted(transfer.start, symbols), matrix, self.full, slot)
-                )
+                load = gpu.TmaLoad(transfer.map, substituted(transfer.start, symbols), matrix, self.full, slot)
+                if self.rank and transfer.multicast:
+                    turn = slot + self.slots * parity
+                    load.update(multicast=True, mask=(Bound((turn + self.rank) % self.rank.size, 1),))
+                b.insert(load)
         copies = [(transfer, matrix) for transfer, matrix in pairs if isinstance(transfer, Copy)]
         for copy, matrix in copies:
             b.insert(gpu.Write(matrix, copy.rows, copy.columns, values.get(copy.x, copy.x)))
@@ -146,10 +163,14 @@ class _Ring:
         values: dict[Value, Value],
         symbols: dict[Symbol, Index],
     ) -> None:
+        slot, parity, matrices = self.next_free(b, counter, names)
+        self.fill(b, slot, matrices, values, symbols, parity)
+
+    def next_free(self, b: Builder, counter: Value, names: set[str]) -> tuple[Index, Index, list[Value]]:
         assert self.free is not None
         slot, parity, matrices = self.next_turn(b, counter, names)
         b.insert(gpu.Wait(self.free, slot, 1 - parity))  # every slot starts out free
-        self.fill(b, slot, matrices, values, symbols)
+        return slot, parity, matrices
 
 
 def _new_counter(kernel: Kernel, role: Block | None = None) -> Value:
@@ -255,8 +276,9 @@ def build_pipeline(kernel: Kernel) -> None:
         simplify(kernel)
         return
     producers = WARPGROUP if any(isinstance(transfer, Copy) for transfer in slices) else 1
+    rank = gpu.rank_of(kernel)
     rings = [
-        _Ring.declare(kernel, group, max(min(stages, _repeats(group[0])), 1), producers, consumers)
+        _Ring.declare(kernel, group, max(min(stages, _repeats(group[0])), 1), producers, consumers, rank)
         for group in groups.values()
     ]
 
@@ -278,6 +300,7 @@ def _producer(work: Block, rings: list[_Ring], producer_ops: set[Op], names: set
     enclosing = {loop for transfer in filled_at for loop in transfer.ancestors()}
     values: dict[Value, Value] = {}
     top = Block()
+    counters = {transfer: Builder(top, top.first).emit(gpu.Counter()) for transfer in filled_at}
 
     def copy_loops(block: Block, b: Builder) -> None:
         for op in block:
@@ -286,9 +309,15 @@ def _producer(work: Block, rings: list[_Ring], producer_ops: set[Op], names: set
             elif isinstance(op, Let) or op in producer_ops:
                 b.insert(op.clone(values))
             elif isinstance(op, Transfer) and (ring := filled_at.get(op)):
-                ring.fill_next(b, Builder(top, top.first).emit(gpu.Counter()), names, values, {})
+                ring.fill_next(b, counters[op], names, values, {})
+            elif isinstance(op, gpu.TmaPrefetch):
+                b.insert(op)
 
     copy_loops(work, Builder(top))
+    for transfer, ring in filled_at.items():
+        if ring.rank:  # The block must outlive the other blocks' last arrivals at its barriers.
+            drain = top.insert(For(fresh_symbol("drained", ring.slots, names), Block()))
+            ring.next_free(Builder(drain.body), counters[transfer], names)
     return top
 
 
@@ -327,7 +356,7 @@ def _consume(ring: _Ring, counter: Value, names: set[str]) -> Op:
     b = Builder.ahead_of(_users_in_block(ring.transfers)[0])
     slot, parity, matrices = ring.next_turn(b, counter, names)
     b.insert(gpu.Wait(ring.full, slot, parity))
-    release = gpu.Arrive(ring.free, slot, each_thread=ring.each_thread)
+    release = gpu.Arrive(ring.free, slot, each_thread=ring.each_thread, cluster=ring.rank is not None)
     Builder.after(_end_of_use(ring.transfers)).insert(release)
     for transfer, matrix in zip(ring.transfers, matrices, strict=True):
         transfer.replace_with(matrix)

@@ -8,7 +8,7 @@ import math
 
 from stepwell.dialects.core.ir import Effect, Op
 from stepwell.dialects.gpu import ops as gpu
-from stepwell.dialects.targets.gpu import registers_per_thread
+from stepwell.dialects.gpu.registers import registers_of
 from stepwell.dialects.tile.layout import WARP
 from stepwell.dialects.tile.ops import For, Kernel, Load, Store, width
 
@@ -35,7 +35,7 @@ def sink_epilogue(kernel: Kernel) -> None:
             later.add(op)
     held = [*loop.results, *(op.result for op in early if isinstance(op, Load))]
     held_bytes = sum(math.prod(map(width, x.axes)) * x.dtype.bytes for x in held)
-    warps = schedule.warps if schedule.self_fed else schedule.warps + 1
-    if held_bytes / (4 * WARP * schedule.warps) + LOOP_REGISTERS > registers_per_thread(warps):
+    registers = registers_of(schedule, producer_warps=0 if schedule.self_fed else 1).consumer
+    if held_bytes / (4 * WARP * schedule.warps) + LOOP_REGISTERS > registers:
         for op in early:
             kernel.body.insert(op, following)

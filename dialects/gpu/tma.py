@@ -1,5 +1,6 @@
 """Which accesses TMA can make, and the passes that hand them to it."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 
 from stepwell.dialects.core.index import (
@@ -28,7 +29,7 @@ from stepwell.dialects.gpu import ops as gpu
 from stepwell.dialects.gpu.allocation import shared_budget
 from stepwell.dialects.gpu.pipeline import operand_bytes
 from stepwell.dialects.gpu.swizzle import panel_columns, slot_bytes
-from stepwell.dialects.scalar.ops import applied
+from stepwell.dialects.scalar.ops import Bind, applied
 from stepwell.dialects.targets.gpu import Feature
 from stepwell.dialects.tile.accesses import gathered_axes
 from stepwell.dialects.tile.declining import Declined, decline, declining
@@ -221,6 +222,24 @@ def fetch_with_tma(kernel: Kernel) -> None:
         if load and (address := _address(kernel, load, copy.rows, copy.columns, copy.type, bool(unrounded))):
             copy.replace_with(Builder.ahead_of(copy).emit(gpu.Fetch(*address, copy.type)))
     simplify(kernel)
+
+
+def prefetch_epilogue(kernel: Kernel) -> None:
+    """Ask for the tiles that an epilogue loads to be brought into the L2 cache. The producer will do that
+    once it has fetched the last operands, which is well before the epilogue starts."""
+    accumulators = {frozenset(product.axes[:2]) for product in kernel.body.find(gpu.TensorProduct)}
+    loads = [op for op in kernel.body if isinstance(op, Load) and frozenset(op.axes) in accumulators]
+    if not kernel.schedule.resident_blocks or not gpu.target_of(kernel).has(Feature.TMA):
+        return
+    bound = {bind.symbol for bind in kernel.body.find(Bind)}
+    products = [op for op in kernel.body if op.region and op.region.find(gpu.Fetch) or isinstance(op, gpu.Fetch)]
+    for load in (load for load in loads if products and not load.symbols & bound):
+        rows, columns = sorted(load.axes, key=lambda axis: stride_along(load.offset, axis) == 1)
+        matrix = Shared(load.type.dtype, rows, columns)
+        if width(columns) * matrix.dtype.bytes % 32 == 0:
+            with suppress(Declined):
+                address = _declare_map(kernel, load, rows, columns, matrix, tf32=False)
+                Builder.after(products[-1]).insert(gpu.TmaPrefetch(*address, width(columns)))
 
 
 def store_through_shared(kernel: Kernel) -> None:

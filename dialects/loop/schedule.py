@@ -37,10 +37,22 @@ class Schedule:
     """GPU: the shared memory that a block may have, if that is not what is usual for the target."""
 
     strip: int | None = None
-    """GPU: blocks cover the last two grid axes in strips this many tiles wide, to reuse operands in L2."""
+    """GPU: blocks cover the last two grid axes in strips this many tiles, or clusters, wide."""
 
     self_fed: bool = False
     """GPU: whether the consumer warps issue their own copies, which saves a producer warp's registers."""
+
+    registers: int | None = None
+    """GPU: the registers of each consumer thread, if the other roles are to hand theirs over."""
+
+    cluster: str | None = None
+    """GPU: the grid axis along which blocks pair up, to fetch their common operands once."""
+
+    lag: bool = False
+    """GPU: whether a chain's last products start a step late, to run beside the next step's arithmetic."""
+
+    take_turns: bool = False
+    """GPU: whether the consumer warpgroups start their products in turn."""
 
     prologue_in_registers: bool = False
     """GPU: whether the consumer warps compute the factor that has the `rows`, and multiply it from there."""

@@ -12,6 +12,8 @@ Capability = tuple[int, int]
 
 WARPGROUP = 4
 """The warps in a warpgroup. A multiprocessor has as many schedulers, each with its own registers."""
+CLUSTER = 2
+"""The blocks in a cluster. Larger ones would leave some multiprocessors without any."""
 CACHE_LINE_BYTES = 128
 
 
@@ -33,6 +35,8 @@ class Feature(Flag):
     DEPENDENT_LAUNCH = auto()
     """Programmatic dependent launch."""
     CLUSTERS = auto()
+    SET_REGISTERS = auto()
+    """`setmaxnreg`, by which warpgroups hand registers to each other."""
     VECTOR_ATOMICS = auto()
     """`red.add.v4.f32`. It flushes subnormal numbers, as the scalar atomic and so eager do."""
 
@@ -116,6 +120,7 @@ _HOPPER = (
     | Feature.CLUSTERS
     | Feature.VECTOR_ATOMICS
 )
+_SM_90A = _HOPPER | Feature.SET_REGISTERS
 
 GPUS = {
     gpu.name: gpu
@@ -123,7 +128,7 @@ GPUS = {
         # Its `mma.sync` has other shapes than those that we emit.
         Gpu("sm_75", (7, 5), "sm_75", (8, 3), 40, 64 * 1024),
         Gpu("sm_80", (8, 0), "sm_80", (8, 3), 108, 99 * 1024, _AMPERE, (MMA_SYNC,), 40 << 20, 1300),
-        Gpu("sm_90", (9, 0), "sm_90a", (8, 3), 132, 227 * 1024, _HOPPER, (WGMMA, MMA_SYNC), 50 << 20, 1700),
+        Gpu("sm_90", (9, 0), "sm_90a", (8, 3), 132, 227 * 1024, _SM_90A, (WGMMA, MMA_SYNC), 50 << 20, 1700),
         Gpu("sm_100", (10, 0), "sm_90", (8, 6), 148, 227 * 1024, _HOPPER, (MMA_SYNC,), 126 << 20, 3700),
         Gpu("sm_120", (12, 0), "sm_90", (8, 6), 170, 99 * 1024, _HOPPER, (MMA_SYNC,), 96 << 20, 670),
     )
@@ -142,5 +147,5 @@ def gpus_for(capability: Capability) -> list[Gpu]:
 
 
 def registers_per_thread(warps: int) -> int:
-    """For a block alone on its multiprocessor. Every role gets the same: the linker ignores `setmaxnreg`."""
+    """What each thread starts with, if so many warps share a multiprocessor."""
     return min(512 // ceil_div(warps, WARPGROUP) // 8 * 8, 255)

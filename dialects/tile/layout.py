@@ -28,7 +28,8 @@ class Digit(NamedTuple):
     unit: Unit
     size: int
     stride: int
-    """A thread digit is `thread // stride % size`. Both numbers are powers of two."""
+    """A thread digit is `thread // stride % size`. Both are powers of two, apart from the size of a
+    digit that counts all of a role's warps."""
 
 
 Layout: TypeAlias = tuple[Digit, ...]
@@ -74,7 +75,12 @@ def thread_position(layout: Layout, thread: Index) -> Index:
 def thread_bits(layouts: Iterable[Layout]) -> int:
     """The bits of the thread number that these layouts use."""
     digits = (digit for layout in layouts for digit in layout if digit.unit is Unit.THREAD)
-    return reduce(operator.or_, ((digit.size - 1) * digit.stride for digit in digits), 0)
+    return reduce(operator.or_, (bits_below(digit.size) * digit.stride for digit in digits), 0)
+
+
+def bits_below(count: int) -> int:
+    """The bits that the numbers below `count` use."""
+    return (1 << (count - 1).bit_length()) - 1
 
 
 def run_length(layout: Layout) -> int:

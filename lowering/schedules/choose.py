@@ -38,6 +38,7 @@ def _check(kernel: Kernel, schedule: Schedule, shape: KernelShape) -> None:
         *schedule.rolled,
         *schedule.grid,
         schedule.rows,
+        schedule.cluster,
     }
     unknown = sorted(filter(None, named - set(names(shape.axes))))
     kernel.require(not unknown, f"its schedule names {', '.join(unknown)}, which it has no axis for")
@@ -65,5 +66,9 @@ def _check(kernel: Kernel, schedule: Schedule, shape: KernelShape) -> None:
         schedule.instruction in (None, *usable),
         f"this CPU's matrix instructions are: {', '.join(usable) or 'none'}",
     )
-    kernel.require(schedule.warps in (1, 2, 4, 8, 16), "warps must be 1, 2, 4, 8 or 16")
-    kernel.require(schedule.finishing_warps in (0, 1, 2, 4), "finishing_warps must be 0, 1, 2 or 4")
+    kernel.require(schedule.warps in (1, 2, 4, 8, 12, 16), "warps must be 1, 2, 4, 8, 12 or 16")
+    kernel.require(schedule.warps != 12 or schedule.rows, "only a product can have 12 warps")
+    kernel.require(
+        schedule.registers in (None, *range(24, 257, 8)), "registers must be a multiple of 8 from 24 to 256"
+    )
+    kernel.require(schedule.finishing_warps in (0, 1, 2, 4, 8), "finishing_warps must be 0, 1, 2, 4 or 8")

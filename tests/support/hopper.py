@@ -1,7 +1,9 @@
 """Inputs for the tensor cores, and what the assembler says of a kernel."""
 
 import torch
-from cuda.core import Linker, LinkerOptions, ObjectCode
+
+from stepwell.backends.cuda import resources
+from stepwell.dialects.targets.gpu import GPUS
 
 
 def halves(*shapes, dtype=torch.float16):
@@ -10,7 +12,4 @@ def halves(*shapes, dtype=torch.float16):
 
 
 def assembler_log(ptx):
-    options = LinkerOptions(arch="sm_90a", ptxas_options=["-v"], no_cache=True)
-    linker = Linker(ObjectCode.from_ptx(ptx.encode()), options=options)
-    linker.link("cubin")
-    return linker.get_info_log()
+    return resources.assembler_log(ptx, GPUS["sm_90"])

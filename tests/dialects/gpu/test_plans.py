@@ -1,0 +1,178 @@
+"""Clusters, handed-over registers, lagging products and turns, each pinned on small kernels."""
+
+from contextlib import contextmanager
+from dataclasses import replace
+from unittest.mock import patch
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support.hopper import assembler_log, halves
+from support.lowered import GPU_TARGETS, check_training, run_and_check
+
+from stepwell.backends.cuda import toolchain
+from stepwell.dialects.core.points import KernelMisbehaved
+from stepwell.dialects.gpu import ops as gpu
+from stepwell.dialects.gpu.passes import PASSES
+from stepwell.dialects.tile.ops import For
+from stepwell.lowering.schedules import choose
+from stepwell.lowering.schedules.shape import KernelShape
+
+HOPPER = GPU_TARGETS[:2]
+
+
+@contextmanager
+def pinned(m=None, n=None, k=None, along=None, **fields):
+    """Changes the schedules of products. `along` is the cluster's axis: "m", "n", or a place in the grid."""
+    usual = choose.candidates_for
+
+    def candidates(kernel, machine):
+        schedule = next(usual(kernel, machine))
+        if schedule.rows:
+            rows, products = KernelShape(kernel).products()
+            axes = {"m": rows.name, "n": products[-1].n.name, "k": products[-1].k.name}
+            tile = {axes[side]: size for side, size in zip("mnk", (m, n, k), strict=True) if size}
+            plain = {"cluster": None, "registers": None, "lag": False, "take_turns": False, "self_fed": False}
+            plain |= {"finishing_warps": 0, "occupancy": 1, "strip": None, "warps": m // 16}
+            plain["cluster"] = schedule.grid[along] if isinstance(along, int) else axes.get(along)
+            schedule = replace(schedule, tile=schedule.tile | tile, **plain | fields)
+        yield schedule
+
+    with patch.object(choose, "candidates_for", candidates):
+        yield
+
+
+def layer(x, weight, bias, residual):
+    return F.gelu(F.linear(x, weight, bias)) * residual
+
+
+def layer_inputs(rows=760):
+    return halves((rows, 200), (248, 200), (248,), (rows, 248))
+
+
+def assert_runs_freely(record):
+    for ptx in record.code["ptx"]:
+        log = assembler_log(ptx)
+        assert "Potential Performance Loss" not in log and "ignored" not in log
+        assert " 0 bytes spill stores" in log
+
+
+@pytest.mark.parametrize("target", HOPPER)
+@pytest.mark.parametrize(
+    "plan",
+    [
+        {"m": 128, "n": 64, "along": "m", "resident_blocks": 4},
+        {"m": 64, "n": 128, "along": "n", "resident_blocks": None, "stages": 1},
+        {"m": 192, "n": 64, "along": "m", "resident_blocks": 6, "stages": 3, "strip": 2},
+        {"m": 128, "n": 128, "along": "n", "resident_blocks": 2, "finishing_warps": 8, "registers": 104},
+    ],
+    ids=str,
+)
+def test_a_cluster_fetches_its_common_operand_once(plan, target):
+    with pinned(**plan):
+        record = run_and_check(layer, layer_inputs(), target)
+    assert record.text["gpu"].count("multicast = true") == 1
+    assert ("setmaxnreg" in record.code["ptx"][0]) == ("registers" in plan)
+    assert_runs_freely(record)
+
+
+def test_a_symbolic_side_pairs_only_along_the_other(caplog):
+    for along, pairs in (("n", True), ("m", False)):
+        arguments = layer_inputs(300)
+        for x in (arguments[0], arguments[3]):
+            torch._dynamo.mark_dynamic(x, 0)
+        with pinned(m=64, n=128, along=along), caplog.at_level("DEBUG", "stepwell.schedules"):
+            record = run_and_check(layer, arguments, "emulator", dynamic=None)
+        assert ("gpu.cluster" in record.text["gpu"]) == pairs
+    assert "not known to be an even number" in caplog.text
+
+
+def _free_only_locally(kernel):
+    for arrive in (op for op in kernel.body.find(gpu.Arrive) if op.cluster):
+        arrive.cluster = False
+        arrive.barriers.op.arrivals = arrive.arrivals
+
+
+def _end_early(kernel):
+    for loop in kernel.body.find(For):
+        if loop.counter.name.startswith("drained"):
+            loop.erase()
+
+
+def _start_alone(kernel):
+    for barrier in kernel.body.find(gpu.Barrier):
+        barrier.cluster = False
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [
+        (_free_only_locally, "race in shared memory"),
+        (_end_early, "may still arrive"),
+        (_start_alone, "race in shared memory"),
+    ],
+)
+def test_the_emulator_catches_a_missing_wait_between_blocks(fault, message, monkeypatch):
+    usual = PASSES.passes["allocate-shared"]
+
+    def faulty(module):
+        usual.run(module)
+        fault(module.find(gpu.Cluster)[0].parent.owner)
+
+    monkeypatch.setitem(PASSES.passes, "allocate-shared", replace(usual, run=faulty))
+    with pinned(m=128, n=64, along="m", stages=2), pytest.raises(KernelMisbehaved, match=message):
+        run_and_check(layer, layer_inputs(), "emulator")
+
+
+def causal(q, k, v):
+    return F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
+
+
+def windowed(q, k, v, mask):
+    return F.scaled_dot_product_attention(q, k, v, mask, enable_gqa=True)
+
+
+LAGGING = {"lag": True, "take_turns": True, "stages": 2}
+
+
+@pytest.mark.parametrize("target", HOPPER)
+@pytest.mark.parametrize(
+    "plan",
+    [
+        {"m": 128, "k": 128, "registers": 240, "along": 0},
+        {"m": 192, "k": 64, "registers": 160, "resident_blocks": 3},
+    ],
+    ids=str,
+)
+def test_attention_multiplies_its_values_a_step_late(plan, target):
+    with pinned(**LAGGING, **plan):
+        record = run_and_check(causal, halves((1, 4, 400, 64), (1, 2, 400, 64), (1, 2, 400, 64)), target)
+    assert "{in_flight = 1}" in record.text["gpu"] and "gpu.take_turn" in record.text["gpu"]
+    assert_runs_freely(record)
+
+
+@pytest.mark.parametrize("target", HOPPER)
+def test_a_lagging_loop_may_have_no_steps(target):
+    rows, columns = torch.arange(256)[:, None], torch.arange(1280)
+    mask = (rows >= 128) & ((3 * rows - columns).abs() < 100)
+    with pinned(m=128, k=128, registers=240, **LAGGING):
+        record = run_and_check(windowed, [*halves((1, 2, 256, 64), *[(1, 2, 1280, 64)] * 2), mask], target)
+    assert "any_step" in record.text["gpu"]
+    assert_runs_freely(record)
+
+
+@pytest.mark.parametrize("target", HOPPER)
+def test_gradients_lag_though_both_products_read_one_slot(target):
+    with pinned(m=128, k=64, registers=240, **LAGGING):
+        record = check_training(causal, halves(*[(1, 2, 300, 64)] * 4), target)
+    assert "in_flight = 3" in record.text["gpu"]
+    assert_runs_freely(record)
+
+
+def test_only_the_kernels_that_hand_over_registers_go_to_ptxas():
+    with pinned(m=128, n=128, registers=232):
+        (handing_over,) = run_and_check(layer, layer_inputs(128), "emulator").code["ptx"]
+    with pinned(m=128, n=128):
+        (plain,) = run_and_check(layer, layer_inputs(128), "emulator").code["ptx"]
+    assert toolchain.as_whole_program(plain) is None
+    assert toolchain.assemble(handing_over, (9, 0)) == toolchain.as_whole_program(handing_over)[0]
