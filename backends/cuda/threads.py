@@ -17,6 +17,7 @@ from stepwell.dialects.core.masks import Mask
 from stepwell.dialects.core.types import DType
 from stepwell.dialects.gpu.ops import Wgmma, target_of
 from stepwell.dialects.scalar.functions import Combiner, Fault
+from stepwell.dialects.scalar.ops import Elementwise
 from stepwell.dialects.tile import ops as tile
 from stepwell.dialects.tile.accesses import window_of
 from stepwell.dialects.tile.layout import WARP, bits_below, thread_bits, thread_position
@@ -62,6 +63,10 @@ class ThreadEmitter(TileEmitter):
     def op(self, op: Op) -> None:
         if isinstance(op, tile.Scan):
             self.define(op.results, [self.scan(op, x) for x in self.registers(op.x)])
+        elif isinstance(op, tile.Prefetch):
+            for first, *_ in self.runs(op.axes, op.along, op.run):
+                inside = self.indices.holds(self.at(op.mask, first))
+                ptx.instruction(self.code, "prefetch.global.L2 [$0];", self.address(op, first), when=inside)
         else:
             super().op(op)
 
@@ -91,7 +96,7 @@ class ThreadEmitter(TileEmitter):
     def run_type(self, dtype: DType, run: int) -> Any:
         return ir.VectorType(memory_type(dtype), run) if run > 1 else memory_type(dtype)
 
-    def address(self, op: tile.Access, point: Point) -> Register:
+    def address(self, op: tile.Access | tile.Prefetch, point: Point) -> Register:
         return self.indices.address(
             self.handles[op.buffer], self.at(op.offset, point), memory_type(op.buffer.dtype)
         )
@@ -164,7 +169,7 @@ class ThreadEmitter(TileEmitter):
         code.position_at_end(done)
 
     def across(self, op: tile.Reduce, partial: list[Register]) -> list[Register]:
-        """Every thread that held a term ends up with the same bits."""
+        """Every thread that held a term and needs the result ends up with the same bits."""
         used = thread_bits(self.layouts[axis] for axis in op.over)
         bits = [1 << n for n in range(used.bit_length()) if used >> n & 1]
         for bit in (bit for bit in bits if bit < WARP):
@@ -189,15 +194,19 @@ class ThreadEmitter(TileEmitter):
         self.barrier()
         first = code.element_at(exchange, code.and_(self.thread_number, I32(~sum(bits))), type)
         partners = sorted(map(sum, itertools.product(*((0, bit) for bit in bits))))
-        totals = []
-        for n in range(len(partial)):
+
+        def total(n: int) -> Register:
             parts = (
                 code.load(code.element_at(first, n * self.thread_count + p, type), typ=type) for p in partners
             )
-            totals.append(
-                self.combined(op.combiner, dtype, [self.arithmetic.cast(x, stored, dtype) for x in parts])
-            )
-        return totals
+            return self.combined(op.combiner, dtype, [self.arithmetic.cast(x, stored, dtype) for x in parts])
+
+        def totals() -> list[Register]:
+            return list(map(total, range(len(partial))))
+
+        if len(partial) > 1 and _is_only_stored(op.result):
+            return code.either(self.has_no_bits(sum(bits)), totals, lambda: partial)
+        return totals()
 
     def scan(self, op: tile.Scan, x: Register) -> Register:
         """The axis lies along the low lanes of a warp. Each step doubles the reach."""
@@ -209,6 +218,20 @@ class ThreadEmitter(TileEmitter):
             joined = self.combined(op.combiner, op.x.dtype, [earlier, x])
             x = code.select(code.icmp_unsigned(">=", position, I32(distance)), joined, x)
         return x
+
+
+def _is_only_stored(x: Value) -> bool:
+    """If so, only the first of the threads that hold each element needs it."""
+    seen, waiting = set[Op](), list(x.users)
+    while waiting:
+        if (user := waiting.pop()) in seen:
+            continue
+        seen.add(user)
+        if isinstance(user, Elementwise) and user.result.axes == x.axes:
+            waiting += user.result.users
+        elif not isinstance(user, tile.Store) or user.axes != x.axes:
+            return False
+    return True
 
 
 def _width(size: int) -> str:

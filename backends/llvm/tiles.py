@@ -7,6 +7,7 @@ thread holds along its axes, and on the CPU each of those may be a vector.
 import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import reduce
 from typing import Any, TypeAlias
 
 from stepwell.backends.llvm.arithmetic import Arithmetic
@@ -160,6 +161,12 @@ class TileEmitter(ABC):
                 self.define(
                     op.results, self.across(op, [self.combined(combiner, x.dtype, row) for row in rows])
                 )
+            case tile.Accumulate(combiner, total, x, over):
+
+                def terms(points: list[Point]) -> Register:
+                    return self.combined(combiner, x.dtype, [self.register(x, point) for point in points])
+
+                self.define(op.results, self.accumulated(combiner, total, over, terms))
             case tile.Dot():
                 self.dot(op)
             case tile.Axis() | Yield():
@@ -237,6 +244,25 @@ class TileEmitter(ABC):
             combiner.value, dtype, *(self.combined(combiner, dtype, half) for half in halves)
         )
 
+    def accumulated(
+        self,
+        combiner: Combiner,
+        total: Value,
+        over: Sequence[Symbol],
+        terms: Callable[[list[Point]], Register],
+    ) -> list[Register]:
+        """The first position along `over` takes the terms of all. The others become constants."""
+        dtype, steps = total.dtype, self.points(over)
+        identity = register_type(dtype)(combiner.identity(dtype))
+
+        def at(point: Point) -> Register:
+            if point | steps[0] != point:
+                return identity
+            pair = self.register(total, point), terms([point | step for step in steps])
+            return self.combined(combiner, dtype, pair)
+
+        return [at(point) for point in self.points(total.axes)]
+
     def dot(self, op: tile.Dot) -> None:
         dtype, lanes = op.result.dtype, self.lanes((*op.a.axes, *op.b.axes))
 
@@ -247,7 +273,22 @@ class TileEmitter(ABC):
                 lambda: self.code.splat(self.arithmetic.cast(held, x.dtype, dtype), lanes),
             )
 
+        def plus_product(total: Register, point: Point) -> Register:
+            factors = (widened(x, point) for x in (op.a, op.b))
+            if dtype.is_float:
+                return self.arithmetic.apply("fma", dtype, *factors, total)
+            return self.code.add(self.code.mul(*factors), total)
+
+        def sum_of_products(points: list[Point]) -> Register:
+            terms = (point | step for point in points for step in self.points(op.over))
+            return reduce(plus_product, terms, register_type(dtype)(0))
+
         op.require(all(len(self.positions[a]) == tile.width(a) for a in op.over), "sums only within a thread")
+        if len(self.points(op.deferred)) > 1:
+            self.define(
+                op.results, self.accumulated(Combiner.ADD, op.accumulator, op.deferred, sum_of_products)
+            )
+            return
         # Vectors vary fastest, so that a broadcast number needs its register only briefly.
         points = self.points(sorted(op.result.axes, key=lambda axis: self.lanes([axis])))
         sums = {frozenset(point.items()): self.register(op.accumulator, point) for point in points}
@@ -255,9 +296,6 @@ class TileEmitter(ABC):
         group = SUMS_IN_REGISTERS if lanes > 1 and op.over else len(points)
         for first, step in itertools.product(range(0, len(points), group), self.points(op.over)):
             for point in points[first : first + group]:
-                factors, key = (widened(x, point | step) for x in (op.a, op.b)), frozenset(point.items())
-                if dtype.is_float:
-                    sums[key] = self.arithmetic.apply("fma", dtype, *factors, sums[key])
-                else:
-                    sums[key] = self.code.add(self.code.mul(*factors), sums[key])
+                key = frozenset(point.items())
+                sums[key] = plus_product(sums[key], point | step)
         self.define(op.results, [sums[frozenset(point.items())] for point in self.points(op.result.axes)])

@@ -10,6 +10,7 @@ from stepwell.dialects.gpu.clusters import form_clusters
 from stepwell.dialects.gpu.dependent_launch import allow_dependent_launch, load_ahead
 from stepwell.dialects.gpu.epilogue import hand_over_epilogue, separate_epilogue
 from stepwell.dialects.gpu.lag import lag_products, take_turns, wait_selectively
+from stepwell.dialects.gpu.latency import load_before_reducing, prefetch_steps
 from stepwell.dialects.gpu.layouts import assign_layouts, share_windows, vectorise
 from stepwell.dialects.gpu.masking import skip_masks
 from stepwell.dialects.gpu.mma import group_products, load_during_products, select_dots
@@ -59,6 +60,8 @@ PASSES = PassManager[Module](
         _pass("copy-asynchronously", copy_asynchronously, "vectorise", "overlap-products"),
         _pass("batch-loads", batch_loads, "copy-asynchronously"),
         _pass("skip-masks", skip_masks, "batch-loads"),
+        _pass("load-before-reducing", load_before_reducing, "vectorise"),
+        _pass("prefetch-steps", prefetch_steps, "vectorise"),
         _pass("launch-early", allow_dependent_launch, "hand-over-epilogue"),
         _pass("load-ahead", load_ahead, "launch-early", "batch-loads"),
         _pass("place-barriers", place_barriers, "load-ahead", required=True),

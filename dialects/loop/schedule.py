@@ -56,6 +56,8 @@ class Schedule:
 
     prologue_in_registers: bool = False
     """GPU: whether the consumer warps compute the factor that has the `rows`, and multiply it from there."""
+    prefetch: int = 0
+    """GPU: how many steps ahead a memory-bound loop asks the L2 cache for its tiles."""
     rolled: dict[str, int] = field(default_factory=dict)
     """CPU: the axes to strip-mine, as their tiles outgrow the registers, and each one's strip length."""
     instruction: str | None = None

@@ -88,6 +88,8 @@ class Interpreter:
             case tile.Reduce(combiner, _, over):
                 dims = tuple(self.space.dims[axis] for axis in over)
                 return combiner.ufunc.reduce(operands[0], dims, NUMPY[op.result.dtype], keepdims=True)
+            case tile.Accumulate(combiner):
+                return combiner.ufunc(*operands)
             case tile.Scan(combiner, _, along):
                 return combiner.ufunc.accumulate(operands[0], self.space.dims[along], NUMPY[op.result.dtype])
             case tile.Sort(_, along, bitonic):

@@ -180,12 +180,19 @@ class Store(Access):
         return ()
 
 
-@op("tile.prefetch", "$buffer[$offset]", effect=Effect.WRITE)
+@op("tile.prefetch", "$buffer[$offset]", "if $mask", effect=Effect.WRITE)
 class Prefetch(Op):
-    """Asks a CPU to bring an element into its cache. It changes nothing, so any offset will do."""
+    """Asks for an element to be brought into the cache. It changes nothing, so any offset will do.
+
+    A GPU asks once for each `run` of a tile with these `axes`, where the mask holds.
+    """
 
     buffer: Value
     offset: Index
+    mask: Mask = ()
+    axes: tuple[Symbol, ...] = ()
+    along: Symbol | None = None
+    run: int = 1
 
 
 @op("tile.scratch", effect=Effect.READ)
@@ -219,6 +226,24 @@ class Reduce(Op):
     def infer(self) -> Tile:
         self.require(set(self.over) <= set(self.x.axes), "its operand lacks an axis to reduce")
         return Tile(self.x.dtype, tuple(axis for axis in self.x.axes if axis not in self.over))
+
+
+@op("tile.accumulate", "$combiner $total, $x over $over")
+class Accumulate(Op):
+    """Combines `x` into a running `total`, of which only the reduction `over` these axes counts.
+
+    So a thread needs one register for all its positions along them. The others hold the identity, and must
+    do so in `total` too.
+    """
+
+    combiner: Combiner
+    total: Value
+    x: Value
+    over: tuple[Symbol, ...]
+
+    def infer(self) -> Type:
+        self.require(set(self.over) <= set(self.x.axes) <= set(self.total.axes), "the axes differ")
+        return self.total.type
 
 
 @op("tile.scan", "$combiner $x along $along")
@@ -287,12 +312,14 @@ class Copy(Op):
 class Dot(Op):
     """`accumulator + a*b`, summed over the axes that the accumulator lacks.
 
-    Narrow floats are widened, and so is int8 for an accumulator of i32.
+    Narrow floats are widened, and so is int8 for an accumulator of i32. Along the `deferred` axes, a thread
+    keeps one sum, as for `tile.accumulate`.
     """
 
     a: Value
     b: Value
     accumulator: Value
+    deferred: tuple[Symbol, ...] = ()
 
     def infer(self) -> Type:
         dtypes = self.a.dtype.widened, self.b.dtype.widened, self.accumulator.dtype

@@ -164,7 +164,9 @@ class _SoftmaxStages:
         return b.apply("mul", b.read(x), self.unless_empty(b, inverse, empty_rows_are_zero))
 
 
-def _softmax_along(x: Value, dim: int, nest: NestBuilder) -> tuple[Shape, Shape, _SoftmaxStages]:
+def _softmax_along(
+    x: Value, dim: int, nest: NestBuilder, exponential: str = "exp", rate: float = 1
+) -> tuple[Shape, Shape, _SoftmaxStages]:
     """The index of a row, that of an element, and the stages."""
     row, _ = _rows(nest.axes(x.shape), [dim])
     key = nest.axis(x.shape[dim], "k")
@@ -172,7 +174,7 @@ def _softmax_along(x: Value, dim: int, nest: NestBuilder) -> tuple[Shape, Shape,
     return (
         row,
         index,
-        _SoftmaxStages(nest, row, key, nest.map(index, lambda b: b.element(x, index)), "exp", 1),
+        _SoftmaxStages(nest, row, key, nest.map(index, lambda b: b.element(x, index)), exponential, rate),
     )
 
 
@@ -186,7 +188,9 @@ def _softmax(op: Softmax, nest: NestBuilder) -> Results:
 
 @build_stages.register
 def _softmax_statistics(op: SoftmaxStatistics, nest: NestBuilder) -> Results:
-    row, _, softmax = _softmax_along(op.x, op.dim, nest)
+    """The short exponential errs more only for small weights, which the sum does not notice."""
+    short = ("exp2_flush", math.log2(math.e)) if op.x.dtype is DType.F32 else ("exp", 1)
+    row, _, softmax = _softmax_along(op.x, op.dim, nest, *short)
     return [(row, nest.map(row, lambda b: b.apply("log", b.read(softmax.mass)))), (row, softmax.peak)]
 
 

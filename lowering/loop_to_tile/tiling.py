@@ -397,14 +397,18 @@ class _Tiler:
         """`total` with one tile of the stage's terms combined into it."""
         assert stage.combiner is not None
         over = scope.tile_axes(stage.reduce)
+        deferred = () if self.schedule.target == "cpu" else tuple(a for a in over if a in total.axes)
         if contraction := as_contraction(stage):
             with lowering(stage):
                 a, b = (self.factor(contraction, factor, scope, zeroed_by) for factor in contraction.factors)
-                return scope.b.emit(tile.Dot(a, b, total))
+                return scope.b.emit(tile.Dot(a, b, total, deferred))
         x = self.bodies.spread(self.bodies.value(stage, stage.value, scope), over, scope)
         if not zeroed_by:
             x = self.bodies.masked(x, mask, stage.combiner.identity(x.dtype), scope)
-        return _combine(stage, scope, total, self.fold(stage, x, total.axes, scope))
+        x = self.fold(stage, x, total.axes, scope)
+        if deferred:
+            return scope.b.emit(tile.Accumulate(stage.combiner, total, x, deferred))
+        return _combine(stage, scope, total, x)
 
     def factor(
         self, contraction: Contraction, factor: Factor, scope: Scope, zeroed_by: loop.Stage | None

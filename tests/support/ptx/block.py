@@ -162,6 +162,9 @@ class Block:
         for register, part in zip(results, whole.view(f"u{bits // 8 // len(results)}").T, strict=True):
             self.write(register, part)
 
+    def do_prefetch(self, words, address):
+        self.located("global", address, 1)
+
     def do_trap(self, words):
         raise IndexError("the kernel trapped")
 
