@@ -21,6 +21,8 @@ class Feature(Flag):
     NONE = 0
     BFLOAT16 = auto()
     """An instruction that rounds to bfloat16."""
+    BFLOAT16_ARITHMETIC = auto()
+    """Sums and products of pairs of bfloat16s."""
     NAN_MIN_MAX = auto()
     """`min.NaN` and `max.NaN`, which propagate NaN."""
     ASYNC_COPY = auto()
@@ -113,6 +115,7 @@ class Gpu:
 _AMPERE = Feature.BFLOAT16 | Feature.NAN_MIN_MAX | Feature.ASYNC_COPY | Feature.MBARRIERS
 _HOPPER = (
     _AMPERE
+    | Feature.BFLOAT16_ARITHMETIC
     | Feature.TRY_WAIT
     | Feature.ELECT
     | Feature.TMA

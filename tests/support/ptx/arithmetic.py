@@ -79,6 +79,10 @@ def compute(words, read, count):
 def _computed(words, name, type, read, count):
     if name == "cvt":
         return _converted(words, read)
+    if type == "bf16x2":
+        halves = [[from_bits(read(n, "u32") >> shift, "bf16") for n in (0, 1)] for shift in (16, 0)]
+        upper, lower = (to_bits(_PLAIN[name](*pair)) for pair in halves)
+        return upper << np.uint64(16) | lower
     x, bits = read(0, type), 8 * TYPES[type].itemsize
     match name:
         case "setp":
@@ -95,6 +99,10 @@ def _computed(words, name, type, read, count):
         case "bfe":
             start, length = read(1, "u32").astype(x.dtype), read(2, "u32").astype(x.dtype)
             return x << (bits - start - length) >> (bits - length)
+        case "lop3":
+            inputs, table = [read(n, type) for n in range(3)], read(3, type)
+            rows = ([y if row >> 2 - n & 1 else ~y for n, y in enumerate(inputs)] for row in range(8))
+            return sum((a & b & c) * (table >> row & 1) for row, (a, b, c) in enumerate(rows))
         case "prmt":
             both = read(1, "u32").astype(np.uint64) << np.uint64(32) | x
             choices = [read(2, "u32") >> 4 * n & 15 for n in range(4)]
