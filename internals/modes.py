@@ -4,6 +4,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
+from torch.fx import Node
+from torch.fx.experimental.proxy_tensor import get_proxy_mode, get_proxy_slot
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 OperatorMode = TorchDispatchMode
@@ -30,3 +32,10 @@ def seen_as_compiling() -> Iterator[None]:
         yield
     finally:
         torch.compiler._is_compiling_flag = before
+
+
+def traced_node(x: torch.Tensor) -> Node | None:
+    """What computes `x` in the graph that is being recorded."""
+    mode = get_proxy_mode()
+    slot = mode and get_proxy_slot(x, mode.tracer, None)
+    return slot.proxy.node if slot else None

@@ -76,6 +76,19 @@ def _differentiated(draft: Draft, program: Program, device: str) -> Program:
     return program
 
 
+def _torch_can_trace(program: Program) -> bool:
+    """Its control flow saves operands that eager may update, and refuses some symbolic strides."""
+    if not (program.by or program.dynamic):
+        return True
+    torch.compiler.reset()
+    traced = torch.compile(program.function(), backend="aot_eager", dynamic=program.dynamic, fullgraph=True)
+    try:
+        program.observe(traced, program.arguments())
+    except RuntimeError:
+        return False
+    return True
+
+
 @st.composite
 def programs(
     draw: st.DrawFn, featuring: str = "pointwise", gradients: bool = False, device: str = "cpu"
@@ -98,7 +111,10 @@ def programs(
     program = replace(draft.program, outputs=(*also, *draft.unused))
     if gradients:
         program = _differentiated(draft, program, device)
-    return replace(program, dynamic=True, resize=_resize(draft, program)) if draft.one_in(4) else program
+    if draft.one_in(4):
+        program = replace(program, dynamic=True, resize=_resize(draft, program))
+    assume(featuring != "control" or _torch_can_trace(program))
+    return program
 
 
 _RETURNED_AS = ("{}", "{}.detach()", "{0}.view({0}.shape)", "{}.unsqueeze(0)", "{}.unsqueeze(-1).mT.detach()")

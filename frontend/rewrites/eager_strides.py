@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx.node import map_aggregate
+from torch.fx.node import Node, map_aggregate, map_arg
 
 from stepwell.frontend.values.strides import is_in_order, memory_order, usual
-from stepwell.internals.modes import outside_tracing
+from stepwell.internals.modes import outside_tracing, traced_node
 from stepwell.internals.operators import Decompositions, named_arguments
 from stepwell.internals.tensors import leaves
 
@@ -46,11 +46,11 @@ def _miniature(x: Any, value: int) -> Any:
     return torch.full([sum(small) + 1], value, dtype=x.dtype, device=x.device).as_strided(shape, small)
 
 
-def _zeros_like(x: Any) -> Any:
-    """A real stand-in with the sizes and strides that `x` was traced with."""
+def _zeros_like(x: Any, strides: list[int] | None = None) -> Any:
+    """A real stand-in with the sizes that `x` was traced with, and by default its strides."""
     if not isinstance(x, Tensor):
         return usual(x) if isinstance(x, torch.SymInt) else x
-    shape, strides = list(map(usual, x.shape)), list(map(usual, x.stride()))
+    shape, strides = list(map(usual, x.shape)), strides or list(map(usual, x.stride()))
     return torch.empty_strided(shape, strides, dtype=x.dtype, device=x.device).zero_()
 
 
@@ -87,19 +87,41 @@ def _with_eagers_strides(operator: Any, stock: Callable[..., Any] | None, *args:
     return (result, *others) if others else result
 
 
-def _convolution(stock: Callable[..., Any], *args: Any) -> Any:
-    """Some CPU libraries convolve one group at a time, and join the results in a layout of their own.
+def _is_view(node: Node) -> bool:
+    is_view = getattr(node.target, "is_view", False) or node.target is aten._unsafe_view.default
+    return is_view and node.target is not aten.as_strided.default and isinstance(node.meta.get("val"), Tensor)
+
+
+def _viewed_again(node: Node) -> Any:
+    """A real stand-in for a node's value, with its views taken as eager takes them."""
+    if callable(node.target) and _is_view(node):
+        return node.target(*map_arg(node.args, _viewed_again), **node.kwargs)
+    return _zeros_like(node.meta["val"])
+
+
+def _eagers_strides(x: Tensor) -> list[int]:
+    """Tracing gives a view's dimensions of size 1 other strides than eager does."""
+    node = traced_node(x) if 1 in map(usual, x.shape) else None
+    with outside_tracing():
+        return list(map(usual, (_viewed_again(node) if node and _is_view(node) else x).stride()))
+
+
+def _convolution(stock: Callable[..., Any], x: Tensor, weight: Tensor, *others: Any) -> Any:
+    """Eager reads a layout even from strides that span nothing. And some CPU libraries convolve one group at
+    a time, and join the results in a layout of their own.
 
     The sizes choose the library, so eager runs on stand-ins of the full size.
     """
-    x, *_, groups = args
-    if _correcting.get() or not x.is_cpu or usual(groups) == 1:
-        return stock(*args)
-    traced = _uncorrected(aten.convolution.default, *args)
-    if is_in_order(traced):
+    if _correcting.get() or not x.is_cpu:
+        return stock(x, weight, *others)
+    traced = _uncorrected(aten.convolution.default, x, weight, *others)
+    strides = [_eagers_strides(each) for each in (x, weight)]
+    is_as_traced = strides == [list(map(usual, each.stride())) for each in (x, weight)]
+    if is_as_traced and (usual(others[-1]) == 1 or all(map(is_in_order, (x, weight, traced)))):
         return traced
     with outside_tracing():
-        order = memory_order(aten.convolution.default(*map_aggregate(args, _zeros_like)))
+        operands = (_zeros_like(each, own) for each, own in zip((x, weight), strides, strict=True))
+        order = memory_order(aten.convolution.default(*operands, *map_aggregate(others, _zeros_like)))
     return _in_order(traced, order)
 
 

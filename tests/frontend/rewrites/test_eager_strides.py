@@ -60,6 +60,18 @@ def test_a_convolution_of_one_group_at_a_time_has_eagers_layout(dtype, dynamic):
     check_gradients(compiled, convolve, make, dynamic, **EXACT)
 
 
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_convolution_of_views_with_a_dimension_of_size_one_has_eagers_layout(dynamic):
+    """`vmap` reshapes the weights, and tracing then takes them for channels last."""
+    convolve = torch.vmap(partial(F.conv1d, stride=2, padding=1, groups=2))
+    whole = partial(Inputs("cpu").whole, dtype=torch.float32)
+
+    def make():
+        return whole(3, 2, 2, 8), whole(3, 2, 3, 1).mT
+
+    check(compiled, lambda x, weight: convolve(x, weight), make, dynamic, **EXACT)
+
+
 def test_a_loss_for_each_pixel_is_contiguous(on):
     def make():
         return channels_last(on.randn(2, 5, 3, 4)), on.whole(4, 3, 2, low=0, dtype=torch.int64).permute(
