@@ -38,7 +38,7 @@ def _attention_results(
 
 
 def _save_attention(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    ctx.numbers = inputs[4:7]
+    ctx.numbers, ctx.in_float32 = inputs[4:7], inputs[9]
     ctx.save_for_backward(*inputs[:4], inputs[7], *output)
     ctx.mark_non_differentiable(*output[1:])
 
@@ -50,7 +50,8 @@ def _differentiate_attention(ctx: Any, grad: Tensor, *_: Tensor) -> tuple[Tensor
     has_mask = bias is not None or isinstance(last_visible, torch.SymInt) or bool(last_visible)
     if isinstance(keys, int) and not keeps_peak(query.itemsize == 2, has_mask, keys):
         peak = None  # It is zero, and need not be stored.
-    found = torch.ops.stepwell.attention_backward(*operands, *ctx.numbers, seed, grad, output, log_mass, peak)
+    saved = seed, grad, output, log_mass, peak
+    found = torch.ops.stepwell.attention_backward(*operands, *ctx.numbers, *saved, ctx.in_float32)
     return tuple(found[n] if needed else None for n, needed in enumerate(ctx.needs_input_grad))
 
 
@@ -60,7 +61,11 @@ def _attention_gradients(*arguments: Any) -> list[Tensor]:
 
 # Row `i` sees the keys up to `i + last_visible`. A weight is `exp(score - peak - log_mass)`.
 # `order` lists the result's dimensions as they lie in memory, outermost first.
-torch.library.define("stepwell::attention", f"({_ATTENTION}, int[]? order=None) -> (Tensor, Tensor, Tensor)")
+# `in_float32` says that eager differentiates it in float32, and so never sees the rounded result.
+torch.library.define(
+    "stepwell::attention",
+    f"({_ATTENTION}, int[]? order=None, bool in_float32=False) -> (Tensor, Tensor, Tensor)",
+)
 torch.library.register_fake("stepwell::attention", _attention_results)
 torch.library.register_autograd(
     "stepwell::attention", _differentiate_attention, setup_context=_save_attention
@@ -68,7 +73,8 @@ torch.library.register_autograd(
 
 torch.library.define(
     "stepwell::attention_backward",
-    f"({_ATTENTION}, Tensor grad, Tensor output, Tensor log_mass, Tensor? peak) -> Tensor[]",
+    f"({_ATTENTION}, Tensor grad, Tensor output, Tensor log_mass, Tensor? peak, bool in_float32=False)"
+    " -> Tensor[]",
 )
 torch.library.register_fake("stepwell::attention_backward", _attention_gradients)
 

@@ -189,9 +189,10 @@ def attention_backward(
     output: Value,
     log_mass: Value,
     peak: Value | None,
+    in_float32: bool,
 ) -> Sequence[Value]:
     shared = _scored(b, query, key, value, bias, last_visible, scale, p, seed)
-    return _gradients(b, shared, p, grad, output, log_mass, peak)
+    return _gradients(b, shared, p, grad, output, log_mass, peak, in_float32=in_float32)
 
 
 @lowers("stepwell:similarities")
@@ -246,6 +247,7 @@ def _gradients(
     log_mass: Value,
     peak: Value | None,
     grad_log_mass: Value | None = None,
+    in_float32: bool = False,
 ) -> Sequence[Value]:
     query = shared["query"]
     rows, wide, gain = query.shape[:-1], query.dtype.widened, survivors_gain(p)
@@ -259,7 +261,7 @@ def _gradients(
         "log_mass": b.cast(b.reshape(b.slice(log_mass, len(rows) - 1, 0, rows[-1]), rows), wide),
         "expected": b.reshape(expected, rows),
     }
-    shared["expected"] = _corrected(b, shared)
+    shared["expected"] = _corrected(b, shared, in_float32 or not query.dtype.is_half)
     if grad_log_mass:
         shared["expected"] = b.sub(shared["expected"], b.cast(grad_log_mass, wide))
 
@@ -277,14 +279,14 @@ def _gradients(
     ]
 
 
-def _corrected(b: OpBuilder, shared: dict[str, Any]) -> Value:
+def _corrected(b: OpBuilder, shared: dict[str, Any], always: bool) -> Value:
     """Shifting a row's scores changes nothing, so the gradient of a shift is what `expected` is off by.
 
-    In half precision this is done for few keys only. Their number at run time decides, and not its hint.
+    Unless `always`, this is done for few keys only. Their number at run time decides, and not its hint.
     """
     expected: Value = shared["expected"]
     keys = shared["key"].shape[-2]
-    if not shared["query"].dtype.is_half or highest(keys) <= FEW_KEYS:
+    if always or highest(keys) <= FEW_KEYS:
         return b.add(expected, b.emit(AttentionGradient(**shared, of="shift")))
     if lowest(keys) > FEW_KEYS:
         return expected

@@ -26,6 +26,8 @@ def _like(example: Tensor, is_updated: bool) -> Callable[..., Tensor]:
     dtype, strides = example.dtype, list(map(usual, example.stride()))
     order = sorted(range(example.dim()), key=lambda dim: -strides[dim])
     is_padded = usual(example.size(-1)) % _PADDING and not any(n % _PADDING for n in strides[:-1])
+    # Written out, 16-bit attention ends by rounding its result.
+    in_float32 = is_updated or bool(example.grad_fn and example.grad_fn.name().startswith("ToCopyBackward"))
 
     def own(x: Tensor) -> Tensor:
         return x.clone() if is_updated else x
@@ -47,8 +49,8 @@ def _like(example: Tensor, is_updated: bool) -> Callable[..., Tensor]:
             *(own(x.to(dtype)) for x in (query, key, value)),
             None if attn_mask is None else own(attn_mask),
         )
-        last_visible = 0 if is_causal else None
-        output = own(torch.ops.stepwell.attention(*operands, last_visible, scale, dropout_p, seed, order)[0])
+        settings = 0 if is_causal else None, scale, dropout_p, seed, order, in_float32
+        output = own(torch.ops.stepwell.attention(*operands, *settings)[0])
         width = output.size(-1)
         if is_padded:
             output = torch.nn.functional.pad(output, (0, -width % _PADDING))

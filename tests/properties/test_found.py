@@ -338,3 +338,10 @@ def test_a_float16_result_takes_its_sign_from_float64(signed, shape):
     torch.manual_seed(0)
     x = torch.randn(shape, dtype=torch.float64) / 9 - 0.02
     torch.testing.assert_close(compile_recording(signed, "cpu")[0](x), signed(x))
+
+
+def test_a_bias_that_shifts_whole_rows_gets_no_gradient_from_the_rounded_result():
+    """Eager writes this attention out in float32."""
+    inputs = [Input(shape, torch.bfloat16, values="fine") for shape in [(1, 2, 40, 8)] * 3 + [(40, 1)]]
+    statements = ("v0 = F.scaled_dot_product_attention(x0, x1, x2 + 2, x3)",)
+    check_levels(Program(tuple(inputs), statements, ("v0",), by=(0, 1, 2, 3)), ())
