@@ -6,7 +6,7 @@ import struct
 import threading
 from collections.abc import Mapping, Sequence
 from copy import copy
-from functools import cache
+from functools import cache, cached_property
 from typing import Any
 
 import torch
@@ -15,6 +15,7 @@ from stepwell.backends.binary import Binary
 from stepwell.backends.cuda import driver, launcher
 from stepwell.backends.cuda.graphs import Graph, GraphCache
 from stepwell.backends.cuda.launcher import Mode
+from stepwell.backends.cuda.ordering import parallel_edges
 from stepwell.backends.llvm import machine
 from stepwell.backends.runtime.addresses import address_reader
 from stepwell.backends.runtime.segment import SEGMENT_SYMBOL, Segment
@@ -139,11 +140,20 @@ class CudaSegment:
         status: int = self.native(frame, _context(*context), graph.nodes)
         if status == 0:
             if not graph.executable:
-                handles = (graph.nodes[start + launcher.HANDLE] for start in self.node_starts)
-                chain = [node for node in zip(handles, self.is_dependent, strict=True) if node[0]]
-                graph.instantiate((earlier, *later) for (earlier, _), later in itertools.pairwise(chain))
+                graph.instantiate(self._edges([graph.nodes[n + launcher.HANDLE] for n in self.node_starts]))
             self.graphs.put(frame, graph)
         return status
+
+    @cached_property
+    def _parallel_edges(self) -> list[tuple[int, int]] | None:
+        return parallel_edges(self.segment, [binary.written for _, binary in self.launched])
+
+    def _edges(self, handles: list[int]) -> list[tuple[int, int, bool]]:
+        """A launch without blocks has no handle."""
+        if all(handles) and self._parallel_edges is not None:
+            return [(handles[earlier], handles[later], False) for earlier, later in self._parallel_edges]
+        chain = [node for node in zip(handles, self.is_dependent, strict=True) if node[0]]
+        return [(earlier, *later) for (earlier, _), later in itertools.pairwise(chain)]
 
     def _realigned(self, sizes: tuple[int, ...], tensors: Sequence[Any]) -> None:
         """Run on copies of the memory that is not aligned. Dynamo reuses a graph for any storage offset."""

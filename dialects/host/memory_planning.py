@@ -97,11 +97,14 @@ def _local_lifetimes(launches: list[Launch]) -> Lifetimes:
 
 
 def _packed(lifetimes: Lifetimes, program: Program) -> Placement:
-    """From the largest buffer down, each takes the lowest gap that is free all through its lifetime."""
-    sizes = {buffer: program.hint(_bytes(buffer)) for buffer in lifetimes}
+    """From the largest buffer down, each takes the lowest gap that is free all through its lifetime.
+
+    Single numbers share no room, which would save little and make independent kernels wait for each other.
+    """
+    sizes = {buffer: program.hint(_bytes(buffer)) for buffer in lifetimes if buffer.rank}
     taken: dict[int, list[tuple[int, int]]] = defaultdict(list)
     offsets: dict[Value, Index] = {}
-    for buffer in sorted(lifetimes, key=lambda buffer: -sizes[buffer]):
+    for buffer in sorted(sizes, key=lambda buffer: -sizes[buffer]):
         offset = 0
         for start, end in sorted({stretch for now in lifetimes[buffer] for stretch in taken[now]}):
             if offset + sizes[buffer] > start:
@@ -109,7 +112,10 @@ def _packed(lifetimes: Lifetimes, program: Program) -> Placement:
         offsets[buffer] = offset
         for now in lifetimes[buffer]:
             taken[now].append((offset, offset + sizes[buffer]))
-    return offsets, max(end for stretches in taken.values() for _, end in stretches)
+    size = max((end for stretches in taken.values() for _, end in stretches), default=0)
+    numbers = [buffer for buffer in lifetimes if buffer not in sizes]
+    offsets |= {buffer: size + n * ALIGNMENT for n, buffer in enumerate(numbers)}
+    return offsets, size + len(numbers) * ALIGNMENT
 
 
 def _in_slots(lifetimes: Lifetimes, program: Program) -> Placement:

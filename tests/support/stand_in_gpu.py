@@ -6,6 +6,7 @@ import gc
 import itertools
 from types import SimpleNamespace
 
+import networkx as nx
 import numpy as np
 import torch
 
@@ -106,6 +107,7 @@ class EmulatingDriver(Driver):
     def __init__(self):
         super().__init__()
         self.kernels, self.loaded, self.graphs, self.launches = {}, {}, {}, 0
+        self.order = nx.DiGraph()
 
     def keep_kernels(self, monkeypatch):
         """The emulator cannot read cubins, so it keeps each kernel as it is sent to be compiled."""
@@ -156,10 +158,19 @@ class EmulatingDriver(Driver):
     def cuGraphInstantiateWithFlags(self, out, graph, flags):
         word(out).value = graph
 
+    def cuGraphAddDependencies(self, graph, earlier, later, count):
+        self.order.add_edge(word(earlier).value, word(later).value)
+
+    def cuGraphAddDependencies_v2(self, graph, earlier, later, edge, count):
+        self.cuGraphAddDependencies(graph, earlier, later, count)
+
     def cuGraphLaunch(self, graph, stream):
+        """The latest node that may run does, so that a missing edge shows."""
         self.replays += 1
-        for launch in self.graphs.get(graph, {}).values():
-            self._run(*launch)
+        nodes = self.graphs.get(graph, {})
+        self.order.add_nodes_from(nodes)
+        for node in nx.lexicographical_topological_sort(self.order.subgraph(nodes), key=lambda node: -node):
+            self._run(*nodes[node])
 
 
 def install(stand_in, monkeypatch):

@@ -1,9 +1,11 @@
 """Whole programs for a GPU, with their launchers and CUDA graphs, on a stand-in for the driver."""
 
+import networkx as nx
 import pytest
 import torch
 from support.eager import LOOSE, agree, check_gradients
 
+from stepwell.backends.cuda import ordering
 from stepwell.frontend.backend import make_backend
 from stepwell.frontend.options import Options
 
@@ -30,6 +32,21 @@ def test_launches_and_replays_give_eagers_results(stand_in_gpu, compiled):
     for seed, rows in enumerate([5, 5, 5, 9, 5]):
         agree(run, layers, lambda rows=rows: (torch.randn(rows, 6), torch.ones(())), seed, **LOOSE)
     assert stand_in_gpu.launches and stand_in_gpu.replays == 3
+
+
+def test_independent_kernels_wait_only_for_those_that_touch_their_memory(stand_in_gpu, compiled, monkeypatch):
+    def function(*xs):
+        results = [x.cumsum(0).sum() for x in xs]
+        xs[0].mul_(results[1])
+        return results
+
+    monkeypatch.setattr(ordering, "LEAST_BYTES", 0)
+    monkeypatch.setattr(ordering, "LEAST_WIDTH", 1)
+    run = compiled(function)
+    for seed in range(3):
+        agree(run, function, lambda: [torch.randn(size) for size in (5, 70, 6)], seed, **LOOSE)
+    assert stand_in_gpu.replays == 2
+    assert not nx.is_semiconnected(stand_in_gpu.order.subgraph(next(iter(stand_in_gpu.graphs.values()))))
 
 
 def test_a_training_step(compiled):
