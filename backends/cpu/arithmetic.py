@@ -10,7 +10,7 @@ from llvmlite import ir
 
 from stepwell.backends.llvm import approximations
 from stepwell.backends.llvm.arithmetic import Arithmetic
-from stepwell.backends.llvm.code import I16, I32, Code, Register, number_like, register_type, shaped_like
+from stepwell.backends.llvm.code import I8, I16, I32, Code, Register, number_like, register_type, shaped_like
 from stepwell.dialects.core.ir import Value
 from stepwell.dialects.core.types import DType
 from stepwell.dialects.scalar.ops import Apply, Cast, Constant
@@ -40,9 +40,13 @@ def has_short_nans(x: Value, depth: int = 4) -> bool:
 
 
 def looked_up(code: Code, table: Register, positions: Register) -> Register:
-    """From a vector of 16 entries of 16 bits. AVX2 shuffles their lower and their upper bytes apart."""
+    """From a vector of 16 entries. AVX-512 permutes words, and AVX2 shuffles each byte of 16 bits apart."""
     lanes = getattr(positions.type, "count", 1)
-    if lanes != 32 or not host_cpu().has("avx2"):
+    if positions.type == ir.VectorType(I32, 16) and host_cpu().has("avx512f"):
+        words = code.bitcast(table, positions.type)
+        found = code.external("llvm.x86.avx512.permvar.si.512", words.type, words, positions)
+        return code.bitcast(found, table.type)
+    if positions.type != ir.VectorType(I8, 32) or not host_cpu().has("avx2"):
         return code.from_lanes([code.extract_element(table, each) for each in code.lanes_of(positions)])
     # Interleaving works within each half of a register, so the positions go where it will fetch them from.
     fetched = [16 * (lane % 8 // 4) + 4 * (lane // 8) + lane % 4 for lane in range(lanes)]

@@ -153,8 +153,9 @@ class _Worker(VectorAccesses):
         return super().element(op, point)
 
     def look_up(self, op: tile.Lookup) -> None:
-        fits = op.table.dtype.bytes == 2 and self.lanes([op.along]) == tile.width(op.along) == 16
-        op.require(fits, "needs a table of 16 lanes of 16 bits")
+        op.require(self.lanes([op.along]) == tile.width(op.along) == 16, "needs a table of 16 lanes")
+        widths = op.table.dtype.bytes, op.position.dtype.bytes
+        op.require(widths in ((2, 1), (4, 4)), "takes 16 bits by bytes, or 32 bits by words")
         points = (point | {op.along: 0} for point in self.points(op.result.axes))
         pairs = ((self.register(op.table, point), self.register(op.position, point)) for point in points)
         self.define(op.results, [looked_up(self.code, *pair) for pair in pairs])

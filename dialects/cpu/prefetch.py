@@ -17,21 +17,49 @@ from stepwell.dialects.core.index import (
     substitute,
 )
 from stepwell.dialects.core.ir import Block, Builder
+from stepwell.dialects.core.slicing import backward_slice
 from stepwell.dialects.core.types import row_major_strides, unflatten
 from stepwell.dialects.cpu.cache_blocking import most_steps
 from stepwell.dialects.loop.transforms.strides import CACHE_LINE_BYTES
 from stepwell.dialects.tile.accesses import gathered_axes
-from stepwell.dialects.tile.ops import For, Kernel, Load, Prefetch, Scratch, Store, width
+from stepwell.dialects.tile.ops import Dot, For, Kernel, Load, Prefetch, Scratch, Store, width
+
+STREAM_AHEAD = 4096
+"""In bytes. The hardware's own prefetcher stops at the end of each page."""
 
 
 def prefetch_panels(kernel: Kernel) -> None:
     if kernel.schedule.deferred:
-        return  # Its rows are read from end to end, which the hardware follows.
+        for dot in kernel.body.find(Dot):
+            _prefetch_weights(kernel, dot)
+        return
     for packing in kernel.body.find(For):
         loads = [op for op in packing.body if isinstance(op, Load) and not op.buffer.defined_by(Scratch)]
         packs = any(isinstance(op, Store) and op.buffer.defined_by(Scratch) for op in packing.body)
         if packs and len(loads) == 1 and isinstance(packing.next, For) and not gathered_axes(kernel):
             _prefetch(kernel, loads[0], packing, packing.next)
+
+
+def _prefetch_weights(kernel: Kernel, dot: Dot) -> None:
+    """Without a panel, each step asks for the weights of a later one, or for those of the next tile."""
+    loads = (op for op in backward_slice([dot.a.op, dot.b.op]) if isinstance(op, Load))
+    given = {op for op in loads if op.parent is dot.parent and not op.buffer.defined_by(Scratch)}
+    in_order = (op for op in dot.parent or () if op in given and isinstance(op, Load))
+    load = max(in_order, key=lambda op: highest(op.buffer.tensor.numel), default=None)
+    if not load or load.symbols & gathered_axes(kernel).keys():
+        return
+    size, ahead = load.buffer.dtype.bytes, 0
+    starts: list[Index] = [substitute(load.offset, dict.fromkeys(load.axes, 0))]
+    for axis in load.axes:
+        stride = stride_along(load.offset, axis)
+        if axis.name in kernel.schedule.deferred:
+            steps = range(0, width(axis) if stride == 1 else 1, CACHE_LINE_BYTES // size)
+            starts = [start + step for start in starts for step in steps]
+        elif isinstance(stride, int):
+            starts = [start + row * stride for start in starts for row in range(width(axis))]
+            ahead = width(axis) * stride
+    for start in starts:
+        Builder.ahead_of(load).insert(Prefetch(load.buffer, start + max(ahead, STREAM_AHEAD // size)))
 
 
 def _prefetch(kernel: Kernel, load: Load, packing: For, using: For) -> None:

@@ -13,18 +13,23 @@ from stepwell.dialects.tile.layout import lanes
 from stepwell.dialects.tile.ops import Dot, Kernel, Lookup
 
 ENTRIES, LOOKUP_LANES = 16, 32
-"""What one byte shuffle of AVX2 takes and gives."""
+"""What one byte shuffle of AVX2 takes and gives. A vector of 16 words is itself a table of them."""
 
 
 def tabulate_nibbles(kernel: Kernel) -> None:
-    along = (a for a in kernel.layouts if kernel.schedule.lanes.get(a.name) == LOOKUP_LANES)
-    if not (k := next(along, None)):
+    counts = {
+        a: kernel.schedule.lanes.get(a.name) for a in kernel.layouts if a.name in kernel.schedule.deferred
+    }
+    if not (k := next((a for a, count in counts.items() if count in (ENTRIES, LOOKUP_LANES)), None)):
         return
+    in_words = counts[k] == ENTRIES
     for dot in kernel.body.find(Dot):
-        for x in (x for x in (dot.a, dot.b) if x.dtype.is_half and k in x.axes):
+        for x in (x for x in (dot.a, dot.b) if k in x.axes):
+            if not (x.dtype.is_half or (in_words and x.dtype is DType.F32)):
+                continue
             ops: list[Op] = []
             if len(sources := _sources(x, k, ops)) == 1 and _is_nibble(code := sources.pop()):
-                dot.replace_operand(x, _looked_up(kernel, ScalarBuilder.ahead_of(dot), ops, code))
+                dot.replace_operand(x, _looked_up(kernel, ScalarBuilder.ahead_of(dot), ops, code, in_words))
     remove_dead_code(kernel.body)
 
 
@@ -50,8 +55,34 @@ def _sources(x: Value, k: Symbol, ops: list[Op]) -> set[Value]:
     return found
 
 
-def _looked_up(kernel: Kernel, b: ScalarBuilder, ops: list[Op], code: Value) -> Value:
+def _looked_up(kernel: Kernel, b: ScalarBuilder, ops: list[Op], code: Value, in_words: bool) -> Value:
     entry = new_axis(kernel, "entry", lanes(ENTRIES))
     values = {code: b.cast(b.emit(IndexValue(entry, Tile(DType.I32, (entry,)))), code.dtype)}
     table = [b.emit(op.clone(values)) for op in ops][-1]
+    if in_words:
+        return b.emit(Lookup(b.widen(table), entry, _as_word(b, code)))
     return b.emit(Lookup(table, entry, code))
+
+
+def _as_word(b: ScalarBuilder, code: Value) -> Value:
+    """Where lanes take turns at the halves of their bytes, each shifts by its own count."""
+    match code.op:
+        case Masked(first, second, type, mask):
+            (byte, one), (same, other) = _half_of(first), _half_of(second)
+            if byte is same:
+                counts = (b.constant(n, DType.I32) for n in (one, other))
+                count = b.emit(Masked(*counts, type.with_dtype(DType.I32), mask))
+                return b.apply("and", b.apply("shr", b.cast(byte, DType.I32), count), ENTRIES - 1)
+    return b.cast(code, DType.I32)
+
+
+def _half_of(code: Value) -> tuple[Value, int]:
+    """A byte, and the shift that brings the nibble to its lower half."""
+    match code.op:
+        case Apply((byte, bits), "and") if constant_of(bits) == ENTRIES - 1:
+            upper = byte.defined_by(Apply)
+            is_shifted = upper and upper.function == "shr" and constant_of(upper.inputs[1]) == 4
+            return (upper.inputs[0], 4) if upper and is_shifted else (byte, 0)
+        case Apply((byte, count), "shr") if constant_of(count) == 4:
+            return byte, 4
+    return code, 0

@@ -277,7 +277,10 @@ class Sort(Op):
 
 @op("tile.lookup", "$table along $along at $position")
 class Lookup(Op):
-    """The entry of `table` at each `position`, which must be in range. A CPU takes 16 entries of 16 bits."""
+    """The entry of `table` at each `position`, which must be in range.
+
+    A CPU takes 16 entries: of 16 bits at positions that are bytes, or of 32 bits at positions of i32.
+    """
 
     table: Value
     along: Symbol
@@ -286,7 +289,7 @@ class Lookup(Op):
     def infer(self) -> Tile:
         self.require(self.along in self.table.axes, "its table lacks the axis")
         self.require(self.along not in self.position.axes, "its positions have the table's axis")
-        self.require(self.position.dtype in (DType.U8, DType.I8), "its positions are bytes")
+        self.require(self.position.dtype in (DType.U8, DType.I8, DType.I32), "its positions are bytes or i32")
         others = (axis for axis in self.table.axes if axis is not self.along)
         return Tile(self.table.dtype, (*others, *self.position.axes))
 

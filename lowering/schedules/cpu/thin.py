@@ -3,10 +3,11 @@
 Packing would cost more than the product. So vectors lie along K, and the weights are decoded in registers.
 """
 
+import math
 from typing import NamedTuple
 
 from stepwell.dialects.core.index import Symbol, calls_in, ceil_div, round_up, stride_along, substitute
-from stepwell.dialects.cpu.tabulate import LOOKUP_LANES
+from stepwell.dialects.cpu.tabulate import ENTRIES, LOOKUP_LANES
 from stepwell.dialects.loop.analysis import Contraction, cone, reusing_contractions
 from stepwell.dialects.loop.ops import Load
 from stepwell.dialects.loop.transforms.axes import FEWEST_ROWS
@@ -64,21 +65,23 @@ def thin_product(shape: KernelShape, lanes: int, cpu: Cpu, has_instruction: bool
     is_decoded = any(f.value.dtype.is_half for f in first.factors) or packing > 1
     if _per_element(_largest_load(shape, first, 1 - wide), k) != 1 or not (rows or is_decoded):
         return None
-    # Bytes that hold several weights are unpacked a whole register at a time.
-    count = LOOKUP_LANES // lanes if packing > 1 else 1
+    if packing > 1 and lanes != ENTRIES:
+        lanes = LOOKUP_LANES  # Bytes that hold several weights are unpacked a whole register at a time.
     spare = cpu.vector_registers // (2 if packing > 1 else 4)
-    sums = max((cpu.vector_registers - spare) // count // len(found), 1)
+    sums = max((cpu.vector_registers - spare) * cpu.vector_bytes // (4 * lanes * len(found)), 1)
     tall = ceil_div(height, ceil_div(height, min(TALLEST_TILE, sums)))
-    column = max(columns, key=shape.size.__getitem__)
-    tiles = {k: count * lanes, column: 1 if packing > 1 else min(sums // tall, TALLEST_TILE)}
+    column, more = max(columns, key=shape.size.__getitem__), min(sums // tall, TALLEST_TILE * min(packing, 2))
+    calls = (c for load in first.stage.body.find(Load) for c in calls_in(load.offset) if c.left is k)
+    groups = [c.right for c in calls if isinstance(c.right, int) and c.right % lanes == 0]
+    if rows and packing == 1:
+        tiles = {k: lanes, column: more}
+    else:
+        # Memory delivers one long run of weights faster than several short ones.
+        tiles = {k: math.gcd(lanes << (more.bit_length() - 1), *groups), column: 1}
     blocks = {column: round_up(min(TASK_COLUMNS, ceil_div(shape.size[column], cpu.cores)), tiles[column])}
     # A partial sum for each group of weights leaves the group's scale, and so its table, outside the loop.
-    calls = (c for load in first.stage.body.find(Load) for c in calls_in(load.offset) if c.left is k)
-    groups = [
-        c.right for c in calls if isinstance(c.right, int) and c.right > tiles[k] and c.right % tiles[k] == 0
-    ]
-    if groups and packing > 1:
+    if packing > 1 and groups and min(groups) > tiles[k]:
         blocks[k] = min(groups)
     if rows:
         tiles[rows], blocks[rows] = tall, round_up(height, tall)
-    return Thin(k, rows, count * lanes, tiles, blocks)
+    return Thin(k, rows, lanes, tiles, blocks)

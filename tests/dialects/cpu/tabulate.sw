@@ -1,7 +1,7 @@
 stepwell 1
 # PASS: tabulate-nibbles
 
-tile.kernel @f (%w: u8[32]{1}, %s: f32[1]{1}, %x: bf16[32]{1}, %y: f32[32]{1}) {schedule = {target = cpu, lanes = {k: 32}}} {
+tile.kernel @f (%w: u8[32]{1}, %s: f32[1]{1}, %x: bf16[32]{1}, %y: f32[32]{1}) {schedule = {target = cpu, deferred = [k], lanes = {k: 32}}} {
   tile.axis k < 32
   %zero = const 0 : f32<k>
   %bits = const 15 : u8
