@@ -35,6 +35,8 @@ def _bytes_per_second(device: torch.device, size: int) -> float:
 def _flops_per_second(device: torch.device, dtype: DType, tf32: bool) -> float:
     if tf32:  # Tensor cores take TF32 at half their rate for 16 bits.
         return _flops_per_second(device, DType.F16, False) / 2
+    if dtype.bytes == 1 and device.type == "cuda":  # And 8 bits at twice that rate.
+        return _flops_per_second(device, DType.F16, False) * 2
     n, dtype = (4096, dtype) if device.type == "cuda" else (512, dtype.widened)
     a, b, out = torch.ones(3, n, n, dtype=TORCH[dtype], device=device)
     with torch.no_grad(), torch.autocast(device.type, enabled=False):

@@ -87,7 +87,11 @@ def ptxas() -> tuple[str, str] | None:
         return None
     said = subprocess.run([path, "--version"], capture_output=True, text=True).stdout
     version = re.search(r"V(\d+)\.(\d+)\S*", said)
-    if not version or (int(version[1]), int(version[2])) < FIRST_PTXAS or int(version[1]) != nvjitlink.version()[0]:
+    if (
+        not version
+        or (int(version[1]), int(version[2])) < FIRST_PTXAS
+        or int(version[1]) != nvjitlink.version()[0]
+    ):
         return None
     return path, version[0]
 

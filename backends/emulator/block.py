@@ -37,7 +37,8 @@ class Emulator(Interpreter):
         self.roles: list[Iterator[Op]] = []
         self.remote_arrivals: list[tuple[int, Event]] = []
         self.meeting = MBarrier(gpu.cluster_size(self.kernel), None)
-        for self.rank in range(gpu.cluster_size(self.kernel)):
+        for rank in range(gpu.cluster_size(self.kernel)):
+            self.rank = rank
             self.blocks.append(self.fork(self.kernel.body, Clock()))
         while self.roles:
             before = self.progress.total()

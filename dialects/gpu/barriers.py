@@ -39,7 +39,9 @@ def place_barriers(kernel: Kernel) -> None:
                     _drain_before(write)
             body.insert(gpu.TmaDrain())  # shared memory is gone once the block ends
     if kernel.body.find(gpu.MBarriers):
-        Builder(kernel.body, gpu.first_op_of_work(kernel)).insert(gpu.Barrier(cluster=gpu.cluster_size(kernel) > 1))
+        Builder(kernel.body, gpu.first_op_of_work(kernel)).insert(
+            gpu.Barrier(cluster=gpu.cluster_size(kernel) > 1)
+        )
 
 
 def _drain_before(write: gpu.Write) -> None:

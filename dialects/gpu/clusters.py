@@ -30,7 +30,10 @@ def _form(kernel: Kernel, name: str) -> None:
     if axis is None or not is_multiple(axis.size, CLUSTER):
         raise Declined(f"the tiles along {name} are not known to be an even number")
     names = kernel.names
-    pair, rank = fresh_symbol(f"{name}_pair", axis.size // CLUSTER, names), fresh_symbol("rank", CLUSTER, names)
+    pair, rank = (
+        fresh_symbol(f"{name}_pair", axis.size // CLUSTER, names),
+        fresh_symbol("rank", CLUSTER, names),
+    )
     body, values = Block(), dict[Value, Value]()
     work = list(dropwhile(partial(is_not, gpu.first_op_of_work(kernel)), kernel.body))
     for op in work:

@@ -60,7 +60,9 @@ def _prefetch(load: gpu.TmaLoad, step: Symbol, kernel: Kernel, b: Builder) -> No
     """Blocks that load the same tiles divide the prefetches among them."""
     count: Index = 1
     reader: Index = 0
-    for axis in (axis for axis in (*kernel.grid, gpu.rank_of(kernel)) if axis and axis not in load.start_symbols):
+    for axis in (
+        axis for axis in (*kernel.grid, gpu.rank_of(kernel)) if axis and axis not in load.start_symbols
+    ):
         count, reader = count * axis.size, reader * axis.size + axis
     if highest(count) <= MOST_READERS:
         turn = fresh_symbol("ahead", ceil_div(step.size, count), kernel.names)

@@ -1,4 +1,4 @@
-"""Keeping the tensor cores busy while a chain works between its products, as attention does on its softmax.
+"""Keeping the tensor cores busy while a chain works between its products.
 
 `lag-products` starts a step's last products one step late, together with the next step's first ones, so
 that they run beside that step's arithmetic. `take-turns` lets one warpgroup at a time start its products,
@@ -60,7 +60,9 @@ class _Rotation:
         if any(turn.limit == 2 for turn in counts):
             raise Declined("a ring has only one slot")
         early = (op for op in ops if op not in late)
-        early_turns = {s for op in early for x in op.operands if isinstance(x.op, gpu.Slot) for s in x.op.symbols}
+        early_turns = {
+            s for op in early for x in op.operands if isinstance(x.op, gpu.Slot) for s in x.op.symbols
+        }
         own = counts.keys() - early_turns
         late.update(op for op in ops if isinstance(op, gpu.Count | gpu.Slot | gpu.Wait) and op.symbols & own)
         self.early = [op for op in ops if op not in late]
@@ -125,7 +127,9 @@ class _Rotation:
     def _late_values(self, passed: Sequence[Value]) -> dict[Value, Value]:
         return dict(zip(self.passed, passed, strict=True)) | self.second_counters
 
-    def _clone(self, b: Builder, ops: list[Op], values: dict[Value, Value], symbols: dict[Symbol, Index]) -> None:
+    def _clone(
+        self, b: Builder, ops: list[Op], values: dict[Value, Value], symbols: dict[Symbol, Index]
+    ) -> None:
         for op in ops:
             b.insert(renamed_clone(op, values, symbols, self.names))
 
@@ -167,5 +171,7 @@ def _has_inner_products(loop: For) -> bool:
 
 def _runs(block: Block) -> list[list[Op]]:
     """The products that start together. No slot is freed between them, so a turn never waits for the next."""
-    ops = (op for op in block if isinstance(op, gpu.Wgmma | gpu.WgmmaResult | gpu.Arrive | gpu.FirstWarp | For))
+    ops = (
+        op for op in block if isinstance(op, gpu.Wgmma | gpu.WgmmaResult | gpu.Arrive | gpu.FirstWarp | For)
+    )
     return [list(run) for starts, run in groupby(ops, lambda op: isinstance(op, gpu.Wgmma)) if starts]

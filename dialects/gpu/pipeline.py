@@ -142,7 +142,9 @@ class _Ring:
             b.insert(gpu.Expect(self.full, slot, fetched))
         for transfer, matrix in pairs:
             if isinstance(transfer, gpu.Fetch):
-                load = gpu.TmaLoad(transfer.map, substituted(transfer.start, symbols), matrix, self.full, slot)
+                load = gpu.TmaLoad(
+                    transfer.map, substituted(transfer.start, symbols), matrix, self.full, slot
+                )
                 if self.rank and transfer.multicast:
                     turn = slot + self.slots * parity
                     load.update(multicast=True, mask=(Bound((turn + self.rank) % self.rank.size, 1),))

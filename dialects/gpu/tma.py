@@ -232,7 +232,9 @@ def prefetch_epilogue(kernel: Kernel) -> None:
     if not kernel.schedule.resident_blocks or not gpu.target_of(kernel).has(Feature.TMA):
         return
     bound = {bind.symbol for bind in kernel.body.find(Bind)}
-    products = [op for op in kernel.body if op.region and op.region.find(gpu.Fetch) or isinstance(op, gpu.Fetch)]
+    products = [
+        op for op in kernel.body if (op.region and op.region.find(gpu.Fetch)) or isinstance(op, gpu.Fetch)
+    ]
     for load in (load for load in loads if products and not load.symbols & bound):
         rows, columns = sorted(load.axes, key=lambda axis: stride_along(load.offset, axis) == 1)
         matrix = Shared(load.type.dtype, rows, columns)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from stepwell.dialects.core.arrays import Array, convert
-from stepwell.dialects.core.index import Index, evaluate, total
+from stepwell.dialects.core.index import Index, evaluate, linear_offset, total
 from stepwell.dialects.core.ir import Value, op
 from stepwell.dialects.core.types import DType, Shape, Tensor, row_major_strides, unflatten
 from stepwell.dialects.graph.ops import Sizes, TensorOp, concrete
@@ -34,8 +34,28 @@ class Transpose(View):
     def source_index(self, index: Sequence[Index]) -> Shape:
         return tuple(index[self.perm.index(dim)] for dim in range(len(index)))
 
+    def result_index(self, index: Sequence[Index]) -> Shape:
+        return tuple(index[dim] for dim in self.perm)
+
     def evaluate(self, sizes: Sizes, *operands: Array) -> Array:
         return operands[0].transpose(self.perm)
+
+
+def _reshaped(index: Sequence[Index], shape: Shape, wanted: Shape) -> Shape:
+    """Runs of dimensions with equal products map on their own, which keeps divisions few."""
+    strides, wanted_strides = row_major_strides(shape), row_major_strides(wanted)
+    mapped: list[Index] = []
+    start = 0
+    for end in range(1, len(wanted) + 1):
+        cuts = [
+            cut for cut in range(start + 1, len(shape) + 1) if strides[cut - 1] == wanted_strides[end - 1]
+        ]
+        if cuts or end == len(wanted):
+            stop = len(shape) if end == len(wanted) else cuts[0]
+            offset = linear_offset(index[start:stop], row_major_strides(shape[start:stop]))
+            mapped += unflatten(offset, wanted[len(mapped) : end])
+            start = stop
+    return tuple(mapped)
 
 
 @op("graph.reshape")
@@ -50,23 +70,10 @@ class Reshape(View):
         return self.x.tensor.with_shape(self.type.shape)
 
     def source_index(self, index: Sequence[Index]) -> Shape:
-        """Runs of dimensions with equal products map on their own, which keeps divisions few."""
-        source, result = self.x.shape, self.type.shape
-        source_strides, result_strides = row_major_strides(source), row_major_strides(result)
-        mapped: list[Index] = []
-        start = 0
-        for end in range(1, len(source) + 1):
-            cuts = [
-                cut
-                for cut in range(start + 1, len(result) + 1)
-                if result_strides[cut - 1] == source_strides[end - 1]
-            ]
-            if cuts or end == len(source):
-                stop = len(result) if end == len(source) else cuts[0]
-                run = Tensor(self.x.dtype, result[start:stop]).contiguous()
-                mapped += unflatten(run.offset(index[start:stop]), source[len(mapped) : end])
-                start = stop
-        return tuple(mapped)
+        return _reshaped(index, self.type.shape, self.x.shape)
+
+    def result_index(self, index: Sequence[Index]) -> Shape:
+        return _reshaped(index, self.x.shape, self.type.shape)
 
     def evaluate(self, sizes: Sizes, *operands: Array) -> Array:
         return operands[0].reshape(concrete(self.type.shape, sizes))

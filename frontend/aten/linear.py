@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import groupby
 from typing import TypeVar
 
 from stepwell.dialects.core.index import Index, ceil_div
@@ -57,8 +58,7 @@ class _Window:
     padding: tuple[Index, ...]
     dilation: tuple[int, ...]
     groups: Index
-    rounds: bool = False
-    """Whether results are rounded at once. Phases are then stored narrow, but no bias can join them."""
+    bias: Value | None = None
 
     @classmethod
     def of(
@@ -76,10 +76,12 @@ class _Window:
     def output(self, b: OpBuilder, x: Value, weight: Value, shape: Shape) -> Value:
         type = x.tensor.with_shape(shape).with_dtype(x.dtype.widened)
         result = b.emit(Convolution(x, weight, self.stride, self.padding, self.dilation, type, self.groups))
-        return b.cast(result, self._dtype(x))
+        return self._finished(b, result, x.dtype)
 
-    def _dtype(self, operand: Value) -> DType:
-        return operand.dtype if self.rounds else operand.dtype.widened
+    def _finished(self, b: OpBuilder, sums: Value, dtype: DType) -> Value:
+        if self.bias:
+            sums = b.add(sums, b.along(b.cast(self.bias, sums.dtype), 1, sums.rank))
+        return b.cast(sums, dtype)
 
     def input(self, b: OpBuilder, output: Value, weight: Value, shape: Shape) -> Value:
         """The transposed convolution: spread `output` out by the stride, and slide the mirrored taps."""
@@ -96,26 +98,40 @@ class _Window:
         return replace(self, stride=(1,) * len(taps), padding=padding).output(b, output, weight, shape)
 
     def _input_in_phases(self, b: OpBuilder, output: Value, weight: Value, shape: Shape, dim: int) -> Value:
-        """Position `stride * q + r` meets only the taps `stride * t + r`, so no zeros need be multiplied.
+        """Position `stride * q + r` meets only every `stride`th tap, so no zeros need be multiplied.
 
-        Each phase `r` becomes channels of a convolution over `q`. The first phases may have one tap more.
+        Each phase `r` becomes channels of a convolution over `q`. Neighbouring phases share one, if they
+        have as many taps and as much padding.
         """
         stride, padding, (filters, channels, *_) = self.stride[dim - 2], self.padding[dim - 2], weight.shape
-        taps, longer = divmod(static(weight.shape[dim])[0], stride)
-        length = ceil_div(shape[dim] + padding, stride)
-        window = replace(self, stride=_with(self.stride, dim - 2, 1), padding=_with(self.padding, dim - 2, 0))
+        # Which taps a phase meets must be known, so a symbolic padding is cut off afterwards.
+        skipped, padding = (0, padding) if isinstance(padding, int) else (padding, 0)
+        taps, length = static(weight.shape[dim])[0], ceil_div(shape[dim] + skipped, stride)
+
+        def kind(phase: int) -> tuple[int, int]:
+            return len(range((phase + padding) % stride, taps, stride)), (phase + padding) // stride
+
         parts = []
-        for first, phases, count in ((0, longer, taps + 1), (longer, stride - longer, taps)):
+        for (count, cut), run in groupby(range(stride), kind):
+            first, *others = ((phase + padding) % stride for phase in run)
+            phases = 1 + len(others)
             split = (shape[0], self.groups, phases, channels, *_with(shape, dim, length)[2:])
-            if phases and count:
+            merged = (shape[0], phases * shape[1], *split[4:])
+            window = replace(
+                self, stride=_with(self.stride, dim - 2, 1), padding=_with(self.padding, dim - 2, cut)
+            )
+            if self.bias:
+                each = b.broadcast(b.reshape(self.bias, (self.groups, 1, channels)), split[1:4])
+                window = replace(window, bias=b.reshape(each, merged[1:2]))
+            if count:
                 picked = b.move_dim(b.emit(Slice(weight, dim, first, (phases, count), (1, stride))), dim, 1)
                 picked = b.reshape(picked, (filters, phases * channels, *picked.shape[3:]))
-                part = window.input(b, output, picked, (shape[0], phases * shape[1], *split[4:]))
-                parts.append(b.reshape(part, split))
-            elif phases:
-                parts.append(b.full(0, self._dtype(output), split))
+                part = window.input(b, output, picked, merged)
+            else:
+                part = window._finished(b, b.full(0, output.dtype.widened, merged), output.dtype)
+            parts.append(b.reshape(part, split))
         woven = b.reshape(b.move_dim(b.concat(parts, 2), 2, dim + 2), _with(shape, dim, length * stride))
-        return b.slice(woven, dim, padding, shape[dim])
+        return b.slice(woven, dim, skipped, shape[dim])
 
     def weight(self, b: OpBuilder, x: Value, output: Value, shape: Shape) -> Value:
         """`output` slides over `x`. Batch and channels trade places, and so do stride and dilation."""
@@ -140,9 +156,8 @@ def convolution(
     *,
     groups: Index,
 ) -> Value:
-    window = _Window.of(x, stride, padding, dilation, groups)
-    result = (window.input if transposed else window.output)(b, x, weight, b.shape)
-    return b.add(result, b.along(b.cast(bias, result.dtype), 1, x.rank)) if bias else result
+    window = replace(_Window.of(x, stride, padding, dilation, groups), bias=bias)
+    return (window.input if transposed else window.output)(b, x, weight, b.shape)
 
 
 @lowers("convolution_backward")
@@ -161,7 +176,7 @@ def convolution_backward(
     if 0 in grad.shape:  # Eager gives an input without channels an output without any, whatever the weight.
         zero = b.full(0, grad.dtype)
         return zero, zero, zero
-    window = replace(_Window.of(x, stride, padding, dilation, groups), rounds=True)
+    window = _Window.of(x, stride, padding, dilation, groups)
     return (
         (window.output if transposed else window.input)(b, grad, weight, x.shape),
         window.weight(b, *((grad, x) if transposed else (x, grad)), weight.shape),

@@ -1,10 +1,11 @@
 """One forward walk that turns a graph function into a host program with a nest for each stored value."""
 
+from collections.abc import Iterable
 from functools import partial
 
 from stepwell.dialects.core.ancestry import lowering
 from stepwell.dialects.core.function import Return
-from stepwell.dialects.core.index import Index, Symbol, calls_in
+from stepwell.dialects.core.index import Symbol, calls_in
 from stepwell.dialects.core.ir import Block, Builder, Op, Value
 from stepwell.dialects.core.types import Shape, Tensor
 from stepwell.dialects.graph.algebra import Convolution, Matmul
@@ -16,6 +17,7 @@ from stepwell.dialects.host.ops import Alias, Alloc, Call, Program, is_fresh
 from stepwell.dialects.loop.dead_code import remove_dead_stages
 from stepwell.dialects.loop.ops import Nest, Store, stages_of
 from stepwell.dialects.scalar.ops import Check
+from stepwell.lowering.graph_to_loop.concatenation import Part, parts_of, with_epilogues
 from stepwell.lowering.graph_to_loop.control import lower_control
 from stepwell.lowering.graph_to_loop.elements import Body, NestBuilder
 from stepwell.lowering.graph_to_loop.stages import build_stages
@@ -71,7 +73,8 @@ class _Lowering:
         match op:
             case Materialize(x, type):
                 if op.result not in self.buffers:
-                    self.buffers[op.result] = self.copy(x, self.host.emit(Alloc(type)))
+                    parts = self.epilogues(x, type) or [Part(x, tuple)]
+                    self.buffers[op.result] = self.store_parts(parts, self.host.emit(Alloc(type)))
             case Update(argument, x):
                 if self.buffers.get(x) is not self.buffers[argument]:
                     # Every new value is computed before any argument is overwritten.
@@ -98,8 +101,10 @@ class _Lowering:
                 self.check(op)
             case Scatter():
                 self.scatter(op)
-            case Concat() if not is_inlinable(op):
-                self.concatenate(op)
+            case Concat() if (
+                found := self.epilogues(op.result, op.result.tensor.contiguous())
+            ) or not is_inlinable(op):
+                self.buffers[op.result] = self.store_parts(found or parts_of(op), self.allocate(op.result))
             case _:
                 self.make_operands_strided(op)
                 nest = self.nest()
@@ -132,11 +137,7 @@ class _Lowering:
         return self.host.emit(Alloc(value.tensor.contiguous()))
 
     def copy(self, value: Value, buffer: Value) -> Value:
-        nest = self.nest()
-        index = nest.axes(value.shape)
-        nest.store(buffer, index, nest.map(index, lambda b: b.element(value, index)))
-        self.finish(nest)
-        return buffer
+        return self.store_parts([Part(value, tuple)], buffer)
 
     def pack(self, op: Pack) -> None:
         """A part that this function computes is stored straight into the bundle, without a copy."""
@@ -171,24 +172,23 @@ class _Lowering:
         self.finish(nest)
         self.buffers[op.result] = target
 
-    def concatenate(self, op: Concat) -> None:
-        """Each part is stored straight into the result, and parts of one shape share a nest."""
-        buffer, dim = self.allocate(op.result), op.dim
-        start: Index = 0
-        alike: dict[Shape, list[tuple[Value, Index]]] = {}
-        for part in op.parts:
-            alike.setdefault(part.shape, []).append((part, start))
-            start += part.shape[dim]
-        for shape, placed in alike.items():
+    def store_parts(self, parts: Iterable[Part], buffer: Value) -> Value:
+        """Parts of one shape share a nest, unless a product is to take one as its epilogue."""
+        alike: dict[object, list[Part]] = {}
+        for part in parts:
+            alike.setdefault(part if part.is_epilogue else part.value.shape, []).append(part)
+        for placed in alike.values():
             for first in range(0, len(placed), PARTS_IN_A_NEST):
                 nest = self.nest()
-                index = nest.axes(shape)
-                for part, start in placed[first : first + PARTS_IN_A_NEST]:
-                    destination = (*index[:dim], start + index[dim], *index[dim + 1 :])
-                    element = nest.map(index, partial(Body.element, value=part, index=index))
-                    nest.store(buffer, destination, element)
+                index = nest.axes(placed[0].value.shape)
+                for part in placed[first : first + PARTS_IN_A_NEST]:
+                    element = nest.map(index, partial(Body.element, value=part.value, index=index))
+                    nest.store(buffer, part.place(index), element)
                 self.finish(nest)
-        self.buffers[op.result] = buffer
+        return buffer
+
+    def epilogues(self, value: Value, type: Tensor) -> list[Part] | None:
+        return with_epilogues(value, type, self.buffers) if self.on_gpu else None
 
     def make_operands_strided(self, op: Op) -> None:
         for operand in reused_operands(op):

@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from support.eager import check_gradients
-from support.lowered import GPU_TARGETS, TARGETS, device_of, lowered_kernels
+from support.lowered import GPU_TARGETS, TARGETS, device_of, lowered_kernels, run_and_check
 
 from stepwell.dialects.gpu import ops as gpu
 from stepwell.dialects.tile.ops import Load
@@ -101,3 +101,15 @@ def test_no_operand_is_gathered_or_transposed(shape):
         assert not [write for write in kernel.body.find(gpu.Write) if write.x.defined_by(Load)], kernel.label
     copies = [k for k in kernels if k.label.startswith("map_copy") and k.body.arguments[0].shape == shape]
     assert len(copies) <= 2
+
+
+@pytest.mark.parametrize(("window", "stride", "padding"), [(3, 2, 1), (4, 2, 1), (1, 2, 0), (5, 3, 4)])
+def test_the_phases_of_a_transposed_convolution_store_straight_into_its_result(window, stride, padding):
+    def transposed(x, weight, bias):
+        return F.conv_transpose2d(x, weight, bias, stride, padding, (2 * padding - window) % stride)
+
+    torch.manual_seed(0)
+    shapes = (2, 16, 7, 7), (16, 16, window, window)
+    arguments = [torch.randn(shape).half().contiguous(memory_format=torch.channels_last) for shape in shapes]
+    record = run_and_check(transposed, [*arguments, torch.randn(16).half()], "emulator")
+    assert "host.alloc" not in record.text["loop"].partition("host.alloc")[2]

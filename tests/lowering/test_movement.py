@@ -128,3 +128,13 @@ def test_a_register_that_lies_wholly_in_the_padding_reads_zeros(dtype):
     weight = torch.ones(3, 5, 5, 1, dtype=dtype)
     for width in (3, 16):
         moved(windows, torch.randint(1, 9, (3, 5, 16, width)).to(dtype), weight)
+
+
+def test_a_product_stores_its_part_of_a_concatenation():
+    def joined(x, weight, other, last):
+        return torch.cat([other, F.gelu(x @ weight)], -1) @ last
+
+    torch.manual_seed(0)
+    shapes = (2, 200, 64), (64, 96), (2, 200, 32), (128, 512)
+    record = run_and_check(joined, [torch.randn(shape).half() / 4 for shape in shapes], "emulator")
+    assert "96]" not in "".join(line for line in record.text["loop"].splitlines() if "host.alloc" in line)

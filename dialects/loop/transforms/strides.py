@@ -45,8 +45,8 @@ def _arrangements(type: Tensor, pad: bool) -> list[Tensor]:
     return list(dict.fromkeys(found))
 
 
-def _is_vectorisable(load: Load, usable: list[Symbol], type: Tensor, program: Program) -> bool:
-    offset, masked = type.offset(load.index), set(symbols_in(load.mask))
+def _is_vectorisable(access: Access, usable: list[Symbol], type: Tensor, program: Program) -> bool:
+    offset, masked = type.offset(access.index), set(symbols_in(access.mask))
     return any(
         stride_along(offset, axis) == 1
         and axis not in masked
@@ -88,12 +88,19 @@ def _size(access: Access, program: Program) -> int:
 def choose_strides(program: Program) -> None:
     factors = dict(pair for nest in program.body.find(Nest) for pair in factor_loads(nest, program))
 
+    products = {list(load.ancestors())[1] for load in factors}
+
     def weight(access: Access) -> float:
         return FACTOR_WEIGHT if access in factors else 1 if isinstance(access, Load) else WRITER_WEIGHT
+
+    def is_result(access: Access) -> bool:
+        return isinstance(access, Store) and not products.isdisjoint(access.ancestors())
 
     def suits(type: Tensor, access: Access, axis: Symbol | None) -> bool:
         if isinstance(access, Load) and access in factors:
             return _is_vectorisable(access, factors[access], type, program)
+        if axis is None and is_result(access):
+            return _is_vectorisable(access, list(access.symbols), type, program)
         return axis is not None and stride_along(type.offset(access.index), axis) == 1
 
     def merit(type: Tensor, wishes: dict[Access, Symbol | None]) -> float:
@@ -105,7 +112,9 @@ def choose_strides(program: Program) -> None:
         if alloc and is_private(buffer):
             accesses = [user for user in buffer.users if isinstance(user, Access)]
             wishes = {a: None if a in factors else _leading_axis(a, program) for a in accesses}
-            best_possible = sum(weight(a) for a, axis in wishes.items() if a in factors or axis is not None)
+            best_possible = sum(
+                weight(a) for a, axis in wishes.items() if a in factors or axis or is_result(a)
+            )
             if merit(alloc.type, wishes) < best_possible:
                 options = _arrangements(alloc.type, pad=any(access in factors for access in accesses))
                 alloc.type = buffer.type = max(options, key=lambda type: merit(type, wishes))

@@ -24,8 +24,8 @@ tile.kernel @f (%a: f16[4096, 512]{512, 1}, %b: f16[128, 512]{512, 1}, %c: f16[4
   %result = cast %activated to f16
   tile.store %c[8192*place_of_rows + 128*i + j], %result
 }
-# CHECK: gpu.role {first_warp = 4, warps = 1}
-# CHECK: gpu.role {first_warp = 5, warps = 4}
+# CHECK: gpu.role {first_warp = 8, warps = 1}
+# CHECK: gpu.role {first_warp = 4, warps = 4}
 # CHECK: gpu.wait
 # CHECK: tile.for i_step < 4
 # CHECK: gpu.read

@@ -16,7 +16,7 @@ from stepwell.dialects.core.index import evaluate, product
 from stepwell.dialects.gpu import ops as gpu
 from stepwell.dialects.gpu.allocation import shared_bytes
 from stepwell.lowering.settings import Observer
-from support.ptx.block import BUFFER_SHIFT, Block, parse
+from support.ptx.block import BUFFER_SHIFT, Block, parse, run
 from support.ptx.tensor_units import TensorMap
 
 
@@ -31,7 +31,20 @@ def thread_by_thread():
         parameters = [*sizes, *((n + 1) << BUFFER_SHIFT for n in range(len(buffers))), *maps]
         threads = 32 * gpu.block_warps(kernel)
         for number in range(evaluate(product(axis.size for axis in kernel.grid), known)):
-            Block(program_of(kernel), parameters, buffers, shared_bytes(kernel), threads, number).run()
+            cluster = []
+            for _ in range(gpu.cluster_size(kernel)):
+                cluster.append(
+                    Block(
+                        program_of(kernel),
+                        parameters,
+                        buffers,
+                        shared_bytes(kernel),
+                        threads,
+                        number,
+                        cluster,
+                    )
+                )
+            run(cluster)
 
     with mock.patch.object(interpreted, "run_kernel", run_kernel), np.errstate(all="ignore"):
         yield

@@ -10,11 +10,14 @@ from support.ptx import tensor_units
 from support.ptx.arithmetic import TYPES, compute, from_bits, to_bits
 
 BUFFER_SHIFT, SHARED_START, ENDED = 40, 1024, -1
+RANK_SHIFT = 24
 UNWRITTEN = 0xFF
 _WAIT = re.compile(r"\{ \.reg \.pred done; AGAIN: \S+ done, (.*?);.*?\}")
 _STATEMENT = re.compile(r"(?:@(!?)(\S+)\s+)?(\S+)\s*(.*)", re.DOTALL)
 _OPERAND = re.compile(r"\[.*?\]|\{.*?\}|[^,\s]+")
-_WITHOUT_EFFECT = re.compile(r"fence|griddepcontrol|bar\.warp|.*(prefetch|commit_group|wait_group|\.fence)")
+_WITHOUT_EFFECT = re.compile(
+    r"fence|setmaxnreg|griddepcontrol|bar\.warp|.*(prefetch|commit_group|wait_group|\.fence)"
+)
 _TOGETHER = {"bar": 32, "shfl": 32, "elect": 32, "ldmatrix": 32, "mma": 32, "wgmma": 128}
 
 
@@ -63,22 +66,25 @@ class _MBarrier:
             self.arrived, self.phase = 0, 1 - self.phase
 
 
+def run(cluster):
+    while places := [(block, n) for block in cluster for n in sorted(set(block.position.tolist()) - {ENDED})]:
+        assert any(block.advance(n) for block, n in places), (
+            f"a deadlock at {[block.instructions[n] for block, n in places]}"
+        )
+
+
 class Block:
-    def __init__(self, program, parameters, buffers, shared_bytes, threads, number):
+    def __init__(self, program, parameters, buffers, shared_bytes, threads, number, cluster):
         (self.instructions, self.labels), self.parameters, self.buffers = program, parameters, buffers
         self.shared = np.full(SHARED_START + shared_bytes, UNWRITTEN, np.uint8)
         self.position = np.zeros(threads, int)
         self.registers = {
             "%tid.x": np.arange(threads, dtype=np.uint64),
             "%ctaid.x": np.full(threads, number, np.uint64),
+            "%clusterid.x": np.full(threads, number, np.uint64),
+            "%cluster_ctarank": np.full(threads, len(cluster), np.uint64),
         }
-        self.mbarriers = {}
-
-    def run(self):
-        while positions := sorted(set(self.position.tolist()) - {ENDED}):
-            assert any(map(self.advance, positions)), (
-                f"a deadlock at {[self.instructions[n] for n in positions]}"
-            )
+        self.mbarriers, self.cluster, self.at_cluster_barrier = {}, cluster, 0
 
     def advance(self, position):
         """Runs the threads there up to a branch, or until they have to wait. Says whether any moved."""
@@ -104,7 +110,10 @@ class Block:
         if words[:2] == ["mbarrier", "wait"]:
             phases = [self.mbarriers[address].phase for address in self.address(operands[0]).tolist()]
             return threads[self.read(operands[1], "u32") != phases]
-        if words[:2] == ["bar", "sync"]:
+        if words[:3] == ["barrier", "cluster", "wait"]:
+            have_arrived = all(block.at_cluster_barrier == len(self.position) for block in self.cluster)
+            return threads if have_arrived else threads[:0]
+        if words[:2] == ["bar", "sync"] and operands[0].isdigit():  # The others only take turns.
             return threads if len(threads) == int(operands[1]) else threads[:0]
         if group := _TOGETHER.get(words[0]):
             return threads[np.bincount(threads // group)[threads // group] == group]
@@ -171,6 +180,12 @@ class Block:
     def do_bar(self, words, *operands):
         """`ready` has waited."""
 
+    def do_barrier(self, words):
+        self.at_cluster_barrier += len(self.threads) if words[2] == "arrive" else 0
+
+    def do_mapa(self, words, result, address, rank):
+        self.write(result, self.read(address, "u32") + (self.read(rank, "u32") + 1 << RANK_SHIFT))
+
     def do_ld(self, words, results, address):
         if words[1] == "param":
             number = self.parameters[self.address(address)[0]]
@@ -211,7 +226,9 @@ class Block:
             self.mbarriers[int(self.address(operands[0])[0])] = _MBarrier(int(operands[1]))
         elif words[1] == "arrive":
             for address in self.address(operands[1]).tolist():
-                self.mbarriers[address].count(1, int(operands[2]) if "expect_tx" in words else 0)
+                rank, address = divmod(address, 1 << RANK_SHIFT)
+                block = self.cluster[rank - 1] if rank else self
+                block.mbarriers[address].count(1, int(operands[2]) if "expect_tx" in words else 0)
 
     def do_cp(self, words, *operands):
         if words[2] == "mbarrier":
@@ -226,12 +243,14 @@ class Block:
                 memory, addresses = self.located("global", operands[1], size)
                 self.shared[places[reads]] = memory[addresses[:, None] + np.arange(size)]
 
-    def move_box(self, loads, destination, source, signal=None):
+    def move_box(self, loads, destination, source, signal=None, receivers=None):
         here, there = (destination, source) if loads else (source, destination)
         number, *start = (self.read(each, "s32").item() for each in _listed(there))
-        moved = self.parameters[number].move(start, self.shared, self.address(here).item(), loads)
-        if signal:
-            self.mbarriers[self.address(signal).item()].count(more_bytes=-moved)
+        mask = self.read(receivers, "u16").item() if receivers else 1 << self.cluster.index(self)
+        for block in (block for rank, block in enumerate(self.cluster) if mask >> rank & 1):
+            moved = self.parameters[number].move(start, block.shared, self.address(here).item(), loads)
+            if signal:
+                block.mbarriers[self.address(signal).item()].count(more_bytes=-moved)
 
     def do_ldmatrix(self, words, results, address):
         for _ in self.in_groups(32):
