@@ -13,7 +13,7 @@ from stepwell.backends.compile.dump import with_dump
 from stepwell.backends.compile.kernels import compile_kernels, emit, fill_cache_ahead
 from stepwell.backends.cpu import runtime as cpu
 from stepwell.backends.cuda.runtime import CudaSegment
-from stepwell.backends.cuda.toolchain import require_numba_cuda
+from stepwell.backends.cuda.toolchain import ptxas, require_numba_cuda
 from stepwell.backends.host.python import load_program
 from stepwell.backends.llvm.lines import line_tables
 from stepwell.backends.runtime import interpreted
@@ -26,7 +26,7 @@ from stepwell.dialects.core.module import Module
 from stepwell.dialects.graph.interpreter import interpret
 from stepwell.dialects.graph.ops import Func
 from stepwell.dialects.host.ops import Program, entry_of
-from stepwell.dialects.targets.gpu import GPUS, Capability, gpus_for
+from stepwell.dialects.targets.gpu import GPUS, Capability, Feature, gpus_for
 from stepwell.dialects.tile.ops import Kernel
 from stepwell.lowering import extensions
 from stepwell.lowering.pipeline import Pipeline
@@ -53,6 +53,12 @@ def _for_the_device(settings: Settings) -> Settings:
             (device.major, device.minor), device.multi_processor_count, device.shared_memory_per_block_optin
         )
         settings = replace(settings, gpu=gpu)
+    if (
+        settings.target in GPUS
+        and (gpu := settings.gpu or GPUS[settings.target]).has(Feature.SET_REGISTERS)
+        and not ptxas()
+    ):
+        settings = replace(settings, gpu=replace(gpu, features=gpu.features & ~Feature.SET_REGISTERS))
     return settings
 
 

@@ -83,7 +83,10 @@ def _canonical_text(kernel: loop.Kernel | tile.Kernel, with_sources: bool) -> st
 def assembler_version() -> str:
     """An older driver may refuse what a newer assembler made."""
     found = []
-    for package in ("numba-cuda", "nvidia-nvjitlink", "nvidia-nvjitlink-cu12"):
+    for package in (
+        "numba-cuda",
+        *(f"nvidia-{tool}{cuda}" for tool in ("nvjitlink", "cuda-nvcc") for cuda in ("", "-cu12")),
+    ):
         with suppress(metadata.PackageNotFoundError):
             found.append(f"{package} {metadata.version(package)}")
     return ", ".join(found)
