@@ -27,14 +27,14 @@ _SLEEF_ERRORS = {
 """The error bound in each name, in tenths of an ulp. SLEEF's other functions overflow too early."""
 
 
-def has_short_nans(x: Value, depth: int = 4) -> bool:
+def has_short_nans(x: Value, depth: int = 8) -> bool:
     """Whether any NaN in it fits in bfloat16. Arithmetic passes on an operand's NaN, or makes a short one."""
     match x.op:
         case Cast(source):
             return source.dtype is DType.BF16 or not source.dtype.is_float
         case Constant(number):
             return not math.isnan(number)
-        case Apply(inputs, "add" | "sub" | "mul" | "div" | "neg" | "max" | "min") if depth:
+        case Apply(inputs, "add" | "sub" | "mul" | "div" | "neg" | "max" | "min" | "sqrt" | "rsqrt") if depth:
             return all(has_short_nans(each, depth - 1) for each in inputs)
     return False
 

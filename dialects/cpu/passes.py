@@ -5,7 +5,7 @@ from stepwell.dialects.core.passes import Pass, PassManager
 from stepwell.dialects.cpu.cache_blocking import block_k
 from stepwell.dialects.cpu.matrix_instructions import use_matrix_instruction
 from stepwell.dialects.cpu.pack_operands import pack_operands
-from stepwell.dialects.cpu.prefetch import prefetch_panels
+from stepwell.dialects.cpu.prefetch import prefetch_epilogue, prefetch_panels
 from stepwell.dialects.cpu.split_ranges import split_ranges
 from stepwell.dialects.cpu.strip_mine import strip_mine
 from stepwell.dialects.cpu.tabulate import tabulate_nibbles
@@ -46,5 +46,6 @@ PASSES = PassManager[Module](
         Pass("split-ranges", on_kernels(split_ranges, on_cpu=True), after=("pack-operands",)),
         Pass("unroll-products", on_kernels(unroll_products, on_cpu=True), after=("split-ranges",)),
         Pass("prefetch-panels", on_kernels(prefetch_panels, on_cpu=True), after=("unroll-products",)),
+        Pass("prefetch-epilogue", on_kernels(prefetch_epilogue, on_cpu=True), after=("prefetch-panels",)),
     ],
 )

@@ -4,6 +4,7 @@ Packing would otherwise stall on each cache miss. The prefetches are spread over
 have only a dozen or so misses outstanding.
 """
 
+import itertools
 import math
 
 from stepwell.dialects.core.index import (
@@ -15,14 +16,17 @@ from stepwell.dialects.core.index import (
     linear_offset,
     stride_along,
     substitute,
+    symbols_of,
 )
-from stepwell.dialects.core.ir import Block, Builder
+from stepwell.dialects.core.ir import Block, Builder, Op
 from stepwell.dialects.core.slicing import backward_slice
 from stepwell.dialects.core.types import row_major_strides, unflatten
 from stepwell.dialects.cpu.cache_blocking import most_steps
 from stepwell.dialects.loop.transforms.strides import CACHE_LINE_BYTES
+from stepwell.dialects.scalar.ops import Bind
+from stepwell.dialects.targets.cpu import MATRIX_INSTRUCTIONS
 from stepwell.dialects.tile.accesses import gathered_axes
-from stepwell.dialects.tile.ops import Dot, For, Kernel, Load, Prefetch, Scratch, Store, width
+from stepwell.dialects.tile.ops import Access, Dot, For, Kernel, Let, Load, MultiplyPanels, Prefetch, Scratch, Store, width
 
 STREAM_AHEAD = 4096
 """In bytes. The hardware's own prefetcher stops at the end of each page."""
@@ -48,18 +52,53 @@ def _prefetch_weights(kernel: Kernel, dot: Dot) -> None:
     load = max(in_order, key=lambda op: highest(op.buffer.tensor.numel), default=None)
     if not load or load.symbols & gathered_axes(kernel).keys():
         return
-    size, ahead = load.buffer.dtype.bytes, 0
-    starts: list[Index] = [substitute(load.offset, dict.fromkeys(load.axes, 0))]
-    for axis in load.axes:
-        stride = stride_along(load.offset, axis)
-        if axis.name in kernel.schedule.deferred:
-            steps = range(0, width(axis) if stride == 1 else 1, CACHE_LINE_BYTES // size)
-            starts = [start + step for start in starts for step in steps]
-        elif isinstance(stride, int):
-            starts = [start + row * stride for start in starts for row in range(width(axis))]
-            ahead = width(axis) * stride
+    rows = (axis for axis in load.axes if axis.name not in kernel.schedule.deferred)
+    tile = (width(axis) * n for axis in rows if isinstance(n := stride_along(load.offset, axis), int))
+    ahead = max(STREAM_AHEAD // load.buffer.dtype.bytes, *tile, 0)
+    for start in _line_starts(kernel, load):
+        Builder.ahead_of(load).insert(Prefetch(load.buffer, start + ahead))
+
+
+def _line_starts(kernel: Kernel, access: Access) -> list[Index]:
+    """An offset in each cache line of a tile, if its vectors are contiguous."""
+    line = CACHE_LINE_BYTES // access.buffer.dtype.bytes
+    steps = (range(0, width(a), line if a.name in kernel.schedule.lanes else 1) for a in access.axes)
+    points = (dict(zip(access.axes, point, strict=True)) for point in itertools.product(*steps))
+    return [substitute(access.offset, point) for point in points]
+
+
+def prefetch_epilogue(kernel: Kernel) -> None:
+    """While a tile is multiplied, the lines that its epilogue reads and writes are on their way."""
+    if kernel.schedule.deferred or kernel.schedule.rolled or gathered_axes(kernel):
+        return
+    panels = kernel.body.find(MultiplyPanels)
+    for access in kernel.body.find(Access):
+        loop = next(access.ancestors())
+        if not isinstance(loop, For) or not _is_streamed(kernel, access):
+            continue
+        product = next((op for op in loop.body if isinstance(op, For) and op.body.find(Dot)), None)
+        if product and not any(isinstance(op, Let | Bind) for op in loop.body):
+            _insert(access, _line_starts(kernel, access), product)
+        elif panels and any(isinstance(op, Load) and op.buffer is panels[0].sums for op in loop.body):
+            (rows,) = (axis for axis in access.axes if axis.name not in kernel.schedule.lanes)
+            strip = next(panels[0].ancestors())
+            assert isinstance(strip, For)
+            count = MATRIX_INSTRUCTIONS[panels[0].instruction].m // width(rows)
+            tiles = ({loop.counter: count * strip.counter + n} for n in range(count))
+            starts = [substitute(start, tile) for tile in tiles for start in _line_starts(kernel, access)]
+            _insert(access, starts, panels[0])
+
+
+def _is_streamed(kernel: Kernel, access: Access) -> bool:
+    along = [axis for axis in access.axes if axis.name in kernel.schedule.lanes]
+    is_matrix = len(access.axes) == 2 and set(access.axes) <= symbols_of(access.offset)
+    is_contiguous = len(along) == 1 and stride_along(access.offset, along[0]) == 1
+    return is_matrix and is_contiguous and not access.buffer.defined_by(Scratch)
+
+
+def _insert(access: Access, starts: list[Index], before: Op) -> None:
     for start in starts:
-        Builder.ahead_of(load).insert(Prefetch(load.buffer, start + max(ahead, STREAM_AHEAD // size)))
+        Builder.ahead_of(before).insert(Prefetch(access.buffer, start))
 
 
 def _prefetch(kernel: Kernel, load: Load, packing: For, using: For) -> None:
