@@ -133,6 +133,8 @@ class _Worker(VectorAccesses):
             self.code.external("llvm.prefetch.p0", VOID, address, *map(I32, _READ_DATA_INTO_L2))
         elif isinstance(op, tile.Sort):
             self.sort(op)
+        elif isinstance(op, tile.Scan):
+            self.scan(op)
         elif isinstance(op, tile.Lookup):
             self.look_up(op)
         elif isinstance(op, tile.MultiplyPanels):
@@ -189,6 +191,22 @@ class _Worker(VectorAccesses):
                 high = (*low[:dim], low[dim] + distance, *low[dim + 1 :])
                 pair = [self.arithmetic.apply(f, op.x.dtype, held[low], held[high]) for f in ("min", "max")]
                 held[low], held[high] = reversed(pair) if low[dim] & run else pair
+        self.define(op.results, held.values())
+
+    def scan(self, op: tile.Scan) -> None:
+        """A vector doubles the reach of its lanes at each step, and then takes in the vector before it."""
+        code, dtype, lanes = self.code, op.x.dtype, self.lanes([op.along])
+        held, dim = dict(self.tiles[op.x]), op.x.axes.index(op.along)
+        for key, x in held.items():
+            for reach in (1 << n for n in range(lanes.bit_length() - 1)):
+                earlier = code.picked(x, [max(lane - reach, 0) for lane in range(lanes)])
+                has_earlier = ir.VectorType(I1, lanes)([lane >= reach for lane in range(lanes)])
+                x = code.select(has_earlier, self.combined(op.combiner, dtype, [earlier, x]), x)
+            if key[dim]:
+                before = held[(*key[:dim], key[dim] - lanes, *key[dim + 1 :])]
+                last = code.picked(before, [lanes - 1] * lanes) if lanes > 1 else before
+                x = self.combined(op.combiner, dtype, [last, x])
+            held[key] = x
         self.define(op.results, held.values())
 
     def fail(self, fault: Fault) -> None:

@@ -118,10 +118,25 @@ class Panels:
             lambda: [code.load(address, typ=type, align=4) for address in addresses],
             lambda: [type(None)] * len(places),
         )
+        if dot is _byte_dot:
+            excess = self._excess(words)
+            starts = [code.sub(start, excess[i]) for start, (i, _) in zip(starts, places, strict=True)]
         for address, x in zip(
             addresses, code.repeat(code.mul(self.steps, I64(lanes)), starts, step), strict=True
         ):
             code.store(x, address, align=4)
+
+    def _excess(self, words: ir.VectorType) -> list[Register]:
+        """What `_byte_dot` adds to each row's sums by making the columns unsigned."""
+        code, zero, lanes = self.code, words(None), words.count
+
+        def step(number: Register, sums: list[Register]) -> list[Register]:
+            at = (self._at(self.rows, i * self.pitch, number, lanes) for i in range(len(sums)))
+            rows = (code.load(pointer, typ=words, align=4) for pointer in at)
+            return [_byte_dot(code, so_far, row, zero) for so_far, row in zip(sums, rows, strict=True)]
+
+        sums = code.repeat(self.steps, [zero] * self.instruction.m, step)
+        return [code.splat(code.external(f"llvm.vector.reduce.add.v{lanes}i32", I32, x), lanes) for x in sums]
 
 
 def _pairs(code: Code, element: ir.Type, *words: Register) -> list[Register]:
@@ -139,8 +154,15 @@ def _integer_dot(code: Code, sums: Register, a: Register, b: Register) -> Regist
     return code.add(sums, code.external(f"llvm.x86.{name}", sums.type, *_pairs(code, I16, a, b)))
 
 
+def _byte_dot(code: Code, sums: Register, a: Register, b: Register) -> Register:
+    """Of `a` and `b + 128`, as the instruction wants one factor unsigned."""
+    unsigned = code.xor(b, code.splat(I32(0x80808080), b.type.count))
+    return code.external("llvm.x86.avx512.vpdpbusd.512", sums.type, sums, unsigned, a)
+
+
 _DOTS: dict[str, Callable[[Code, Register, Register, Register], Register]] = {
     "vdpbf16ps": _bfloat16_dot,
+    "vpdpbusd": _byte_dot,
     "vpdpwssd": _integer_dot,
     "vpmaddwd": _integer_dot,
 }

@@ -26,7 +26,19 @@ from stepwell.dialects.loop.transforms.strides import CACHE_LINE_BYTES
 from stepwell.dialects.scalar.ops import Bind
 from stepwell.dialects.targets.cpu import MATRIX_INSTRUCTIONS
 from stepwell.dialects.tile.accesses import gathered_axes
-from stepwell.dialects.tile.ops import Access, Dot, For, Kernel, Let, Load, MultiplyPanels, Prefetch, Scratch, Store, width
+from stepwell.dialects.tile.ops import (
+    Access,
+    Dot,
+    For,
+    Kernel,
+    Let,
+    Load,
+    MultiplyPanels,
+    Prefetch,
+    Scratch,
+    Store,
+    width,
+)
 
 STREAM_AHEAD = 4096
 """In bytes. The hardware's own prefetcher stops at the end of each page."""

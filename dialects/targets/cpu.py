@@ -55,7 +55,7 @@ MATRIX_INSTRUCTIONS = {
     for each in (
         MatrixInstruction("tdpbssd", "amx-int8", DType.I8, DType.I8, 16, 32, 32, has_tiles=True),
         MatrixInstruction("tdpbf16ps", "amx-bf16", DType.BF16, DType.BF16, 16, 32, 16, has_tiles=True),
-        # Its form for bytes wants one factor unsigned, and correcting for that costs most of the gain.
+        MatrixInstruction("vpdpbusd", "avx512vnni", DType.I8, DType.I8, 16, 8, 4),
         MatrixInstruction("vpdpwssd", "avx512vnni", DType.I8, DType.I16, 16, 8, 2),
         MatrixInstruction("vdpbf16ps", "avx512bf16", DType.BF16, DType.BF16, 16, 8, 2),
         MatrixInstruction("vpmaddwd", "avx2", DType.I8, DType.I16, 8, 4, 2),

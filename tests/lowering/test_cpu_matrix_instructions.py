@@ -22,7 +22,7 @@ from stepwell.lowering.schedules import choose
 
 WITHOUT_AMX = replace(SAPPHIRE_RAPIDS, features=SAPPHIRE_RAPIDS.features.replace("+amx", "-amx"))
 CPUS = {"amx": SAPPHIRE_RAPIDS, "avx512": WITHOUT_AMX}
-INSTRUCTIONS = {"amx": ("tdpbf16ps", "tdpbssd"), "avx512": ("vdpbf16ps", "vpdpwssd")}
+INSTRUCTIONS = {"amx": ("tdpbf16ps", "tdpbssd"), "avx512": ("vdpbf16ps", "vpdpbusd")}
 
 
 def halves(*shape):
@@ -105,6 +105,7 @@ def check_product(name, cpu, monkeypatch):
         ("amx", 64, True, True),
         ("amx", 70, False, True),
         ("avx512", 70, False, True),
+        ("avx512", 20, False, True),
     ],
 )
 def test_int8_products_are_exact(cpu, k, transposes, emits, monkeypatch, request):
@@ -115,7 +116,16 @@ def test_int8_products_are_exact(cpu, k, transposes, emits, monkeypatch, request
     a[0], b[:, 0] = -128, -128
     compiled, record = compile_for(CPUS[cpu], torch._int_mm, monkeypatch)
     assert torch.equal(compiled(a, b).double(), a.double() @ b.double())
-    assert f"tile.multiply_panels {INSTRUCTIONS[cpu][1]}" in record.text["cpu"]
+    assert f"tile.multiply_panels {INSTRUCTIONS[cpu][1] if k >= 32 else 'vpdpwssd'}" in record.text["cpu"]
+
+
+def test_each_expert_multiplies_its_own_rows(monkeypatch):
+    torch.manual_seed(0)
+    x, w = ((codes(*shape) // 64).bfloat16() for shape in ((20, 32), (3, 32, 40)))
+    ends = torch.tensor([7, 7, 20], dtype=torch.int32)
+    compiled, record = compile_for(SAPPHIRE_RAPIDS, torch._grouped_mm, monkeypatch)
+    assert torch.equal(compiled(x, w, ends), torch.cat([x[:7] @ w[0], x[7:] @ w[2]]))
+    assert "tile.multiply_panels" in record.text["cpu"]
 
 
 def test_one_kernel_serves_every_size(monkeypatch):
@@ -161,11 +171,13 @@ def test_this_cpu_runs_its_own_instructions():
 def test_a_pinned_instruction_must_be_one_of_this_cpu(monkeypatch):
     monkeypatch.setattr(choose, "host_cpu", lambda: WITHOUT_AMX)
     text = stepwell.inspect(lambda x: x @ x, (halves(32, 32),), target="cpu").ir("loop")
-    with pytest.raises(stepwell.StepwellError, match="matrix instructions are: vpdpwssd, vdpbf16ps"):
+    with pytest.raises(
+        stepwell.StepwellError, match="matrix instructions are: vpdpbusd, vpdpwssd, vdpbf16ps"
+    ):
         lower_module(stepwell.parse(text.replace("vdpbf16ps", "tdpbf16ps")), Options().settings_for("cpu"))
 
 
-@pytest.mark.parametrize(("status", "first"), [(0, "tdpbssd"), (-1, "vpdpwssd")])
+@pytest.mark.parametrize(("status", "first"), [(0, "tdpbssd"), (-1, "vpdpbusd")])
 def test_where_linux_refuses_the_tiles_the_vectors_run(status, first, monkeypatch):
     class Libc:
         def syscall(self, *arguments):

@@ -76,3 +76,12 @@ def test_a_sum_of_operands_in_two_layouts_transposes_in_registers():
 def test_stacked_parts_are_interleaved_in_registers(dtype, parts):
     x = (99 * torch.rand(3, 77)).to(dtype)
     assert_equal_to_eager(lambda x: torch.stack([x + n for n in range(parts)], -1), x)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_scan_along_contiguous_rows_lies_along_the_vectors(dynamic):
+    torch.manual_seed(0)
+    x = torch.randint(-9, 10, (40, 71)).float()
+    x[3, 20], x[4, 33], x[4, 50] = torch.nan, torch.inf, -torch.inf
+    record = assert_equal_to_eager(lambda x: (x.cumsum(1), x.sign().cumprod(1)), x, dynamic=dynamic)
+    assert "tile.scan" in record.text["cpu"]

@@ -24,7 +24,7 @@ _SIGNATURES = {
     "tilezero": [_TILE],
     **{name: [_TILE, _POINTER, _STRIDE] for name in ("tileloadd64", "tilestored64")},
     **{name: [_TILE] * 3 for name in ("tdpbf16ps", "tdpbssd")},
-    **{name: [_POINTER] for name in ("dpbf16ps", "pmaddw")},
+    **{name: [_POINTER] for name in ("dpbf16ps", "pmaddw", "vpdpbusd")},
 }
 
 
@@ -84,6 +84,10 @@ class _Instructions:
         a, b = (x.view(np.int16).astype(np.int32) for x in _memory(address, 128).reshape(2, 64))
         _memory(address, 64).view(np.int32)[:] = (a * b).reshape(16, 2).sum(1)
 
+    def vpdpbusd(self, address):
+        sums, a, b = _memory(address, 192).reshape(3, 64)
+        sums.view(np.int32)[:] += (a.astype(np.int32) * b.view(np.int8)).reshape(16, 4).sum(1, np.int32)
+
     def callback(self, name):
         def call(*arguments):
             try:
@@ -114,8 +118,9 @@ def _through_memory(match):
 
 
 def run_kernel(kernel, sizes, memory):
-    text = re.sub(r"llvm\.x86\.(?=tile|tdp|ldtile|avx512bf16|avx512\.pmaddw)", "", str(emit_kernel(kernel)))
-    text = re.sub(r'declare (<.*?>) @"(avx512\w*\.(dpbf16ps|pmaddw)\S*)"\((.*)\)', _through_memory, text)
+    dots = "dpbf16ps|pmaddw|vpdpbusd"
+    text = re.sub(rf"llvm\.x86\.(?=tile|tdp|ldtile|avx512\w*\.({dots}))", "", str(emit_kernel(kernel)))
+    text = re.sub(rf'declare (<.*?>) @"(avx512\w*\.({dots})\S*)"\((.*)\)', _through_memory, text)
     instructions, code = _Instructions(), machine.compile_kernel(text.replace("x bfloat", "x i16"))
     callbacks = {name: instructions.callback(name) for name in _SIGNATURES}
     imports = _imports([code]) | {name: machine.address_of(each) for name, each in callbacks.items()}

@@ -93,7 +93,7 @@ def one_product(
 def matrix_instruction(shape: KernelShape, product: Product, cpu: Cpu) -> MatrixInstruction | None:
     """The fastest that rounds neither factor. K must fill at least half of a vector."""
     stage = product.contraction.stage
-    if shape.element_bytes != 4 or stage.mask or stage.stop:
+    if shape.element_bytes != 4 or stage.mask:
         return None
     terms = highest(math.prod((axis.size for axis in stage.reduce), start=1))
     for each in cpu.matrix_instructions:

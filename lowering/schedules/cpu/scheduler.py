@@ -4,10 +4,10 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from stepwell.dialects.core.index import Symbol, ceil_div, round_up
+from stepwell.dialects.core.index import Symbol, ceil_div, round_up, symbols_of
 from stepwell.dialects.core.ir import symbols_in
 from stepwell.dialects.loop.analysis import axes_behind, reusing_contractions
-from stepwell.dialects.loop.ops import Access
+from stepwell.dialects.loop.ops import Access, Store
 from stepwell.dialects.loop.schedule import Schedule
 from stepwell.dialects.loop.transforms.axes import FEWEST_ROWS
 from stepwell.dialects.loop.windows import as_window
@@ -196,6 +196,8 @@ def _streaming(
         # Several accumulators hide the latency of an addition. And a task that walks down all the rows
         # should use whole cache lines of each.
         unroll = 4 if axis in shape.reduced else 8 if shape.reduced or shape.colliding else _overlapped(shape)
+        if axis in shape.scanned or _scatters_along(shape, axis):
+            unroll = 1
         tiles[axis] = min(
             lanes * max(unroll // widening, 1), max(power_of_two_at_least(shape.size[axis]), lanes)
         )
@@ -216,6 +218,12 @@ def _streaming(
         ):
             tiles[axis] //= 2
     return vectors, tiles
+
+
+def _scatters_along(shape: KernelShape, axis: Symbol) -> bool:
+    """Then lanes are stored one by one, and the addresses of several vectors would spill."""
+    stores = ((stage, op) for stage in shape.stages for op in stage.body.find(Store))
+    return any(axis in axes_behind(stage, op) - symbols_of(op.offset) for stage, op in stores)
 
 
 def _widening(shape: KernelShape) -> int:

@@ -17,7 +17,8 @@ WORTH_TRANSPOSING = 4096
 
 def vector_axes(shape: KernelShape, lanes: int) -> list[Symbol]:
     """Those that are contiguous, unless they are so short that another does better."""
-    possible = [axis for axis in shape.axes if axis not in shape.scanned and shape.size[axis] > 2]
+    possible = [axis for axis in shape.axes if axis not in shape.sorted and shape.size[axis] > 2]
+    possible = [axis for axis in possible if axis not in shape.scanned or shape.size[axis] >= lanes]
     streamed = [axis for axis in shape.streamed() or shape.axes[-1:] if axis in possible]
     usual = _one_for_each_stage(shape, streamed)
     others = [
@@ -68,6 +69,7 @@ def _instructions(shape: KernelShape, vectors: list[Symbol], lanes: int) -> floa
         if axis := next((axis for axis in vectors if axis in stage.declared), None):
             steps = steps // shape.size[axis] * ceil_div(shape.size[axis], lanes)
             each += sum(_to_move(shape, stage, access, axis, lanes) for access in stage.body.find(Access))
+            each += JOINING_LANES * (axis is stage.scan)
             if axis in stage.reduce:
                 total += JOINING_LANES * shape.volume(stage.parallel)
         total += steps * each
