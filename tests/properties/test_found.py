@@ -19,7 +19,7 @@ from stepwell.backends.compile.driver import interpret_module
 from stepwell.testing.drafts import Draft
 from stepwell.testing.levels import check_levels
 from stepwell.testing.programs import Input, Program
-from stepwell.testing.strategies import _is_small
+from stepwell.testing.strategies import _is_small, _torch_can_trace
 
 
 @pytest.mark.parametrize(
@@ -345,3 +345,11 @@ def test_a_bias_that_shifts_whole_rows_gets_no_gradient_from_the_rounded_result(
     inputs = [Input(shape, torch.bfloat16, values="fine") for shape in [(1, 2, 40, 8)] * 3 + [(40, 1)]]
     statements = ("v0 = F.scaled_dot_product_attention(x0, x1, x2 + 2, x3)",)
     check_levels(Program(tuple(inputs), statements, ("v0",), by=(0, 1, 2, 3)), ())
+
+
+@pytest.mark.parametrize("updates", [False, True])
+def test_control_flow_that_torch_cannot_trace_is_not_drawn(updates):
+    """`cond` saves all its operands, and eager saves none of these."""
+    inputs = Input((3,), torch.float32), Input((3,), torch.float32), Input((), torch.bool)
+    statements = "v0 = cond(x2, lambda: x0 - x1, lambda: x0 + x1)", "x1.mul_(2)" if updates else "pass"
+    assert _torch_can_trace(Program(inputs, statements, ("v0",), by=(0,))) != updates
