@@ -279,9 +279,19 @@ class VectorAccesses(TileEmitter, ABC):
         code, first = self.code, 0 if step > 0 else lanes - 1
         lanes_at = {(lane - first) * step: lane for lane in range(lanes)}
         address = self._address(op, point, {across: first}, self.at(op.bounds, point) if masked else ())
+        if address.taken is None:
+            return self._picked_from_span(op, address.pointer, list(lanes_at))
         spread = [lanes_at.get(position, lanes) for position in range(abs(step) * lanes)]
         taken = code.picked(code.splat(address.taken or I1(1), lanes), spread)
         return code.picked(self._read(op, _Address(address.pointer, taken), len(spread)), list(lanes_at))
+
+    def _picked_from_span(self, op: tile.Load, pointer: Register, positions: list[int]) -> Register:
+        """Whole vectors cover the span, and the last one overlaps. A masked load would take longer."""
+        code, lanes, element = self.code, len(positions), memory_type(op.buffer.dtype)
+        count = 1 << (max(positions) // lanes).bit_length()
+        starts = [min(n * lanes, max(positions) + 1 - lanes) for n in range(count)]
+        rows = [self._read(op, _Address(code.element_at(pointer, n, element), None), lanes) for n in starts]
+        return code.picked(code.joined(rows), [n // lanes * lanes + n - starts[n // lanes] for n in positions])
 
     def _load_row(self, op: tile.Load, point: Point) -> Register:
         """A bound that is the same in all lanes only chooses the address, so rows share one vector mask."""

@@ -251,8 +251,8 @@ def _sharing_positions(shape: KernelShape, vectors: list[Symbol], tiles: Tiles) 
     behind = {a for stage in shape.stages for bind in stage.body.find(Bind) for a in axes_behind(stage, bind)}
     if shape.combining or shape.colliding or not behind & set(vectors):
         return {}
-    rows = [a for a in shape.free if a not in behind and a not in tiles and shape.size[a] >= 2 * SHARING_ROWS]
-    return {rows[-1]: SHARING_ROWS} if rows else {}
+    rows = [a for a in shape.free if a not in behind and a not in tiles and shape.size[a] > 2]
+    return {a: ceil_div(shape.size[a], shape.tile_count([a], {a: SHARING_ROWS})) for a in rows[-1:]}
 
 
 def _more_accumulators(shape: KernelShape, vectors: list[Symbol], tiles: Tiles, lanes: int) -> Tiles:
