@@ -291,7 +291,9 @@ class VectorAccesses(TileEmitter, ABC):
         count = 1 << (max(positions) // lanes).bit_length()
         starts = [min(n * lanes, max(positions) + 1 - lanes) for n in range(count)]
         rows = [self._read(op, _Address(code.element_at(pointer, n, element), None), lanes) for n in starts]
-        return code.picked(code.joined(rows), [n // lanes * lanes + n - starts[n // lanes] for n in positions])
+        return code.picked(
+            code.joined(rows), [n // lanes * lanes + n - starts[n // lanes] for n in positions]
+        )
 
     def _load_row(self, op: tile.Load, point: Point) -> Register:
         """A bound that is the same in all lanes only chooses the address, so rows share one vector mask."""

@@ -171,9 +171,7 @@ def test_this_cpu_runs_its_own_instructions():
 def test_a_pinned_instruction_must_be_one_of_this_cpu(monkeypatch):
     monkeypatch.setattr(choose, "host_cpu", lambda: WITHOUT_AMX)
     text = stepwell.inspect(lambda x: x @ x, (halves(32, 32),), target="cpu").ir("loop")
-    with pytest.raises(
-        stepwell.StepwellError, match="instructions are: vpdpbusd, vpdpwssd, vdpbf16ps"
-    ):
+    with pytest.raises(stepwell.StepwellError, match="instructions are: vpdpbusd, vpdpwssd, vdpbf16ps"):
         lower_module(stepwell.parse(text.replace("vdpbf16ps", "tdpbf16ps")), Options().settings_for("cpu"))
 
 

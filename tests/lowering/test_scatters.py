@@ -58,3 +58,12 @@ def test_a_table_that_is_revisited_is_sliced_to_fit_the_cache(target, count, is_
     )
     schedule = scatter_in(run_and_check(added, operands(500, count=count), target))[0].schedule
     assert (schedule.grid[0] == "i1" and schedule.tile["i1"] == 64) == is_sliced
+
+
+def test_a_result_that_a_scatter_would_cross_is_summed_along_the_updates():
+    def add_rows(x, at):
+        return x.new_zeros(16, 10).index_add(1, at, x.T)
+
+    torch.manual_seed(0)
+    record = run_and_check(add_rows, (torch.randn(40, 16), torch.randint(10, (40,))), "cpu")
+    assert "f32[16, 10]{1, 16}" in record.text["loop"]

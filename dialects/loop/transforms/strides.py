@@ -15,9 +15,9 @@ from stepwell.dialects.core.index import (
 )
 from stepwell.dialects.core.ir import Block, Builder, Value, symbols_in
 from stepwell.dialects.core.types import Tensor, index_over, row_major_strides
-from stepwell.dialects.host.ops import Alloc, Program
+from stepwell.dialects.host.ops import Alloc, Program, is_fresh
 from stepwell.dialects.loop.analysis import MIN_CONTIGUOUS, axes_behind, factor_loads, stages_behind
-from stepwell.dialects.loop.ops import Access, Load, Nest, Stage, Store, is_private
+from stepwell.dialects.loop.ops import Access, Load, Nest, Stage, Store, is_fresh, is_private
 from stepwell.dialects.scalar.ops import Bind
 
 FACTOR_WEIGHT, WRITER_WEIGHT = 8, 0.5
@@ -121,10 +121,13 @@ def choose_strides(program: Program) -> None:
 
 
 def align_scatters(program: Program) -> None:
-    """Give a buffer that a scatter adds to the strides of the updates, so that it adds whole vectors."""
+    """Give a buffer that a scatter adds to the strides of the updates, so that it adds whole vectors.
+
+    A result's strides are settled, so it is summed in a private buffer if the updates repay the copy.
+    """
     for store in program.body.find(Store):
         stage, alloc = next(store.ancestors()), store.buffer.defined_by(Alloc)
-        if not (store.combiner and alloc and is_private(store.buffer) and isinstance(stage, Stage)):
+        if not (store.combiner and alloc and isinstance(stage, Stage)):
             continue
         loads = (load for each in (stage, *stages_behind(stage.body)) for load in each.body.find(Load))
         updates = max(loads, key=lambda load: _size(load, program), default=None)
@@ -132,7 +135,21 @@ def align_scatters(program: Program) -> None:
         if updates and along and _size(updates, program) >= _size(store, program):
             options = _arrangements(alloc.type, pad=False)
             aligned = (type for type in options if stride_along(type.offset(store.index), along[0]) == 1)
-            alloc.type = store.buffer.type = next(aligned, alloc.type)
+            type = next(aligned, alloc.type)
+            if is_private(store.buffer):
+                alloc.type = store.buffer.type = type
+            elif type != alloc.type and _size(updates, program) >= 2 * _size(store, program):
+                _sum_privately(program, alloc, type)
+
+
+def _sum_privately(program: Program, alloc: Alloc, type: Tensor) -> None:
+    result = alloc.result
+    stores = [user for user in result.users if user is not program.body.last]
+    if is_fresh(result) and alloc.parent is program.body and all(isinstance(op, Store) for op in stores):
+        private = Builder.ahead_of(alloc).emit(Alloc(type))
+        for store in stores:
+            store.update(buffer=private)
+        _copy(private, result, Builder(program.body, program.body.last))
 
 
 def stagger_rows(program: Program) -> None:
@@ -177,8 +194,12 @@ def repack_factors(program: Program) -> None:
 
 def copy_of(buffer: Value, b: Builder) -> Value:
     copy = b.emit(Alloc(buffer.tensor.contiguous()))
-    index = index_over(buffer.shape, "c")
-    body = Builder(Block())
-    body.insert(Store(copy, index, body.emit(Load(buffer, index))))
-    b.insert(Nest(Block())).body.insert(Stage(body.block, tuple(a for a in index if isinstance(a, Symbol))))
+    _copy(buffer, copy, b)
     return copy
+
+
+def _copy(source: Value, target: Value, b: Builder) -> None:
+    index = index_over(source.shape, "c")
+    body = Builder(Block())
+    body.insert(Store(target, index, body.emit(Load(source, index))))
+    b.insert(Nest(Block())).body.insert(Stage(body.block, tuple(a for a in index if isinstance(a, Symbol))))

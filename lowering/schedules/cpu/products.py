@@ -69,7 +69,10 @@ def _packs_rows(rows: Symbol, product: Product) -> bool:
 def one_product(
     shape: KernelShape, rows: Symbol, product: Product, lanes: int, cpu: Cpu
 ) -> Iterator[tuple[Tiles, Tiles]]:
-    """Tiles and blocks. A task takes many rows, so that one packed panel of columns serves many of them."""
+    """Tiles and blocks. A task takes many rows, so that one packed panel of columns serves many of them.
+
+    If one task covers a symbolic number of rows, it has room for the more that a later call may bring.
+    """
     columns, packing = product.n, PACKING_ROWS if _packs_rows(rows, product) else 0
     height, row_tasks = shape.size[rows], shape.tile_count([rows], {rows: MOST_ROWS})
     other_tasks = row_tasks * shape.volume(set(shape.rows) - {rows, columns})
@@ -83,7 +86,8 @@ def one_product(
             for panels in range(1, min(count, MOST_PANELS) + 1):
                 rounds = ceil_div(ceil_div(count, panels) * other_tasks, cpu.cores)
                 span = rounds * (panels + STARTING_A_TASK + packing / vectors) + panels * WAITING_FOR_A_TASK
-                blocks = {rows: steps * tiles[rows], columns: panels * tiles[columns]}
+                tallest_block = steps if shape.is_fixed(rows) or row_tasks > 1 else MOST_ROWS // tiles[rows]
+                blocks = {rows: tallest_block * tiles[rows], columns: panels * tiles[columns]}
                 yield span * steps * _step_time(vectors, tiles[rows], cpu), tiles, blocks
 
     flops = _step_flops(sum(shape.volume(stage.reduce) for stage in shape.combining), lanes, cpu)
