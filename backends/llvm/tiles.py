@@ -15,9 +15,9 @@ from stepwell.backends.llvm.code import Code, Register, number_like, register_ty
 from stepwell.backends.llvm.indices import Indices
 from stepwell.backends.llvm.lines import locate
 from stepwell.dialects.core.arrays import convert
-from stepwell.dialects.core.index import Index, Symbol, is_less, lowest, stride_along, substitute
+from stepwell.dialects.core.index import Index, Symbol, lowest, stride_along, substitute
 from stepwell.dialects.core.ir import Block, Op, Value, Yield, substituted, yielded
-from stepwell.dialects.core.masks import Bound, Mask
+from stepwell.dialects.core.masks import Bound, Mask, never_holds
 from stepwell.dialects.core.types import DType, Tile, Type
 from stepwell.dialects.scalar import ops as scalar
 from stepwell.dialects.scalar.functions import Combiner, Fault
@@ -202,7 +202,7 @@ class TileEmitter(ABC):
         def choose(point: Point) -> Register:
             x, otherwise = (self.code.splat(self.register(value, point), lanes) for value in op.operands)
             mask = self.at(op.mask, point)
-            if any(is_less(bound.limit - 1, bound.index) for bound in mask):
+            if never_holds(mask):
                 return otherwise
             inside = self.indices.holds(mask)
             return x if inside is None else self.code.select(inside, x, otherwise)

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
-from stepwell.dialects.core.index import Index, Symbol, evaluate, is_within, lowest, symbols_of
+from stepwell.dialects.core.index import Index, Symbol, evaluate, is_less, is_within, lowest, symbols_of
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,6 +30,10 @@ Mask: TypeAlias = tuple[Bound, ...]
 def needed(bounds: Iterable[Bound]) -> Mask:
     """The distinct bounds that might fail."""
     return tuple(bound for bound in dict.fromkeys(bounds) if not is_within(bound.index, bound.limit))
+
+
+def never_holds(mask: Mask) -> bool:
+    return any(is_less(bound.index, 0) or is_less(bound.limit - 1, bound.index) for bound in mask)
 
 
 def holds(mask: Mask, values: Mapping[Symbol, Any]) -> Any:

@@ -12,10 +12,12 @@ from stepwell.dialects.loop.fusion.driver import (
     fuse_chains,
     fuse_producers,
     fuse_products,
+    fuse_projections,
     fuse_prologues,
     fuse_reductions,
     fuse_siblings,
     fuse_totals,
+    fuse_unequal_siblings,
 )
 from stepwell.dialects.loop.fusion.gated import fuse_gates
 from stepwell.dialects.loop.ops import Stage
@@ -93,6 +95,7 @@ def gpu_only(gpu: Gpu, timing: Timing) -> list[Pass[Module]]:
         between("fuse-producers", "fuse-products", fuse_products, "remove-dead-stores"),
         between("fuse-products", "fuse-chains", fuse_chains, "remove-dead-stores"),
         between("remove-dead-stores", "fuse-gates", fuse_gates, "repack-factors"),
+        between("fuse-gates", "fuse-projections", fuse_projections, "repack-factors"),
         between("choose-strides", "repack-filters", repack_filters, "merge-axes"),
         between("rescale-sums", "split-windows", split_taps, "split-reductions"),
         between("merge-axes", "merge-short-axes", merge_short_axes, "hoist-frozen"),
@@ -103,5 +106,6 @@ def gpu_only(gpu: Gpu, timing: Timing) -> list[Pass[Module]]:
         between("split-reductions", "split-products", split, "outline-kernels"),
         between("split-products", "fuse-prologues", fuse_prologues, "outline-kernels"),
         between("fuse-prologues", "fuse-totals", fuse_totals, "outline-kernels"),
+        between("fuse-totals", "fuse-unequal-siblings", fuse_unequal_siblings, "outline-kernels"),
         *([bf16x3] if WGMMA in gpu.matrix_instructions else []),
     ]

@@ -26,6 +26,12 @@ from stepwell.dialects.loop.fusion.legality import (
     plan_siblings,
     plan_total,
 )
+from stepwell.dialects.loop.fusion.unequal import (
+    fold_projections,
+    is_small,
+    plan_projections,
+    plan_side_by_side,
+)
 from stepwell.dialects.loop.ops import Nest, Stage, nests_by_segment
 
 log = logging.getLogger("stepwell.fusion")
@@ -81,6 +87,11 @@ class _Dependencies:
         recent = [self.current(other) for other in self.by_domain[sizes][-NEIGHBOURS_TRIED:]]
         self.by_domain[sizes].append(node)
         return [other for other in dict.fromkeys(reversed(recent)) if other < node]
+
+    def recent_small_ones(self, node: int) -> list[int]:
+        earlier = dict.fromkeys(map(self.current, range(node - 1, max(node - NEIGHBOURS_TRIED, 0) - 1, -1)))
+        small = (other for other in earlier if other < node and is_small(self.nests[other]))
+        return list(small) if is_small(self.nests[node]) else []
 
     def _bytes(self, buffers: Iterable[Value]) -> int:
         return sum(self.program.hint(buffer.tensor.numel) * buffer.dtype.bytes for buffer in buffers)
@@ -151,6 +162,17 @@ def fuse_producers(program: Program) -> None:
 def fuse_siblings(program: Program) -> None:
     """Join small independent nests of one shape, which saves launches."""
     _fuse(program, _Dependencies.small_siblings, plan_siblings)
+
+
+def fuse_unequal_siblings(program: Program) -> None:
+    """Join small independent nests of any shapes. Nothing else could join them afterwards."""
+    _fuse(program, _Dependencies.recent_small_ones, plan_side_by_side)
+
+
+def fuse_projections(program: Program) -> None:
+    """Join the products of one vector, whatever their widths."""
+    if sum(map(fold_projections, (nests for nests, _ in nests_by_segment(program)))):
+        _fuse(program, _Dependencies.products_beside, plan_projections)
 
 
 def fuse_products(program: Program) -> None:

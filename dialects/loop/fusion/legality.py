@@ -1,7 +1,7 @@
 """Whether two nests may become one and should, and how to join them."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -9,6 +9,7 @@ from stepwell.dialects.core.function import Function
 from stepwell.dialects.core.index import (
     Index,
     Symbol,
+    constant_part,
     fresh_symbol,
     lowest,
     product,
@@ -18,6 +19,7 @@ from stepwell.dialects.core.index import (
     symbols_of,
 )
 from stepwell.dialects.core.ir import Builder, Value, substituted
+from stepwell.dialects.core.masks import Bound, Mask, needed
 from stepwell.dialects.host.ops import storage_of
 from stepwell.dialects.loop.analysis import (
     CHEAP_TOTAL,
@@ -27,7 +29,7 @@ from stepwell.dialects.loop.analysis import (
     symbols_used,
 )
 from stepwell.dialects.loop.ops import Access, Load, Nest, Read, Stage, Store, stages_of
-from stepwell.dialects.scalar.ops import Check
+from stepwell.dialects.scalar.ops import Bind, Check
 
 MOST_OPS = 400
 MOST_BUFFERS = 48
@@ -53,7 +55,8 @@ def _has_windows(contraction: Contraction) -> bool:
     stage = contraction.stage
     points = product(axis.size for axis in stage.declared)
     loads = [load for load in stage.body.find(Load) if set(stage.declared) <= symbols_used(load)]
-    return any(load.buffer.tensor.numel != points for load in loads)
+    wholes = [parts * points for parts in range(1, MOST_PRODUCTS + 1)]  # A gate reads a matrix in parts.
+    return any(load.buffer.tensor.numel not in wholes for load in loads)
 
 
 class Summary:
@@ -84,6 +87,10 @@ class Summary:
         """Whether no contraction reuses more than a vector, so that all its sums are ordinary reductions."""
         return not any(found.is_product or _has_windows(found) for found in reusing_contractions(self.stages))
 
+    @property
+    def multiplies_a_vector(self) -> bool:
+        return self.contracts and self.streams
+
 
 @dataclass(frozen=True)
 class Move:
@@ -92,7 +99,11 @@ class Move:
     nest: Summary
     axes: Mapping[Symbol, Index]
     domain: tuple[Symbol, ...] | None = None
-    """If given, the axes that every stage of the nest runs over afterwards."""
+    """If given, the axes that every stage of the nest runs over afterwards, beside the `inner` ones."""
+    inner: tuple[Symbol, ...] = ()
+    """The nest's axes that stay axes all the same."""
+    mask: Mask = ()
+    """Which points of the domain are the nest's."""
 
     def offset(self, access: Access) -> Index:
         moved = _stage_of(access).parent is self.nest.nest.body
@@ -103,7 +114,8 @@ class Move:
         if stage.parent is not self.nest.nest.body:
             return stage.parallel, stage.reduce
         if self.domain is not None:
-            return self.domain, ()
+            kept = tuple(axis for axis in stage.parallel if axis in self.inner)
+            return self.domain + substituted(kept, self.axes), substituted(stage.reduce, self.axes)
         return substituted(stage.parallel, self.axes), substituted(stage.reduce, self.axes)
 
 
@@ -167,6 +179,8 @@ def plan_products(first: Summary, second: Summary, program: Function) -> Move:
         for store, load in _links(first, second)
     ):
         raise Refusal("the consumer reads elements that other blocks produce")
+    if first.multiplies_a_vector and not _links(first, second):
+        raise Refusal("products of one vector are joined once they have their epilogues")
     _check_overwrites(first, second, move)
     return move
 
@@ -342,6 +356,8 @@ def _moves(first: Summary, second: Summary, links: list[tuple[Store, Load]]) -> 
     moves = [_matching_axes(first, second, links)]
     for store, load in links[:1]:
         moves += [_adopting(second, load, store), _adopting(first, store, load)]
+        if first.multiplies_a_vector:
+            moves.append(_adopting_a_slice(second, load, store))
     return [move for move in moves if move]
 
 
@@ -368,6 +384,30 @@ def _adopting(mover: Summary, own: Access, other: Access) -> Move | None:
     if not mover.is_pointwise or digits is None or digits_of(other.offset, domain, other.buffer) is None:
         return None
     return Move(mover, {axis: other.offset // stride % axis.size for axis, stride in digits.items()}, domain)
+
+
+def _adopting_a_slice(mover: Summary, load: Load, store: Store) -> Move | None:
+    """As the keys' part of a projection to queries, keys and values goes to its cache."""
+    start = constant_part(load.offset)
+    axes = sorted(mover.axes, key=lambda axis: -lowest(stride_along(load.offset, axis) or 0))
+    if not mover.is_pointwise or mover.nest.body.find(Check):
+        return None
+    return within(mover, axes, store.offset - start, _stage_of(store).parallel)
+
+
+def within(mover: Summary, axes: Sequence[Symbol], position: Index, domain: tuple[Symbol, ...]) -> Move:
+    """The axes become the digits of a position in the domain, wherever they reach that."""
+    return Move(mover, digits_in(position, axes), domain, mask=needed([Bound(position, volume(axes))]))
+
+
+def volume(axes: Iterable[Symbol]) -> Index:
+    return product(axis.size for axis in axes)
+
+
+def digits_in(position: Index, axes: Sequence[Symbol]) -> dict[Symbol, Index]:
+    """The first axis is the slowest, and takes all that is left."""
+    digits = {axis: position // volume(axes[n + 1 :]) for n, axis in enumerate(axes)}
+    return {axis: digit if axis is axes[0] else digit % axis.size for axis, digit in digits.items()}
 
 
 def _check_overwrites(first: Summary, second: Summary, move: Move) -> None:
@@ -411,7 +451,11 @@ def merge(first: Summary, second: Summary, move: Move) -> None:
     values: dict[Value, Value] = {}
     for stage in move.nest.stages:
         stage.parallel, parallel = (), move.axes_of(stage)[0]
-        move.nest.nest.body.insert(stage.clone(values, symbols)).run_over(parallel)
+        moved = move.nest.nest.body.insert(stage.clone(values, symbols))
+        moved.run_over(parallel)
+        for op in moved.body:
+            if isinstance(op, Access | Bind):
+                op.mask += move.mask
     for stage in move.nest.stages:
         stage.erase()
     produced = {store.buffer: store.x.defined_by(Read) for store in first.nest.body.find(Store)}
