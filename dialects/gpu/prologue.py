@@ -34,12 +34,14 @@ def stage_prologue(kernel: Kernel) -> None:
 
 def _stage(kernel: Kernel, load: Load) -> None:
     """Several positions along the columns may read one element, as two 4-bit weights share a byte."""
+    period = {axis: _period(load, axis) for axis in load.axes}
     for rows, columns in (load.axes, load.axes[::-1]):
-        repeats = repeats_along(load.offset, columns)
-        if not repeats or width(columns) // repeats * load.type.dtype.bytes % SHORTEST_ROW_BYTES:
+        one_period = Symbol(f"{columns} in a period", period[columns])
+        repeats = repeats_along(recombine(substitute(load.offset, {columns: one_period})), one_period)
+        if not repeats or period[columns] // repeats * load.type.dtype.bytes % SHORTEST_ROW_BYTES:
             continue
         names = kernel.names
-        sizes = (rows, width(rows)), (columns, width(columns) // repeats)
+        sizes = (rows, period[rows]), (columns, period[columns] // repeats)
         row, column = (fresh_symbol(f"{axis}_stored", size, names) for axis, size in sizes)
         mask, edges = (
             _in_elements(substituted(bounds, {rows: row}), columns, column, repeats)
@@ -57,10 +59,19 @@ def _stage(kernel: Kernel, load: Load) -> None:
             gpu.declare(kernel, Axis(fresh_symbol(f"{a}_shared", a.size, names))) for a in (row, column)
         ]
         shared = b.emit(Copy(stored, row, column, Shared(dtype, *(each.axis for each in matrix))))
-        elements = b.emit(gpu.Read(shared, rows, columns // repeats, load.type))
+        elements = b.emit(
+            gpu.Read(shared, rows % period[rows], columns % period[columns] // repeats, load.type)
+        )
         b.insert(gpu.Fence())  # No mbarrier alone keeps TMA's next write behind a thread's read.
         load.replace_with(elements)
         return
+
+
+def _period(load: Load, axis: Symbol) -> int:
+    """After so many positions it reads the same elements again, as for each part of a float32."""
+    is_masked = any(axis in bound.symbols for bound in load.bounds)
+    lengths = (n for n in range(16, width(axis), 16) if width(axis) % n == 0 and not is_masked)
+    return next((n for n in lengths if substitute(load.offset, {axis: axis % n}) == load.offset), width(axis))
 
 
 def _in_elements(mask: Mask, axis: Symbol, element: Symbol, repeats: int) -> Mask | None:

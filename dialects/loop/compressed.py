@@ -14,6 +14,10 @@ DECODED_COLUMNS = 128
 DECODING_WARPGROUPS = 2
 """On each multiprocessor. Each waits for its own products, so one multiplies while the other decodes."""
 
+TERMS, RUN = 6, 32
+STEP = TERMS * RUN
+"""A float32 factor that is split in a prologue gives a run of each of bf16x3's terms in one step along K."""
+
 Hint = Callable[[Index], int]
 
 

@@ -12,7 +12,7 @@ from stepwell.dialects.loop.analysis import (
     as_contraction,
     sharing_a_loop,
 )
-from stepwell.dialects.loop.compressed import DECODED_COLUMNS, DECODING_WARPGROUPS, compressed_axis
+from stepwell.dialects.loop.compressed import DECODED_COLUMNS, DECODING_WARPGROUPS, STEP, compressed_axis
 from stepwell.dialects.loop.costs import LAUNCH_CYCLES, STORED_BYTES, ProductSize
 from stepwell.dialects.loop.dead_code import remove_dead_stages
 from stepwell.dialects.loop.fusion.driver import fuse_with_readers
@@ -81,10 +81,12 @@ def _parts_to_decode(
         max(program.hint(product(axis.size for axis in axes)), 1)
         for axes in (contraction.own_axes(side), stage.parallel, stage.reduce)
     )
-    warpgroups = ceil_div(points, columns * WGMMA.m) * ceil_div(count * columns, DECODED_COLUMNS)
+    accumulators = 2 * count if stage.precise else count
+    warpgroups = ceil_div(points, columns * WGMMA.m) * ceil_div(accumulators * columns, DECODED_COLUMNS)
     most = min(DECODING_WARPGROUPS * multiprocessors // warpgroups, k // SHORTEST_DECODED, MOST_PARTS)
-    even = (n for n in range(most, most // 2, -1) if k % (n * SHORTEST_K) == 0)
-    return Parts(next(even, most), SHORTEST_K)
+    step, fewest = (STEP, 0) if stage.precise else (SHORTEST_K, most // 2)
+    even = (n for n in range(most, fewest, -1) if k % (n * step) == 0)
+    return Parts(next(even, most), step)
 
 
 def _best_parts(

@@ -10,13 +10,13 @@ from dataclasses import replace
 
 from stepwell.dialects.core.index import ceil_div, round_up
 from stepwell.dialects.loop.analysis import reusing_contractions
-from stepwell.dialects.loop.compressed import DECODED_COLUMNS, DECODING_WARPGROUPS, compressed_axis
+from stepwell.dialects.loop.compressed import DECODED_COLUMNS, DECODING_WARPGROUPS, STEP, compressed_axis
 from stepwell.dialects.loop.schedule import Schedule
 from stepwell.dialects.targets.gpu import WARPGROUP, WGMMA, Gpu
 from stepwell.dialects.tile.layout import WARP
 from stepwell.lowering.schedules.gpu.product_kernel import ProductKernel
 from stepwell.lowering.schedules.gpu.streaming import streaming_schedule
-from stepwell.lowering.schedules.shape import KernelShape, is_chain, names
+from stepwell.lowering.schedules.shape import KernelShape, by_name, is_chain, names
 
 SHARED_ROWS, VECTOR_STEP = 4, 1024
 """A block of a matrix-vector product reads this many rows, in steps of this length."""
@@ -28,17 +28,19 @@ def mixed_input_candidates(shape: KernelShape, gpu: Gpu) -> Iterator[Schedule]:
     if not found or is_chain(found[1]) or not (kernel := ProductKernel(shape, *found, gpu)).instruction:
         return
     first, count = kernel.products[0], len(shape.combining)
-    widest = DECODED_COLUMNS // count // 16 * 16
+    precise = first.contraction.stage.precise
+    widest = DECODED_COLUMNS // (2 * count if precise else count) // 16 * 16
     n = round_up(ceil_div(shape.size[first.n], ceil_div(shape.size[first.n], widest)), 16)
     # Two warpgroups in one block share the right operand, which matters once that is the larger.
     options = [(1, 128), (1, 64), (2, 128), (2, 64)] if n * count <= WGMMA.m else [(2, 64), (1, 64)]
-    for warpgroups, step in options:
+    for warpgroups, step in [(2, STEP), (1, STEP)] if precise else options:
         k = min(round_up(shape.size[first.k], 64), max(step // len(kernel.products), 64))
         yield kernel.schedule(
             {product.k: k for product in kernel.products} | {kernel.m: warpgroups * WGMMA.m, first.n: n},
+            block=by_name({first.k: k}) if precise else {},
             warps=warpgroups * WARPGROUP,
             stages=8,
-            occupancy=DECODING_WARPGROUPS // warpgroups if kernel.instruction is WGMMA else 1,
+            occupancy=DECODING_WARPGROUPS // warpgroups if kernel.instruction is WGMMA and not precise else 1,
             prologue_in_registers=True,
         )
 
