@@ -17,7 +17,7 @@ from stepwell.dialects.core.ir import Block, Builder, Value, symbols_in
 from stepwell.dialects.core.types import Tensor, index_over, row_major_strides
 from stepwell.dialects.host.ops import Alloc, Program, is_fresh
 from stepwell.dialects.loop.analysis import MIN_CONTIGUOUS, axes_behind, factor_loads, stages_behind
-from stepwell.dialects.loop.ops import Access, Load, Nest, Stage, Store, is_fresh, is_private
+from stepwell.dialects.loop.ops import Access, Load, Nest, Stage, Store, is_private
 from stepwell.dialects.scalar.ops import Bind
 
 FACTOR_WEIGHT, WRITER_WEIGHT = 8, 0.5
