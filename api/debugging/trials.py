@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import cache, cached_property, partial
 from typing import Any, NamedTuple
 
+import torch
 from torch import fx
 
 from stepwell.backends.compile.driver import Executable, compile_module, interpret_module, lower_module
@@ -18,6 +19,7 @@ from stepwell.dialects.host.ops import entry_of
 from stepwell.dialects.loop.ops import Stage
 from stepwell.frontend.cache.graphs import Portable
 from stepwell.frontend.cache.variants import specialised
+from stepwell.frontend.calls.convention import Convention
 from stepwell.frontend.importer.imported import Imported
 from stepwell.frontend.importer.walk import import_graph
 from stepwell.frontend.options import Options
@@ -60,6 +62,12 @@ def compiled(
             options.freeze and kind == "inference",
         )
     )
+
+
+def _on_the_cpu(convention: Convention) -> Convention:
+    """The interpreters run there, whatever device the graph was traced on."""
+    specs = tuple(replace(spec, device=torch.device("cpu")) for spec in convention.specs)
+    return replace(convention, specs=specs, constants=[duplicate(x, "cpu") for x in convention.constants])
 
 
 class _Watcher(StepWatcher):
@@ -127,7 +135,7 @@ class Trial:
 
     def _check(self, imported: Imported, step: Step) -> None:
         with blaming(lambda: step.name):
-            call = imported.convention.wrap(step.interpreted())
+            call = _on_the_cpu(imported.convention).wrap(step.interpreted())
             if difference := self.reference.first_difference(
                 lambda arguments: self.case.observe(call, [duplicate(x, "cpu") for x in arguments])
             ):

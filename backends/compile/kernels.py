@@ -83,10 +83,8 @@ def _canonical_text(kernel: loop.Kernel | tile.Kernel, with_sources: bool) -> st
 def assembler_version() -> str:
     """An older driver may refuse what a newer assembler made."""
     found = []
-    for package in (
-        "numba-cuda",
-        *(f"nvidia-{tool}{cuda}" for tool in ("nvjitlink", "cuda-nvcc") for cuda in ("", "-cu12")),
-    ):
+    tools = (f"nvidia-{tool}{suffix}" for tool in ("nvjitlink", "cuda-nvcc") for suffix in ("", "-cu12"))
+    for package in ("numba-cuda", *tools):
         with suppress(metadata.PackageNotFoundError):
             found.append(f"{package} {metadata.version(package)}")
     return ", ".join(found)

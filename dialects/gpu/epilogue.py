@@ -15,6 +15,7 @@ from stepwell.dialects.gpu.allocation import shared_budget
 from stepwell.dialects.gpu.pipeline import operand_bytes
 from stepwell.dialects.gpu.registers import registers_of
 from stepwell.dialects.gpu.swizzle import slot_bytes
+from stepwell.dialects.loop.product_costs import LOADED_AHEAD, SPARE_REGISTERS
 from stepwell.dialects.scalar.ops import Bind, Cast, Elementwise
 from stepwell.dialects.targets.gpu import WARPGROUP
 from stepwell.dialects.tile.accesses import gathered_axes
@@ -24,8 +25,6 @@ from stepwell.dialects.tile.ops import Axis, Broadcast, Copy, For, Kernel, Let, 
 from stepwell.dialects.tile.passes import hoist_invariants, simplify
 
 FEWEST_ROWS = 16
-SPARE_REGISTERS = 32
-"""What a thread needs beside its accumulators."""
 
 
 def _rounded_products(kernel: Kernel) -> list[Value]:
@@ -62,6 +61,16 @@ def _require_room(kernel: Kernel, matrices: list[Shared]) -> None:
         raise Declined("shared memory cannot hold the output tile beside two slots of operands")
 
 
+def _step_height(kernel: Kernel, rows: Symbol, columns: Symbol, loaded_bytes: int) -> int:
+    """Enough rows to give every thread eight neighbouring elements, and to keep many loads under way."""
+    threads = WARP * kernel.schedule.finishing_warps
+    height = math.gcd(max(threads // math.gcd(width(columns) // 8, WARP), FEWEST_ROWS), width(rows))
+    most_elements = LOADED_AHEAD * threads // max(loaded_bytes, 2) if loaded_bytes else 0
+    while width(rows) % (2 * height) == 0 and 2 * height * width(columns) <= most_elements:
+        height *= 2
+    return height
+
+
 def _separate(kernel: Kernel) -> None:
     rounded, stores = _rounded_products(kernel), kernel.body.find(Store)
     if not rounded or not stores:
@@ -81,9 +90,8 @@ def _separate(kernel: Kernel) -> None:
         raise Declined("the sides of the output tile are not multiples of 16")
     matrices = [Shared(x.dtype, rows, columns) for x in rounded]
     _require_room(kernel, matrices)
-    # A step covers enough rows to give every thread eight neighbouring elements.
-    row_threads = WARP * kernel.schedule.finishing_warps // math.gcd(width(columns) // 8, WARP)
-    height, names = math.gcd(max(row_threads, FEWEST_ROWS), width(rows)), kernel.names
+    loaded_bytes = sum(op.type.dtype.bytes for op in epilogue if isinstance(op, Load) and op.axes == axes)
+    height, names = _step_height(kernel, rows, columns, loaded_bytes), kernel.names
     row, column = (fresh_symbol(f"{a}_out", n, names) for a, n in ((rows, height), (columns, width(columns))))
     for axis in (row, column):
         gpu.declare(kernel, Axis(axis))

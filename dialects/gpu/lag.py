@@ -11,6 +11,7 @@ from itertools import groupby
 from stepwell.dialects.core.index import Index, Symbol, fresh_symbol, lowest, maximum, minimum
 from stepwell.dialects.core.ir import Block, Builder, Op, Value, Yield, yielded
 from stepwell.dialects.gpu import ops as gpu
+from stepwell.dialects.gpu.registers import registers_of
 from stepwell.dialects.targets.gpu import WARPGROUP
 from stepwell.dialects.tile.declining import Declined, declining
 from stepwell.dialects.tile.ops import For, Kernel, Shared
@@ -25,6 +26,9 @@ def lag_products(kernel: Kernel) -> None:
         loops = [loop for loop in kernel.body.find(For) if _last_products(loop)]
         if not loops or not kernel.body.find(gpu.Role):
             raise Declined("no loop that a producer feeds ends in products of what its first ones gave")
+        producer = max(kernel.body.find(gpu.Role), key=lambda role: role.first_warp)
+        if registers_of(kernel.schedule, producer.warps).consumer < (kernel.schedule.registers or 0):
+            raise Declined("the consumers cannot get the registers that the schedule gives them")
         _Rotation(loops[-1], kernel.names).replace_loop()
         simplify(kernel)
 

@@ -35,6 +35,20 @@ def grid_position(kernel: Kernel, output_tile: Symbol) -> dict[Symbol, Index]:
     return position
 
 
+def _round_robin(block: Symbol, blocks: int, tiles: Index, kernel: Kernel) -> tuple[Symbol, Index]:
+    """The counter of a block's visits, and the output tile that it takes at each."""
+    visit = fresh_symbol("visit", ceil_div(tiles - block, blocks), kernel.names)
+    return visit, block + blocks * visit
+
+
+def _back_and_forth(block: Symbol, blocks: int, tiles: Index, kernel: Kernel) -> tuple[Symbol, Index]:
+    """Where tiles get shorter along the grid, the block with one round's longest gets the next's shortest."""
+    mirrored = 2 * blocks - 1 - block
+    count = sum((tiles - first + 2 * blocks - 1) // (2 * blocks) for first in (block, mirrored))
+    visit = fresh_symbol("visit", count, kernel.names)
+    return visit, 2 * blocks * (visit // 2) + block + visit % 2 * (mirrored - block)
+
+
 def make_persistent(kernel: Kernel) -> None:
     """Let each block take many output tiles, so that it fetches for the next during the last's epilogue."""
     resident, output_tile = kernel.schedule.resident_blocks, output_tile_symbol(kernel)
@@ -47,12 +61,14 @@ def make_persistent(kernel: Kernel) -> None:
         decline(kernel, "resident_blocks", "there are no more output tiles than blocks")
         return
     block = fresh_symbol("block", minimum(output_tile.size, resident), kernel.names)
-    visit = fresh_symbol("visit", ceil_div(output_tile.size - block, resident), kernel.names)
+    is_uneven = any(
+        loop.symbols - {loop.counter, *kernel.sizes} for loop in kernel.body if isinstance(loop, For)
+    )
+    visit, number = (_back_and_forth if is_uneven else _round_robin)(
+        block, resident, output_tile.size, kernel
+    )
     body = Block()
-    for symbol, index in {
-        output_tile: block + resident * visit,
-        **grid_position(kernel, output_tile),
-    }.items():
+    for symbol, index in {output_tile: number, **grid_position(kernel, output_tile)}.items():
         body.insert(Let(symbol, index))
     while work := gpu.first_op_of_work(kernel):
         body.insert(work)

@@ -17,6 +17,8 @@ FEWEST, GRANULE = 24, 8
 """What `setmaxnreg` allows."""
 TMA_PRODUCER = 40
 """Enough for the coordinates of any output tile."""
+COPYING_PRODUCER = 56
+"""The fewest with which each thread of a producer can keep its own addresses."""
 
 
 class Registers(NamedTuple):
@@ -48,7 +50,11 @@ def _handed_over(schedule: Schedule, producer_warps: int) -> Registers | None:
     if producer_warps == 1:
         producer = min(producer, TMA_PRODUCER)
     epilogue = (left - producer) // max(epilogues, 1) // GRANULE * GRANULE
-    return Registers(schedule.registers, epilogue, producer, entry) if producer >= FEWEST else None
+    return (
+        Registers(schedule.registers, epilogue, producer, entry)
+        if producer >= (FEWEST if producer_warps == 1 else COPYING_PRODUCER)
+        else None
+    )
 
 
 def entry_registers(warps: int, schedule: Schedule) -> int:
@@ -64,7 +70,7 @@ def hand_over_registers(kernel: Kernel) -> None:
             raise Declined("the kernel lacks the roles that would give them")
         consumer, *epilogues, producer = roles
         if not (counts := _handed_over(kernel.schedule, producer.warps)):
-            raise Declined(f"it takes setmaxnreg, whole warpgroups, and {FEWEST} for each other thread")
+            raise Declined("it takes setmaxnreg, whole warpgroups, and enough for the other roles")
         consumer.registers, producer.registers = counts.consumer, counts.producer
         for role in epilogues:
             role.registers = counts.epilogue

@@ -85,7 +85,7 @@ def gpu_only(gpu: Gpu, timing: Timing) -> list[Pass[Module]]:
         return Pass(name, on_each(Program, run), (earlier,), (later,))
 
     split_taps = partial(split_windows, multiprocessors=gpu.multiprocessors)
-    split = partial(split_products, multiprocessors=gpu.multiprocessors)
+    split = partial(split_products, gpu=gpu)
     columns = partial(sum_columns_beside_rows, multiprocessors=gpu.multiprocessors)
     # bf16x3 does six products for one, so it pays only where tensor cores are over six times as fast.
     bf16x3 = Pass[Module](

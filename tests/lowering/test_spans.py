@@ -90,7 +90,9 @@ def test_hidden_keys_are_not_read(target, dtype, dynamic, short_masks_too):
     position = torch.arange(600, device=q.device)
     mask = torch.stack([(position >= 140) & (position < 300), position < 0, position < 1])[:, None, None]
     want = F.scaled_dot_product_attention(q, k, v, mask)
-    v[:, :, 384:], v[0, :, :128] = torch.nan, torch.nan
+    v[::2, :, 384:], v[0, :, :128] = torch.nan, torch.nan
+    if not want[1].any():  # cuDNN averages all the values of a row that sees no key.
+        v[1] = torch.nan
     compiled, _ = compile_recording(F.scaled_dot_product_attention, target, dynamic=dynamic)
     torch.testing.assert_close(compiled(q, k, v, mask), want, atol=4 * torch.finfo(dtype).eps, rtol=0)
 

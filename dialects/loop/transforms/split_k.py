@@ -13,14 +13,15 @@ from stepwell.dialects.loop.analysis import (
     sharing_a_loop,
 )
 from stepwell.dialects.loop.compressed import DECODED_COLUMNS, DECODING_WARPGROUPS, STEP, compressed_axis
-from stepwell.dialects.loop.costs import LAUNCH_CYCLES, STORED_BYTES, ProductSize
+from stepwell.dialects.loop.costs import LAUNCH_CYCLES
 from stepwell.dialects.loop.dead_code import remove_dead_stages
 from stepwell.dialects.loop.fusion.driver import fuse_with_readers
-from stepwell.dialects.loop.ops import Nest, Stage, stages_of
+from stepwell.dialects.loop.ops import Load, Nest, Stage, stages_of
+from stepwell.dialects.loop.product_costs import ProductSize, Side, least_cycles
 from stepwell.dialects.loop.transforms.parts import PART_ALIGNMENT, Parts, split_in_parts
 from stepwell.dialects.loop.windows import as_window
 from stepwell.dialects.scalar.ops import ScalarBuilder
-from stepwell.dialects.targets.gpu import WGMMA
+from stepwell.dialects.targets.gpu import WGMMA, Gpu
 
 PRODUCT_TILE = 128
 SHORTEST_K, LONG_PART = 256, 1024
@@ -31,12 +32,12 @@ SHORTEST_DECODED = 512
 """The least K in a part of a product with a compressed factor."""
 
 
-def split_products(program: Program, multiprocessors: int) -> None:
+def split_products(program: Program, gpu: Gpu) -> None:
     """A product of few output tiles can use more multiprocessors if each takes a part of K.
 
     Adding up the parts is pointwise, so it can join the next kernel, which is often a norm.
     """
-    sums = set()
+    sums, multiprocessors = set(), gpu.multiprocessors
     for nest in program.body.find(Nest):
         group = [stage for stage in stages_of(nest.body) if stage.combiner]
         first = as_contraction(group[0]) if group else None
@@ -49,7 +50,7 @@ def split_products(program: Program, multiprocessors: int) -> None:
         if (rows := compressed_axis(group, program.hint)) and stage.reduce == (axis,):
             parts = _parts_to_decode(first, rows, len(group), program, multiprocessors)
         else:
-            number = _best_parts(first, len(group), parts.number, program, multiprocessors)
+            number = _best_parts(first, len(group), parts.number, program, gpu)
             parts = parts._replace(number=number)
         if parts.number > 1:
             split_in_parts(nest, group, axis, [], parts, program)
@@ -89,33 +90,37 @@ def _parts_to_decode(
     return Parts(next(even, most), step)
 
 
-def _best_parts(
-    contraction: Contraction, count: int, most: int, program: Program, multiprocessors: int
-) -> int:
+def _best_parts(contraction: Contraction, count: int, most: int, program: Program, gpu: Gpu) -> int:
     stage, own = contraction.stage, (contraction.own_axes(0), contraction.own_axes(1))
     shared = [axis for axis in stage.parallel if axis not in own[0] + own[1]]
     m, n, k, batch = (
         max(program.hint(product(axis.size for axis in axes)), 1) for axes in (*own, stage.reduce, shared)
     )
-    nest = next(stage.ancestors())
+    nest, multiprocessors = next(stage.ancestors()), gpu.multiprocessors
+    assert isinstance(nest, Nest)
     element_bytes = contraction.factors[0].value.dtype.bytes
     if element_bytes > 2 and not stage.tf32:
         tiles = count * batch * ceil_div(m, PRODUCT_TILE) * ceil_div(n, PRODUCT_TILE)
         remark("weighed", nest, reason=f"{tiles} output tiles are to fill {multiprocessors} multiprocessors")
         return min(multiprocessors // tiles, most, max(MOST_PARTS, k // LONG_PART))
 
-    def cycles(parts: int) -> float:
-        k_in_halves = k * element_bytes // 2
-        size = ProductSize(m, n, k_in_halves // parts, batch * parts, count, stage.precise)
-        if parts == 1:
-            return size.least_cycles(multiprocessors)
+    longest = (max(axes, key=lambda axis: program.hint(axis.size)) for axes in own)
+    rows, columns = (Side.of(contraction, axis, n) for axis, n in zip(longest, (m, n), strict=True))
+
+    operands = {load.buffer for each in stages_of(nest.body) if each.reduce for load in each.body.find(Load)}
+    operand_bytes = sum(program.hint(buffer.tensor.numel) * buffer.dtype.bytes for buffer in operands)
+
+    whole = ProductSize(
+        rows, columns, k * element_bytes // 2, batch, count, gpu, stage.precise, bytes=operand_bytes
+    )
+
+    def adding_up(parts: int) -> float:
         launches = 1 if parts <= MOST_PARTS else 2
-        read_back = parts * m * n * batch * count * 4 / (STORED_BYTES * multiprocessors)
-        return (
-            replace(size, stored_bytes=4 * count).least_cycles(multiprocessors)
-            + read_back
-            + launches * LAUNCH_CYCLES
-        )
+        return parts * m * n * batch * count * 4 / gpu.memory_bytes / 2 + launches * LAUNCH_CYCLES
+
+    def cycles(parts: int) -> float:
+        split = replace(whole, k=whole.k // parts, batch=batch * parts, stored_bytes=4 * count)
+        return least_cycles(whole) if parts == 1 else least_cycles(split) + adding_up(parts)
 
     few = range(1, max(min(most, k // SHORTEST_K, MOST_PARTS), 1) + 1)
     # Beyond those, only as many as give each of a few tiles its share of the machine.
@@ -123,7 +128,10 @@ def _best_parts(
         min(multiprocessors // tiles, most, k // LONG_PART)
         for tiles in range(1, multiprocessors // MOST_PARTS)
     }
-    costs = {parts: cycles(parts) for parts in (*few, *sorted(n for n in many if n > MOST_PARTS))}
+    costs = {1: cycles(1)}
+    for parts in (*few[1:], *sorted(n for n in many if n > MOST_PARTS)):
+        if parts == 2 or whole.multiplying_cycles + adding_up(parts) < min(costs.values()):
+            costs[parts] = cycles(parts)
     best = min(costs, key=costs.__getitem__)
     estimates = {_described(parts): Estimate(cost, Unit.CYCLES) for parts, cost in costs.items()}
     remark("weighed", nest, reason=f"a K of {k} is cheapest {_described(best)}", estimates=estimates)

@@ -1,14 +1,14 @@
 """Tensor-core schedules for a chain of products, in which one's result is an operand of the next.
 
-Small blocks share a multiprocessor, so one multiplies while another works between its products.
+Small blocks share a multiprocessor, so one multiplies while another works between its products. A
+large block is alone there, and overlaps the two by a lag and by turns.
 """
 
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from stepwell.dialects.core.index import round_up
-from stepwell.dialects.loop.analysis import is_triangular
-from stepwell.dialects.loop.ops import Load
+from stepwell.dialects.loop.ops import Load, Stage
 from stepwell.dialects.loop.schedule import Schedule
 from stepwell.dialects.targets.gpu import WARPGROUP, WGMMA, Feature
 from stepwell.lowering.schedules.gpu.product_kernel import LONG_K, ProductKernel, has_aligned_rows
@@ -16,6 +16,8 @@ from stepwell.lowering.schedules.shape import Tiles
 
 SELF_FED_K = 768
 """From this K on, a chain gains from the wide steps that it has registers for without producer warps."""
+LAGGING_K = 512
+"""Below this K, a chain has too few steps to repay the first and the last, which overlap nothing."""
 LIGHT_LINK = 32
 """With more ops than this between its products, a chain has too few registers for wide steps."""
 WIDE_LOADS = 8
@@ -29,6 +31,9 @@ class _Option(NamedTuple):
     stages: int
     occupancy: int
     self_fed: bool = False
+    lag: bool = False
+    registers: int | None = None
+    persistent: bool = False
 
 
 def chain_candidates(kernel: ProductKernel) -> Iterator[Schedule]:
@@ -36,7 +41,8 @@ def chain_candidates(kernel: ProductKernel) -> Iterator[Schedule]:
     options = (
         _wgmma_options(kernel, tiles) if kernel.instruction is WGMMA else _mma_sync_options(kernel, tiles)
     )
-    for warpgroups, step, stages, occupancy, self_fed in dict.fromkeys(options):
+    for option in dict.fromkeys(options):
+        warpgroups, step, stages, occupancy, *_ = option
         if warpgroups * occupancy > 2 and max(tiles.values()) > 64:
             continue
         own = tiles | {kernel.m: warpgroups * WGMMA.m, kernel.products[-1].k: step}
@@ -45,7 +51,15 @@ def chain_candidates(kernel: ProductKernel) -> Iterator[Schedule]:
         if gpu.has(Feature.DEPENDENT_LAUNCH) and shape.tile_count(shape.free, own) <= gpu.multiprocessors:
             stages, occupancy = 8, 1
         yield kernel.schedule(
-            own, warps=warpgroups * WARPGROUP, stages=stages, occupancy=occupancy, self_fed=self_fed
+            own,
+            warps=warpgroups * WARPGROUP,
+            stages=stages,
+            occupancy=occupancy,
+            self_fed=option.self_fed,
+            lag=option.lag,
+            take_turns=option.lag and warpgroups > 1,
+            registers=option.registers,
+            resident_blocks=occupancy * gpu.multiprocessors if option.persistent else None,
         )
 
 
@@ -87,8 +101,10 @@ def _mma_sync_options(kernel: ProductKernel, tiles: Tiles) -> list[_Option]:
 
 
 def _wgmma_options(kernel: ProductKernel, tiles: Tiles) -> list[_Option]:
-    options = [
+    return [
+        *(_forward_options(kernel, tiles) if len(kernel.products) == 2 else _wide_options(kernel, tiles)),
         _Option(1, 64, 2, 1),
+        _Option(1, 64, 2, 1, lag=True),
         _Option(1, 128, 2, 2),
         _Option(2, 64, 3, 2),
         _Option(2, 128, 3, 1),
@@ -96,39 +112,73 @@ def _wgmma_options(kernel: ProductKernel, tiles: Tiles) -> list[_Option]:
         _Option(1, 64, 2, 3),
         _Option(1, 64, 4, 1),
     ]
-    last = kernel.products[-1]
-    widest, k = max(tiles.values()), kernel.shape.size[last.k]
-    # Over a long K it pays for more rows to share each fetched tile, if they still fit in registers.
-    if len(kernel.products) == 2 and widest <= 64:
-        best, least_k = _Option(2, 64, 3, 2), LONG_K
-        if _has_light_links(kernel):
-            best = _Option(2, 128, 3, 2, self_fed=True)
-            options += [best, _Option(1, 128, 2, 2, self_fed=True)]
-            if not is_triangular(last.contraction.stage, kernel.m):
-                least_k = SELF_FED_K
-        if k >= least_k and _has_waves(kernel, tiles, 2):
-            options.insert(0, best)
-    elif len(kernel.products) == 2 and widest <= 128 and k >= 1024 and _has_waves(kernel, tiles, 0.9):
-        options.insert(0, _Option(2, 64 if _link_bytes(kernel) >= WIDE_LOADS else 128, 3, 1))
-    elif len(kernel.products) > 2 and widest <= 128 and _has_waves(kernel, tiles, 0.9):
-        # Two warpgroups share each fetched tile, or the L2 cache could not keep up. They have registers
-        # for all their accumulators only without producer warps.
-        options.insert(0, _Option(2, 64, 3, 1, self_fed=True))
-    return options
+
+
+def _forward_options(kernel: ProductKernel, tiles: Tiles) -> Iterator[_Option]:
+    """Those that beat one small warpgroup, for a chain of two products."""
+    last, widest = kernel.products[-1], max(tiles.values())
+    k, is_light = kernel.shape.size[last.k], _has_light_links(kernel)
+    step = 64 if _link_bytes(kernel) >= WIDE_LOADS else 128
+    if not _has_waves(kernel, tiles, 0.5) and widest <= 64 and k >= 2 * step:
+        yield _Option(1, step, 8, 1, lag=is_light)  # Alone on its multiprocessor, it has registers to spare.
+    elif widest <= 64:
+        is_long = k >= (SELF_FED_K if is_light and not kernel.is_causal else LONG_K)
+        if is_long and kernel.is_causal:
+            yield _Option(1, 64, 2, 1, lag=True)
+        elif is_long and _has_waves(kernel, tiles, 2):
+            # Over a long K it pays for more rows to share each fetched tile, if they fit in the registers.
+            yield _Option(2, 128, 3, 2, self_fed=True) if is_light else _Option(2, 64, 3, 2)
+        elif not (_has_span(kernel) or kernel.is_causal) and _has_waves(kernel, tiles, 8):
+            yield _Option(1, 64, 2, 4, persistent=True)
+    elif k >= LAGGING_K and _has_waves(kernel, tiles, 0.9):
+        if _can_hand_over(kernel) and widest > 128:
+            yield _Option(2, 80 if is_light else 64, 2, 1, lag=True, registers=240)
+        elif _can_hand_over(kernel):
+            yield _Option(2, step, 2, 1, lag=True, registers=232, persistent=not _has_span(kernel))
+        if widest <= 128 and k >= 1024:
+            yield _Option(2, step, 3, 1)
+
+
+def _wide_options(kernel: ProductKernel, tiles: Tiles) -> Iterator[_Option]:
+    """With more products, two warpgroups share each fetched tile, or the L2 cache could not keep up.
+
+    Their accumulators fit only if the producer hands over its registers, or if there is no producer.
+    """
+    widest, has_two_results = max(tiles.values()), len(kernel.products) > 3
+    if widest <= 128 and _has_waves(kernel, tiles, 0.9):
+        if _can_hand_over(kernel) and has_two_results:
+            yield _Option(2, 64, 3, 1, registers=240)
+        elif _can_hand_over(kernel) and widest > 64:
+            yield _Option(2, 64, 4, 1, lag=True, registers=240)
+        yield _Option(2, 64, 3, 1, self_fed=True)
+
+
+def _can_hand_over(kernel: ProductKernel) -> bool:
+    """Only a producer that leaves all copies to TMA can spare its registers."""
+    stages = [product.contraction.stage for product in kernel.products]
+    loads = [load for stage in stages for load in stage.body.find(Load)]
+    return kernel.gpu.has(Feature.SET_REGISTERS) and all(map(has_aligned_rows, loads))
+
+
+def _has_span(kernel: ProductKernel) -> bool:
+    """Persistent blocks take their tiles in a fixed order, so they need to know how long each takes."""
+    return kernel.products[-1].contraction.stage.stop is not None
+
+
+def _link(kernel: ProductKernel) -> list[Stage]:
+    """The stages that work on the first product's result."""
+    axes = {kernel.m, kernel.products[-1].k}
+    return [stage for stage in kernel.shape.stages if axes <= set(stage.declared)]
 
 
 def _link_bytes(kernel: ProductKernel) -> int:
     """What a thread loads between the products for each column of a step. It holds two rows."""
-    link = {kernel.m, kernel.products[-1].k}
-    stages = (stage for stage in kernel.shape.stages if link <= set(stage.declared) and not stage.reduce)
-    loads = [
-        load for stage in stages for load in stage.body.find(Load) if kernel.products[-1].k in load.symbols
-    ]
-    return sum(load.buffer.dtype.bytes * (2 if kernel.m in load.symbols else 1) for load in loads)
+    loads = (load for stage in _link(kernel) if not stage.reduce for load in stage.body.find(Load))
+    moving = (load for load in loads if kernel.products[-1].k in load.symbols)
+    return sum(load.buffer.dtype.bytes * (2 if kernel.m in load.symbols else 1) for load in moving)
 
 
 def _has_light_links(kernel: ProductKernel) -> bool:
     """Whether the work between the products needs few registers, and loads only aligned 16-bit rows."""
-    link = {kernel.m, kernel.products[-1].k}
-    ops = [op for stage in kernel.shape.stages if link <= set(stage.declared) for op in stage.body]
+    ops = [op for stage in _link(kernel) for op in stage.body]
     return len(ops) <= LIGHT_LINK and all(has_aligned_rows(op) for op in ops if isinstance(op, Load))

@@ -1,6 +1,5 @@
 """Tensor-core schedules for one product, or for several side by side that share their left operand."""
 
-import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import replace
@@ -9,17 +8,15 @@ from stepwell.dialects.core.index import round_up
 from stepwell.dialects.core.ir import Yield
 from stepwell.dialects.core.remarks import Unit, cheapest_first
 from stepwell.dialects.loop.analysis import axes_behind
-from stepwell.dialects.loop.costs import LARGEST_HANDED_OVER, ProductSize
 from stepwell.dialects.loop.ops import Load, Store
+from stepwell.dialects.loop.product_costs import STEP, ProductSize, Side
 from stepwell.dialects.loop.schedule import Schedule
-from stepwell.dialects.targets.gpu import WARPGROUP, WGMMA
+from stepwell.dialects.targets.gpu import WGMMA
 from stepwell.lowering.schedules.gpu.product_kernel import LONG_K, ProductKernel, has_aligned_rows
-from stepwell.lowering.schedules.shape import by_name
+from stepwell.lowering.schedules.shape import Tiles, by_name
 
 PRECISE_K = 128
 """The K of one partial sum of bf16x3 or float8. The tensor cores truncate as they add, so long sums drift."""
-DEEP_K = 4096
-"""From here on, the wider tile that fits without epilogue warps gains more than float32 stores cost it."""
 REFILL_K = 96
 """Without producer warps, each output tile starts with empty slots. That costs about as much as this K."""
 MMA_SYNC_TILES = (
@@ -29,58 +26,66 @@ MMA_SYNC_TILES = (
 """M and N. Of two that cost the same, the earlier is preferred."""
 
 
-def wgmma_candidates(kernel: ProductKernel) -> Iterator[Schedule]:
-    shape, first, count = kernel.shape, kernel.products[0], len(kernel.products)
-    precise, multiprocessors = first.contraction.stage.precise, kernel.gpu.multiprocessors
-    has_two_sums = precise or kernel.sums_blocks
-    dtype = first.contraction.factors[0].value.dtype
-    longest_k = 128 // dtype.bytes
-    k_unit = longest_k if precise else max(WGMMA.k(dtype), 16)
-    k_tiles = {p.k: min(round_up(shape.size[p.k], k_unit), longest_k) for p in kernel.products}
+def _k_tiles(kernel: ProductKernel) -> Tiles:
+    contraction = kernel.products[0].contraction
+    dtype = contraction.factors[0].value.dtype
+    longest = 2 * STEP // dtype.bytes
+    unit = longest if contraction.stage.precise else max(WGMMA.k(dtype), 16)
+    return {p.k: min(round_up(kernel.shape.size[p.k], unit), longest) for p in kernel.products}
+
+
+def product_size(kernel: ProductKernel) -> ProductSize:
+    shape, first, k_tiles = kernel.shape, kernel.products[0], _k_tiles(kernel)
+    contraction, sides = first.contraction, (kernel.m, first.n)
+    has_two_sums = contraction.stage.precise or kernel.sums_blocks
+    epilogue = [stage for stage in shape.stages if not stage.reduce]
     stores = [store for stage in shape.stages for store in stage.body.find(Store)]
-    loads = [
-        load
-        for stage in shape.stages
-        for load in stage.body.find(Load)
-        if not stage.reduce and {kernel.m, first.n} <= axes_behind(stage, load)
-    ]
-    size = ProductSize(
-        shape.size[kernel.m],
-        shape.size[first.n],
-        shape.tile_count(first.contraction.stage.reduce, k_tiles) * k_tiles[first.k] * 64 // longest_k,
-        shape.volume(axis for axis in shape.free if axis not in (kernel.m, first.n)),
-        count,
+    loads = {load.buffer: axes_behind(stage, load) for stage in epilogue for load in stage.body.find(Load)}
+    k = shape.tile_count(contraction.stage.reduce, k_tiles) * k_tiles[first.k]
+    k = k * contraction.factors[0].value.dtype.bytes // 2
+    m, n = (Side.of(contraction, axis, shape.size[axis]) for axis in sides)
+    return ProductSize(
+        m,
+        n,
+        k,
+        shape.volume(axis for axis in shape.free if axis not in sides),
+        len(kernel.products),
+        kernel.gpu,
         has_two_sums,
-        epilogue=sum(len(list(stage.body)) for stage in shape.stages if not stage.reduce),
+        epilogue=sum(len(list(stage.body)) for stage in epilogue),
         stored_bytes=sum(store.x.dtype.bytes for store in stores if not has_aligned_rows(store)),
-        loaded_bytes=sum(buffer.dtype.bytes for buffer in {load.buffer for load in loads}),
+        loaded_bytes=sum(buffer.dtype.bytes for buffer, axes in loads.items() if axes.issuperset(sides)),
         result_bytes=sum(store.x.dtype.bytes for store in stores),
+        vectors=sum(first.n in axes and kernel.m not in axes for axes in loads.values()),
+        bytes=shape.bytes,
+        can_hand_over=not has_two_sums and _rounds_before_storing(kernel),
     )
-    stores_halves = all(store.x.dtype.is_half for store in stores)
-    can_hand_over = not has_two_sums and _rounds_before_storing(kernel) and (stores_halves or size.k < DEEP_K)
-    options: list[tuple[int, int, bool]] = []
-    for m, n in itertools.product((WGMMA.m, 2 * WGMMA.m), size.widths):
-        options.append((m, n, False))
-        if can_hand_over and size.waves(m, n, multiprocessors) > 1 and m * n * count <= LARGEST_HANDED_OVER:
-            options.append((m, n, True))
-    ranked = cheapest_first(options, lambda option: size.cycles(*option, multiprocessors), Unit.CYCLES)
-    for rank, (m, n, has_epilogue_warps) in enumerate(ranked):
-        tiles = k_tiles | {kernel.m: m, first.n: n}
+
+
+def wgmma_candidates(kernel: ProductKernel) -> Iterator[Schedule]:
+    shape, first, k_tiles, size = kernel.shape, kernel.products[0], _k_tiles(kernel), product_size(kernel)
+    precise, sides = first.contraction.stage.precise, (kernel.m, first.n)
+    for rank, tiling in enumerate(cheapest_first(size.tilings(), size.cycles, Unit.CYCLES)):
+        tiles = k_tiles | dict(zip(sides, tiling, strict=False))
         schedule = kernel.schedule(
             tiles,
+            cluster=None if tiling.paired is None else sides[tiling.paired],
             block=by_name(dict.fromkeys(k_tiles, PRECISE_K)) if precise else {},
             tf32=kernel.uses_tf32,
-            warps=m // WGMMA.m * WGMMA.warps,
+            warps=tiling.height // WGMMA.m * WGMMA.warps,
             stages=8,
-            resident_blocks=multiprocessors,
-            finishing_warps=WARPGROUP if has_epilogue_warps else 0,
+            resident_blocks=kernel.gpu.multiprocessors,
+            finishing_warps=tiling.epilogue_warps,
+            registers=size.registers(tiling),
         )
         # Each step of the main loop has a fixed cost, which small tiles spread over twice the K.
-        doubled = replace(schedule, tile=by_name(tiles | dict.fromkeys(k_tiles, 2 * longest_k)))
-        may_double = not precise and all(shape.size[k] % (2 * longest_k) == 0 for k in k_tiles)
-        if rank > 0 or not may_double or m + n * count > 192:
+        long_k = 4 * STEP // first.contraction.factors[0].value.dtype.bytes
+        doubled = replace(schedule, tile=by_name(tiles | dict.fromkeys(k_tiles, long_k)))
+        may_double = not precise and all(shape.size[k] % long_k == 0 for k in k_tiles)
+        sides_together = tiling.height + tiling.width * size.count
+        if rank > 0 or not may_double or sides_together > 192:
             yield schedule
-        elif m + n * count <= 112:
+        elif sides_together <= 112:
             yield from (doubled, schedule)
         else:
             yield from (schedule, doubled)

@@ -4,10 +4,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from stepwell.dialects.core.index import Symbol, is_multiple
-from stepwell.dialects.loop.analysis import is_triangular
-from stepwell.dialects.loop.ops import Access
+from stepwell.dialects.loop.ops import Access, Load
 from stepwell.dialects.loop.schedule import Schedule
-from stepwell.dialects.targets.gpu import GPUS, Gpu, MatrixInstruction
+from stepwell.dialects.targets.gpu import CLUSTER, GPUS, Gpu, MatrixInstruction
 from stepwell.lowering.schedules.shape import KernelShape, Product, Tiles, by_name, is_chain, names
 
 CACHED_BYTES = 32 << 20
@@ -72,20 +71,51 @@ class ProductKernel:
         steps = sum(self.shape.volume({self.m, p.n, *p.contraction.stage.reduce}) for p in self.products)
         return 2 * self.gpu.multiprocessors * steps / sides
 
-    def schedule(self, tiles: Tiles, **more: Any) -> Schedule:
+    @property
+    def is_causal(self) -> bool:
+        """Whether a mask makes the last product's K longer for some rows than for others."""
+        last = self.products[-1]
+        return any({self.m, last.k} <= bound.symbols for bound in last.contraction.stage.mask)
+
+    def _longest_first(self, batch: list[Symbol]) -> tuple[list[Symbol], int | None]:
+        """The grid's order and its strip, such that long blocks start first and short ones fill the tail.
+
+        The matrices of the batch are then under way together, as many as the L2 cache holds.
+        """
+        shape, last = self.shape, self.products[-1]
+        loads = (load for each in self.products for load in each.contraction.stage.body.find(Load))
+        revisited = {load.buffer for load in loads if last.k in load.symbols}
+        total = sum(shape.hint(buffer.tensor.numel) * buffer.dtype.bytes for buffer in revisited)
+        fitting = CACHED_BYTES * shape.volume(batch) // max(total, 1)
+        outer = next(n for n in range(len(batch) + 1) if shape.volume(batch[n:]) <= max(fitting, 1))
+        strip = None
+        if batch and outer == len(batch) and shape.is_fixed(batch[-1]):
+            strip = next((n for n in range(fitting, 1, -1) if shape.size[batch[-1]] % n == 0), None)
+        if strip:
+            outer -= 1
+        return [*batch[:outer], self.m, *batch[outer:]], strip
+
+    def schedule(self, tiles: Tiles, cluster: Symbol | None = None, **more: Any) -> Schedule:
         """Neighbouring blocks walk along the shorter side, so the longer operand is read from memory once."""
         shape, m = self.shape, self.m
         sides = {m, self.products[-1].n} & set(shape.free)
-        grid = [axis for axis in shape.free if axis not in sides]
-        grid += sorted(sides, key=lambda axis: (-shape.size[axis], axis is not m))
-        # Under a causal mask later rows have more to do. They go first, so that short blocks fill the tail.
-        if is_triangular(self.products[-1].contraction.stage, m) and shape.bytes <= CACHED_BYTES:
-            grid.sort(key=lambda axis: axis is not m)
+        batch = [axis for axis in shape.free if axis not in sides]
+        grid = batch + sorted(sides, key=lambda axis: (-shape.size[axis], axis is not m))
+        if self.is_causal:
+            grid, more["strip"] = self._longest_first(batch)
+            grid += sides - {m}
         elif len(sides) == 2 and not is_chain(self.products):
-            more["strip"] = self.strip(grid[-1], tiles[grid[-1]])
+            more["strip"] = self.strip(grid[-1], tiles[grid[-1]] * (CLUSTER if cluster is grid[-1] else 1))
         if self.gpu.shared_bytes != GPUS[self.gpu.name].shared_bytes:
             more["shared_bytes"] = self.gpu.shared_bytes
-        return Schedule(self.gpu.name, names(grid), by_name(tiles), rows=m.name, **more)
+        return Schedule(
+            self.gpu.name,
+            names(grid),
+            by_name(tiles),
+            rows=m.name,
+            cluster=cluster.name if cluster else None,
+            **more,
+        )
 
     def strip(self, side: Symbol, tile: int) -> int | None:
         """As many tiles of the shorter operand as stay in the L2 cache, if not all of them do."""

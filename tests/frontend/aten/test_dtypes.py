@@ -11,10 +11,11 @@ from torch.nn import functional as F
 E4M3, E5M2, BF16 = torch.float8_e4m3fn, torch.float8_e5m2, torch.bfloat16
 
 
-def assert_same_bits(function, arguments, target):
+def assert_same_bits(function, arguments, target, eager_device=None):
+    wanted = function(*(x.to(eager_device or device_of(target)) for x in arguments))
     arguments = [x.to(device_of(target)) for x in arguments]
     compiled, record = compile_recording(function, target)
-    for got, want in zip(compiled(*arguments), function(*arguments), strict=True):
+    for got, want in zip(compiled(*arguments), wanted, strict=True):
         assert (got.dtype, got.shape) == (want.dtype, want.shape)
         if want.is_floating_point():
             assert torch.equal(got.double().isnan(), want.double().isnan())
@@ -51,7 +52,8 @@ def test_unsigned_integers(dtype, target):
 
     torch.manual_seed(0)
     x, y = torch.randint(-(2**63), 2**63 - 1, (2, 37)).to(dtype)
-    assert_same_bits(compute, (x, y, torch.rand(37).double() * torch.iinfo(dtype).max), target)
+    # On a GPU, eager has no arithmetic for these dtypes.
+    assert_same_bits(compute, (x, y, torch.rand(37).double() * torch.iinfo(dtype).max), target, "cpu")
 
 
 @pytest.mark.parametrize("target", TARGETS)
