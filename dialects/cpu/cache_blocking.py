@@ -25,6 +25,8 @@ from stepwell.dialects.tile.ops import Dot, For, Kernel, Let, Load, Scratch, Sto
 
 FEWEST_STEPS_IN_A_PART = 8
 """With fewer, moving the sums to scratch and back costs more than adding to them."""
+LONGEST_PANEL = 1024
+"""In steps. Where a part is longer and has partial sums of its own, those are blocked too."""
 
 
 def most_steps(counter: Symbol) -> Index | None:
@@ -55,22 +57,39 @@ def block_k(kernel: Kernel) -> None:
         bind.parent is not kernel.body or bind.x.axes for bind in kernel.body.find(Bind)
     ):
         return
-    loops = [loop for loop in dots[0].ancestors() if isinstance(loop, For)][::-1]
+    moved = _move_parts_out(kernel, _loops_around_the_dot(kernel))
+    while moved and _steps(loops := _loops_around_the_dot(kernel)[moved:]) > LONGEST_PANEL:
+        if not (more := _move_parts_out(kernel, loops)):
+            break
+        moved += more
+
+
+def _loops_around_the_dot(kernel: Kernel) -> list[For]:
+    return [loop for loop in kernel.body.find(Dot)[0].ancestors() if isinstance(loop, For)][::-1]
+
+
+def _steps(loops: list[For]) -> int:
+    """Of one tile's sum."""
+    return highest(product(loop.counter.size for loop in loops if loop.initial))
+
+
+def _move_parts_out(kernel: Kernel, loops: list[For]) -> int:
+    """Gives the number of loops that now lie around the tiles."""
     tile_loops = [loop for loop in loops if not loop.initial]
     parts = _parts(loops[len(tile_loops) : -1])
-    while parts and _steps_within(parts[-1], loops) < FEWEST_STEPS_IN_A_PART:
+    while parts and _steps(loops[loops.index(parts[-1]) + 1 :]) < FEWEST_STEPS_IN_A_PART:
         parts.pop()
     if not tile_loops or not parts or loops[: len(tile_loops)] != tile_loops:
-        return
+        return 0
     (start, *others), invariants = parts[0].initial, _invariants(parts[0], tile_loops[0])
     counters = [loop.counter for loop in tile_loops]
     is_ragged = any(symbols_of(loop.counter.size) & set(counters) for loop in parts)
     if others or constant_of(start) != 0 or invariants is None or is_ragged:
-        return
+        return 0
     if any(isinstance(op, Let) for loop in tile_loops for op in loop.body):
-        return  # The parts would move out of its scope.
+        return 0  # The parts would move out of its scope.
     if not (found := new_scratch(kernel, Tile(start.dtype, start.axes), counters)):
-        return
+        return 0
     (scratch, offset), b, values = found, Builder.ahead_of(tile_loops[0]), dict[Value, Value]()
     for loop in (*parts, *tile_loops):
         b = Builder(b.insert(For(loop.counter, Block())).body)
@@ -92,10 +111,7 @@ def block_k(kernel: Kernel) -> None:
         Builder.ahead_of(parts[0]).emit(Load(scratch, offset, Tile(start.dtype, start.axes), mask=any_steps))
     )
     remove_dead_code(kernel.body)
-
-
-def _steps_within(outer: For, loops: list[For]) -> int:
-    return highest(product(loop.counter.size for loop in loops[loops.index(outer) + 1 :]))
+    return len(parts)
 
 
 def _parts(loops: list[For]) -> list[For]:

@@ -122,6 +122,8 @@ def _prefetch(kernel: Kernel, load: Load, packing: For, using: For) -> None:
     limits = [most_steps(loop.counter) for loop in loops]
     if not isinstance(steps, int) or not following or not all(isinstance(n, int) and n for n in limits):
         return
+    if any(stride_along(load.offset, axis) is None for axis in load.axes):
+        return  # Working out each lane's address again would take longer than the product.
     lines = _lines(load, {packing.counter: steps} | {axis: width(axis) for axis in load.axes})
     counts = [count for count, _ in lines.values()]
     counters = [loop.counter for loop in loops]
