@@ -1,5 +1,6 @@
 """Products whose K is long enough for cache blocking, or chained, at ragged and changing sizes."""
 
+import re
 from dataclasses import replace
 
 import pytest
@@ -138,3 +139,11 @@ def test_the_gradients_of_attention_share_stored_scores(dtype):
         stepping(compiled), stepping(F.scaled_dot_product_attention), [x.to(dtype) for x in inputs]
     )
     assert record.text["graph"].count("graph.matmul") == 5
+
+
+def test_a_panel_stays_small_however_long_k_is():
+    torch.manual_seed(0)
+    a, b = (torch.randint(-2, 3, shape).float() for shape in ((70, 20_000), (20_000, 70)))
+    compiled, record = compile_recording(torch.mm, "cpu")
+    assert torch.equal(compiled(a, b), a @ b)
+    assert max(map(int, re.findall(r"tile.scratch : f32\[(\d+)\]", record.text["cpu"]))) < 1 << 16
