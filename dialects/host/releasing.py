@@ -15,7 +15,7 @@ from stepwell.dialects.host.control import Control, captured_by
 from stepwell.dialects.host.memory_planning import segments
 from stepwell.dialects.host.ops import Alloc, Call, Launch, Program, Release, owner_of
 
-LEAST_SAVING = 64 << 20
+LEAST_SAVING = 32 << 20
 """A GPU writes and reads this many bytes in about the time that the host takes to start a segment."""
 
 
