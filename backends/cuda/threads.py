@@ -11,7 +11,7 @@ from stepwell.backends.cuda import ptx
 from stepwell.backends.llvm.code import I8, I32, Code, Register, memory_type
 from stepwell.backends.llvm.indices import Indices
 from stepwell.backends.llvm.tiles import Point, TileEmitter
-from stepwell.dialects.core.index import Index, Symbol, constant_part
+from stepwell.dialects.core.index import Index, Symbol, constant_part, highest
 from stepwell.dialects.core.ir import Op, Value
 from stepwell.dialects.core.masks import Mask
 from stepwell.dialects.core.types import DType
@@ -184,7 +184,7 @@ class ThreadEmitter(TileEmitter):
         op.require(op.exchange is not None, "spans warps, and has no shared memory")
         stored = DType.U8 if dtype is DType.BOOL else dtype
         type, exchange = memory_type(dtype), code.element_at(self.shared, op.exchange, I8)
-        if any(isinstance(owner, tile.For) for owner in op.ancestors()):
+        if any(isinstance(owner, tile.For) and highest(owner.counter.size) > 1 for owner in op.ancestors()):
             self.barrier()  # the last iteration may still be reading
         own = code.element_at(exchange, self.thread_number, type)
         for n, x in enumerate(partial):

@@ -1,28 +1,45 @@
 """Keeping loads under way in a memory-bound kernel, whose reductions and stores would make them wait."""
 
+import math
+
 from stepwell.dialects.core.ir import Builder, substituted
 from stepwell.dialects.core.masks import Bound, needed
-from stepwell.dialects.tile.ops import For, Kernel, Load, Prefetch, Reduce, Store
+from stepwell.dialects.tile.layout import register_positions
+from stepwell.dialects.tile.ops import For, Kernel, Load, Prefetch, Reduce, Store, width
 
+SPARE_REGISTERS = 6
 NARROWEST_PREFETCH = 8
 """In bytes for each thread. Narrower ones would cost as many instructions as the loads themselves."""
 
 
 def load_before_reducing(kernel: Kernel) -> None:
-    """Start the loads of whole tiles ahead of a reduction, as the assembler moves none past a barrier."""
+    """Start loads ahead of a reduction, as the assembler moves none past a barrier.
+
+    Those are tiles as large as the reduced one, and the few numbers of an epilogue, such as a residual.
+    """
     if kernel.schedule.rows:
         return
+    held = {axis: len(register_positions(layout or ())) for axis, layout in kernel.layouts.items()}
     for block in (kernel.body, *(loop.body for loop in kernel.body.find(For))):
         ops = list(block)
         if not (first := next((op for op in ops if isinstance(op, Reduce)), None)):
             continue
-        later = ops[ops.index(first) :]
+        earlier, later = ops[: ops.index(first)], ops[ops.index(first) :]
+        last_load = next((op for op in reversed(earlier) if isinstance(op, Load) or op.declared), None)
+        ahead = Builder.after(last_load) if last_load else Builder.ahead_of(first)
         declared = {symbol for op in later for symbol in op.declared}
+        points: int | None = math.prod(map(width, first.x.axes))
+        spare = SPARE_REGISTERS
         for op in later:
             if isinstance(op, For | Store):
-                break
-            if isinstance(op, Load) and set(op.axes) == set(first.x.axes) and not op.symbols & declared:
-                block.insert(op, first)
+                points = None
+            if not isinstance(op, Load) or op.symbols & declared:
+                continue
+            if math.prod(map(width, op.axes)) == points:
+                ahead.insert(op)
+            elif (registers := math.prod(held[axis] for axis in op.axes)) <= spare:
+                ahead.insert(op)
+                spare -= registers
 
 
 def prefetch_steps(kernel: Kernel) -> None:

@@ -2,13 +2,14 @@
 
 from collections.abc import Callable
 
+from stepwell.dialects.core.index import highest
 from stepwell.dialects.core.ir import Block, Effect, Op, Value
 from stepwell.dialects.core.masks import needed
 from stepwell.dialects.core.passes import on_each
 from stepwell.dialects.core.rewriter import Rules
 from stepwell.dialects.core.types import DType, Tile
 from stepwell.dialects.scalar.functions import Combiner
-from stepwell.dialects.scalar.ops import Bind, Cast, Masked, ScalarBuilder, constant_of
+from stepwell.dialects.scalar.ops import Bind, Cast, Constant, Masked, ScalarBuilder, constant_of
 from stepwell.dialects.scalar.passes import clean_up
 from stepwell.dialects.tile.layout import register_positions
 from stepwell.dialects.tile.ops import Axis, Dot, For, Kernel, Load, Reduce, Store, width
@@ -63,6 +64,8 @@ def hoist_invariants(kernel: Kernel) -> None:
     written = {store.buffer for store in kernel.body.find(Store)}
     for loop in reversed(kernel.body.find(For)):
         assert loop.parent is not None
+        if highest(loop.counter.size) <= 1:
+            continue  # It is there to be skipped.
         varying = {symbol for op in (loop, *loop.body) for symbol in op.declared}
 
         def is_outside(value: Value, loop: For = loop) -> bool:
@@ -87,5 +90,9 @@ def split_spread_dots(kernel: Kernel) -> None:
     for dot in kernel.body.find(Dot):
         if any(len(register_positions(layouts[axis] or ())) < width(axis) for axis in dot.over):
             b = ScalarBuilder.ahead_of(dot)
-            terms = b.apply("mul", *(b.cast(x, dot.result.dtype) for x in (dot.a, dot.b)))
+            if kernel.schedule.target == "cpu":
+                terms = b.apply("mul", *(b.cast(x, dot.result.dtype) for x in (dot.a, dot.b)))
+            else:
+                zeros = b.emit(Constant(0, Tile(dot.result.dtype, (*dot.result.axes, *dot.over))))
+                terms = b.emit(Dot(dot.a, dot.b, zeros, (*dot.deferred, *dot.over)))
             dot.replace_with(b.apply("add", dot.accumulator, b.emit(Reduce(Combiner.ADD, terms, dot.over))))

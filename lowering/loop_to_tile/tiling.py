@@ -276,7 +276,7 @@ class _Tiler:
         return known
 
     def group(self, stage: loop.Stage, scope: Scope) -> list[loop.Stage]:
-        if all(self.tile_count(axis, axis.size) == 1 for axis in stage.reduce):
+        if all(self.tile_count(axis, axis.size) == 1 for axis in stage.reduce) and not stage.stop:
             return [stage]
         ready = [
             other
