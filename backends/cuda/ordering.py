@@ -47,7 +47,7 @@ def parallel_edges(segment: Segment, written: Written) -> list[tuple[int, int]] 
 
 
 def _bytes(buffer: Value) -> int:
-    return evaluate(buffer.tensor.span, {}) * buffer.dtype.bytes
+    return int(evaluate(buffer.tensor.span, {})) * buffer.dtype.bytes
 
 
 def _is_wide(graph: "nx.DiGraph[int]") -> bool:

@@ -70,8 +70,8 @@ def _as_word(b: ScalarBuilder, code: Value) -> Value:
         case Masked(first, second, type, mask):
             (byte, one), (same, other) = _half_of(first), _half_of(second)
             if byte is same:
-                counts = (b.constant(n, DType.I32) for n in (one, other))
-                count = b.emit(Masked(*counts, type.with_dtype(DType.I32), mask))
+                inside, outside = (b.constant(n, DType.I32) for n in (one, other))
+                count = b.emit(Masked(inside, outside, type.with_dtype(DType.I32), mask))
                 return b.apply("and", b.apply("shr", b.cast(byte, DType.I32), count), ENTRIES - 1)
     return b.cast(code, DType.I32)
 

@@ -136,7 +136,7 @@ class ProductSize:
         for height in (WGMMA.m, 2 * WGMMA.m, 3 * WGMMA.m):
             for width in WIDTHS:
                 plain = Tiling(height, width)
-                sides = zip((self.m, self.n), plain, strict=False)
+                sides = ((self.m, height), (self.n, width))
                 even = [
                     n
                     for n, (s, tile) in enumerate(sides)

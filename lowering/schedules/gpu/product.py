@@ -66,7 +66,7 @@ def wgmma_candidates(kernel: ProductKernel) -> Iterator[Schedule]:
     shape, first, k_tiles, size = kernel.shape, kernel.products[0], _k_tiles(kernel), product_size(kernel)
     precise, sides = first.contraction.stage.precise, (kernel.m, first.n)
     for rank, tiling in enumerate(cheapest_first(size.tilings(), size.cycles, Unit.CYCLES)):
-        tiles = k_tiles | dict(zip(sides, tiling, strict=False))
+        tiles = k_tiles | {kernel.m: tiling.height, first.n: tiling.width}
         schedule = kernel.schedule(
             tiles,
             cluster=None if tiling.paired is None else sides[tiling.paired],
