@@ -11,7 +11,7 @@ import torch
 
 from stepwell.cli.benchmark.blocks.kinds import KINDS
 from stepwell.cli.benchmark.blocks.named import NAMED
-from stepwell.cli.benchmark.steps import UsersModel, Workload
+from stepwell.cli.benchmark.steps import Training, UsersModel, Workload
 from stepwell.dialects.core.errors import StepwellError
 
 _USERS = re.compile(r"(?P<file>.+\.py)(:(?P<name>\w*)(:(?P<settings>.*))?)?", re.DOTALL)
@@ -33,6 +33,7 @@ class Choice:
     file: Path | None
     sizes: tuple[tuple[str, int], ...]
     dynamic: bool
+    trains: bool
 
     @classmethod
     def parse(cls, text: str) -> Self:
@@ -49,14 +50,16 @@ class Choice:
                     raise StepwellError(f"{name!r} is a block, so add --blocks")
                 raise StepwellError(f"{name!r} is not a workload; choose from {', '.join(_built_in())}")
         words, sizes = [word.strip() for word in settings.split(",") if word.strip()], {}
+        flags = ("dynamic", "train") if file else ("dynamic",)
         for word in words:
             if size := _SIZE.fullmatch(word):
                 sizes[size[1]] = int(size[2])
-            elif word != "dynamic":
+            elif word not in flags:
+                *others, last = "batch=N", "length=N", *flags
                 raise StepwellError(
-                    f"{word!r} in {text!r} is none of batch=N, length=N and dynamic, with N from 1"
+                    f"{word!r} in {text!r} is none of {', '.join(others)} and {last}, with N from 1"
                 )
-        return cls(text, name, file, tuple(sizes.items()), "dynamic" in words)
+        return cls(text, name, file, tuple(sizes.items()), "dynamic" in words, "train" in words)
 
     def build(self, device: str) -> Workload:
         torch.manual_seed(0)
@@ -76,5 +79,23 @@ class Choice:
                 arguments = (
                     () if isinstance(given, dict) else (given,) if torch.is_tensor(given) else tuple(given)
                 )
-                return UsersModel(type(model).__name__, model.eval(), named, arguments, fallback="allow")
+                return self._workload(model, arguments, named, device)
         raise StepwellError(f"{self.name} must return a torch.nn.Module, and its inputs as a tuple or a dict")
+
+    def _workload(
+        self, model: torch.nn.Module, arguments: tuple[Any, ...], named: dict[str, Any], device: str
+    ) -> Workload:
+        name = type(model).__name__
+        if not self.trains:
+            return UsersModel(name, model.eval(), named, arguments=arguments, fallback="allow")
+        if not any(parameter.requires_grad for parameter in model.parameters()):
+            raise StepwellError(f"the model of {self.name} has no parameter to train")
+        return Training(
+            f"{name}, forward and backward",
+            model.train(),
+            named,
+            autocast=device != "cpu",
+            autocast_dtype=torch.bfloat16,
+            arguments=arguments,
+            fallback="allow",
+        )

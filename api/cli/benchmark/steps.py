@@ -9,6 +9,7 @@ from typing import Any, ClassVar, Self, TypeVar
 import torch
 
 from stepwell.accuracy import in_float64
+from stepwell.dialects.core.errors import StepwellError
 from stepwell.internals.tensors import leaves
 
 Step = Callable[[], list[torch.Tensor]]
@@ -51,6 +52,8 @@ class Workload:
     model: Any
     inputs: dict[str, Any]
     _: KW_ONLY
+    arguments: tuple[Any, ...] = ()
+    """Positional inputs, which only a user's model has."""
     steps_per_round: int = 8
     most_rounds: int = 45
     repeats_shapes: bool = True
@@ -66,20 +69,18 @@ class Workload:
         return self
 
     def in_float64(self) -> Self:
-        return replace(self, model=_float64_copy(self.model), inputs=in_float64(self.inputs))
+        arguments, inputs = in_float64((self.arguments, self.inputs))
+        return replace(self, model=_float64_copy(self.model), arguments=arguments, inputs=inputs)
 
     def floats(self) -> dict[str | int, torch.Tensor]:
         """The inputs and the weights that are floats. A model of tokens has only weights to perturb."""
-        tensors: dict[str | int, Any] = dict(enumerate(leaves(self._given())))
+        tensors: dict[str | int, Any] = dict(enumerate(leaves((self.arguments, self.inputs))))
         tensors.update(self.model.named_parameters())
         return {
             name: x
             for name, x in tensors.items()
             if torch.is_tensor(x) and x.is_floating_point() and not _is_quantized(x)
         }
-
-    def _given(self) -> Any:
-        return self.inputs
 
     @staticmethod
     def _inference(forward: Callable[..., Any], inputs: dict[str, Any]) -> Step:
@@ -94,8 +95,6 @@ class Workload:
 class UsersModel(Workload):
     """The results are all of its floating-point outputs."""
 
-    arguments: tuple[Any, ...]
-
     def make_step(self, wrap: Wrap) -> Step:
         forward = wrap(self.model)
 
@@ -105,12 +104,6 @@ class UsersModel(Workload):
             return [each for each in outputs if torch.is_tensor(each) and each.is_floating_point()]
 
         return step
-
-    def in_float64(self) -> Self:
-        return replace(super().in_float64(), arguments=in_float64(self.arguments))
-
-    def _given(self) -> Any:
-        return self.arguments, self.inputs
 
 
 @dataclass(frozen=True)
@@ -186,12 +179,15 @@ class Training(Workload):
 
     def make_step(self, wrap: Wrap) -> Step:
         forward, parameters = wrap(self.model), list(self.model.parameters())
-        device = self.model.device.type
+        device = parameters[0].device.type
 
         def step() -> list[torch.Tensor]:
             self.model.zero_grad()
             with torch.autocast(device, self.autocast_dtype, enabled=self.autocast):
-                loss = forward(**self.inputs).loss
+                output = forward(*self.arguments, **self.inputs)
+            loss = getattr(output, "loss", output)
+            if not torch.is_tensor(loss) or loss.numel() != 1:
+                raise StepwellError("a model that trains must return its loss, or an object with a `loss`")
             loss.backward()
             return [parameter.grad for parameter in parameters if parameter.grad is not None]
 

@@ -170,6 +170,13 @@ import torch
 def build(device, batch=2):
     return torch.nn.Bilinear(4, 4, 3).to(device), tuple(torch.randn(2, batch, 4, device=device))
 
+class Squared(torch.nn.Linear):
+    def forward(self, x):
+        return super().forward(x).square().mean()
+
+def loss(device):
+    return Squared(4, 3), torch.randn(5, 4)
+
 def forgetful(device):
     return torch.nn.ReLU()
 """
@@ -210,10 +217,22 @@ def test_a_users_model_is_timed_saved_and_drawn(command, tmp_path):
     assert command("bench", tmp_path / "a.json").stdout == result.stdout
 
 
+def test_a_users_model_trains(command, tmp_path):
+    (script := tmp_path / "own.py").write_text(OWN_MODEL)
+    name = f"{script}:loss:train"
+    result = command("bench", name, "--without", "inductor", "--rounds", 1, "--json", tmp_path / "a.json")
+    assert result.exit_code == 0, result.output
+    measurement = json.loads((tmp_path / "a.json").read_text())["workloads"][name]
+    assert measurement["description"] == "Squared, forward and backward"
+    assert measurement["compilers"]["stepwell"]["accurate"]
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
         ("t5:batch=0", "none of batch=N, length=N and dynamic"),
+        ("t5:train", "none of batch=N, length=N and dynamic"),
+        ("own.py:build:train --without inductor", "must return its loss"),
         ("absent.py:build", "there is no file absent.py"),
         ("own.py", "write own.py:FUNCTION"),
         ("own.py:other --without inductor", "own.py does not define other"),
