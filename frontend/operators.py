@@ -5,6 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from stepwell.dialects.graph.attention import keeps_peak
+
 SEED_ARGUMENTS = (1 << 62, [2])
 """What `randint` is given to draw a key and a first counter."""
 
@@ -15,16 +17,6 @@ _ATTENTION = (
     "Tensor query, Tensor key, Tensor value, Tensor? bias, SymInt? last_visible, float? scale, float p,"
     " Tensor? seed"
 )
-
-
-FEW_KEYS = 32
-"""With more, attention in half precision saves a pass over the scores, as torch's fused kernels do."""
-
-
-def keeps_peak(is_half: bool, has_mask: bool, most_keys: float) -> bool:
-    """Adding a row's peak to the rest of its log-sum-exp loses digits. 16 bits do not show that, unless a
-    bias makes the peak huge, or a mask leaves a row one key, whose score must get no gradient."""
-    return not is_half or has_mask or most_keys <= FEW_KEYS
 
 
 def _attention_results(

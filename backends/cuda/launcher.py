@@ -8,6 +8,7 @@ writing them. So only a kernel that follows another of its segment is launched t
 not launched, and does not count.
 """
 
+import math
 from collections.abc import Sequence
 from enum import IntEnum
 
@@ -137,6 +138,7 @@ def _encode(indices: Indices, described: gpu.TensorMap, addresses: dict[Value, R
         if highest(size) > LONGEST_DIMENSION:
             with code.when(code.icmp_signed(">", indices.value(size), I64(LONGEST_DIMENSION)), likely=False):
                 code.ret(I32(TOO_LONG_FOR_TMA))
+    swizzle = 0 if math.prod(described.box[1:]) == 1 else _MAP_SWIZZLE_BY_BYTES[described.box[0] * element]
     encoded = code.stack(I8, TENSOR_MAP_BYTES)
     encoded.align = TENSOR_MAP_ALIGNMENT
     status = code.external(
@@ -150,7 +152,7 @@ def _encode(indices: Indices, described: gpu.TensorMap, addresses: dict[Value, R
         record(code, *(indices.value(stride * element) for stride in described.strides[1:])),
         record(code, *map(I32, (*described.box, 1, 1, 1)[:rank])),
         record(code, *[I32(1)] * rank),
-        *map(I32, (0, _MAP_SWIZZLE_BY_BYTES[described.box[0] * element], _L2_PROMOTION_128_BYTES, 0)),
+        *map(I32, (0, swizzle, _L2_PROMOTION_128_BYTES, 0)),
     )
     return_on_error(code, status)
     return encoded

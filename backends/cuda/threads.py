@@ -8,6 +8,7 @@ from typing import Any
 from llvmlite import ir
 
 from stepwell.backends.cuda import ptx
+from stepwell.backends.cuda.arithmetic import CallFreeArithmetic, GpuArithmetic
 from stepwell.backends.llvm.code import I8, I32, Code, Register, memory_type
 from stepwell.backends.llvm.indices import Indices
 from stepwell.backends.llvm.tiles import Point, TileEmitter
@@ -17,19 +18,19 @@ from stepwell.dialects.core.masks import Mask
 from stepwell.dialects.core.types import DType
 from stepwell.dialects.gpu.ops import Wgmma, target_of
 from stepwell.dialects.scalar.functions import Combiner, Fault
-from stepwell.dialects.scalar.ops import Elementwise
+from stepwell.dialects.scalar.ops import Cast, Elementwise
 from stepwell.dialects.tile import ops as tile
 from stepwell.dialects.tile.accesses import window_of
-from stepwell.dialects.tile.layout import WARP, bits_below, thread_bits, thread_position
+from stepwell.dialects.tile.layout import WARP, bits_below, run_length, thread_bits, thread_position
 
 
 class ThreadEmitter(TileEmitter):
     def __init__(self, kernel: tile.Kernel, code: Code) -> None:
         self.target = target_of(kernel)
         has_wgmma = bool(kernel.body.find(Wgmma))
-        arithmetic = ptx.CallFreeArithmetic if has_wgmma else ptx.GpuArithmetic
+        self.gpu_arithmetic = (CallFreeArithmetic if has_wgmma else GpuArithmetic)(code, self.target)
         indices = ptx.CallFreeIndices if has_wgmma else Indices
-        super().__init__(kernel, code, indices(code, narrow=True), arithmetic(code, self.target))
+        super().__init__(kernel, code, indices(code, narrow=True), self.gpu_arithmetic)
         self.shared = ir.GlobalVariable(code.module, ir.ArrayType(I8, 0), "shared", addrspace=3)
         self.shared.linkage, self.shared.align, self.shared.type = "external", 1024, ptx.SHARED
 
@@ -67,8 +68,22 @@ class ThreadEmitter(TileEmitter):
             for first, *_ in self.runs(op.axes, op.along, op.run):
                 inside = self.indices.holds(self.at(op.mask, first))
                 ptx.instruction(self.code, "prefetch.global.L2 [$0];", self.address(op, first), when=inside)
+        elif isinstance(op, Cast) and (along := self.paired_axis(op)):
+            rounded: dict[tuple[int, ...], Register] = {}
+            for pair in self.runs(op.x.axes, along, 2):
+                low, high = (self.register(op.x, point) for point in pair)
+                lanes = self.gpu_arithmetic.round_pair(low, high, op.dtype)
+                rounded |= {tuple(point.values()): x for point, x in zip(pair, lanes, strict=True)}
+            self.define(op.results, [rounded[tuple(point.values())] for point in self.points(op.x.axes)])
         else:
             super().op(op)
+
+    def paired_axis(self, op: Cast) -> Symbol | None:
+        """The axis along which the cast can round two neighbours at once."""
+        if not (op.dtype.is_half and op.x.dtype is DType.F32 and self.gpu_arithmetic.has_pairs):
+            return None
+        runs = {axis: run for axis in op.x.axes if (run := run_length(self.layouts[axis])) % 2 == 0}
+        return max(reversed(runs), key=runs.__getitem__, default=None)
 
     def runs(self, axes: Sequence[Symbol], along: Symbol | None, run: int) -> Iterator[list[Point]]:
         """The thread's registers, in the groups that move together."""

@@ -50,6 +50,7 @@ def load_ahead(kernel: Kernel) -> None:
                 for load in op.body:
                     if (
                         isinstance(load, gpu.TmaLoad)
+                        and width(gpu.shared_type(load.matrix).rows) > 1
                         and gpu.mapped_buffer(load.map) in read_only
                         and load.start_symbols <= {*known, op.counter}
                     ):

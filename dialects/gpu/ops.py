@@ -313,13 +313,15 @@ def mapped_buffer(tensor_map: Value) -> Value:
 class Fetch(Op):
     """The matrix that starts at these coordinates. A later pass says when it is copied, and to where.
 
-    `multicast` says that all blocks of the cluster fetch the same matrices here.
+    `multicast` says that all blocks of the cluster fetch the same matrices here. With `slots`, its ring has
+    no more than those.
     """
 
     map: Value
     start: tuple[Index, ...]
     type: Shared
     multicast: bool = False
+    slots: int | None = None
 
 
 @op("gpu.tma_load", "$map[$start] -> $matrix signal $barriers[$index]", "if $mask", effect=Effect.WRITE)

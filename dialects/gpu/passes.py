@@ -20,6 +20,7 @@ from stepwell.dialects.gpu.pipeline import build_pipeline, copy_in_step
 from stepwell.dialects.gpu.prologue import stage_prologue
 from stepwell.dialects.gpu.registers import hand_over_registers
 from stepwell.dialects.gpu.sinking import sink_epilogue
+from stepwell.dialects.gpu.staging import stage_loads
 from stepwell.dialects.gpu.tma import fetch_with_tma, prefetch_epilogue, store_through_shared
 from stepwell.dialects.tile.ops import Kernel
 from stepwell.dialects.tile.passes import hoist_invariants, on_kernels, simplify, split_spread_dots
@@ -46,7 +47,8 @@ PASSES = PassManager[Module](
         _pass("stage-stores", store_through_shared, "sink-epilogue"),
         _pass("form-clusters", form_clusters, "stage-stores", "load-during-products"),
         _pass("make-persistent", make_persistent, "form-clusters"),
-        _pass("pipeline", build_pipeline, "make-persistent"),
+        _pass("stage-loads", stage_loads, "make-persistent"),
+        _pass("pipeline", build_pipeline, "stage-loads"),
         _pass("overlap-products", overlap_products, "pipeline"),
         _pass("copy-in-step", copy_in_step, "pipeline", required=True),
         _pass("lag-products", lag_products, "copy-in-step", "overlap-products"),

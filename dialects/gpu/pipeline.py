@@ -10,6 +10,9 @@ In a cluster the blocks take turns to multicast a common tile, so its slot is fr
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
+from itertools import dropwhile
+from operator import is_not
 
 from stepwell.dialects.core.index import Index, Symbol, fresh_symbol, highest, maximum, minimum, substitute
 from stepwell.dialects.core.ir import Block, Builder, Effect, Op, Value, substituted
@@ -50,17 +53,36 @@ def _originals(transfers: Sequence[Transfer]) -> list[Transfer]:
     return [first.setdefault(_contents(transfer), transfer) for transfer in transfers]
 
 
+def twins_among(transfers: Sequence[Transfer]) -> list[list[Transfer]]:
+    """The groups that share a matrix."""
+    groups: dict[Transfer, list[Transfer]] = {}
+    for transfer, original in zip(transfers, _originals(transfers), strict=True):
+        groups.setdefault(original, []).append(transfer)
+    return list(groups.values())
+
+
 def _distinct(transfers: Sequence[Transfer]) -> list[Transfer]:
     return list(dict.fromkeys(_originals(transfers)))
+
+
+def _is_from_consumers(transfer: Transfer) -> bool:
+    """A copy of a tile that has their layout, such as a result on its way out."""
+    own = set(axes_of(transfer.result))
+    return isinstance(transfer, Copy) and not own.isdisjoint((transfer.rows, transfer.columns))
+
+
+def _slots(transfer: Transfer, stages: int) -> int:
+    return min(stages, transfer.slots) if isinstance(transfer, gpu.Fetch) and transfer.slots else stages
 
 
 def operand_bytes(kernel: Kernel, stages: int) -> int:
     """The shared memory that the transfers will take, if those that repeat get so many slots."""
     transfers = [op for op in kernel.body.walk() if isinstance(op, Transfer)]
     cycling = [each for each in transfers if kernel.schedule.resident_blocks or _repeats(each) > 1]
+    cycling = [each for each in cycling if not _is_from_consumers(each)]
     # Only in a pipeline do transfers share a matrix.
     allocated = _distinct(transfers) if cycling else transfers
-    return sum(slot_bytes(each.type) * (stages if each in cycling else 1) for each in allocated)
+    return sum(slot_bytes(each.type) * (_slots(each, stages) if each in cycling else 1) for each in allocated)
 
 
 @dataclass
@@ -182,8 +204,8 @@ def _new_counter(kernel: Kernel, role: Block | None = None) -> Value:
 
 def _producer_slice(transfer: Transfer, kernel: Kernel) -> set[Op] | None:
     """The ops that compute what a transfer copies and how often, if a producer could run them as well."""
-    if isinstance(transfer, Copy) and {transfer.rows, transfer.columns} & set(axes_of(transfer.result)):
-        return None  # It has the consumer's layout.
+    if _is_from_consumers(transfer):
+        return None
     named = {op.symbol: op for op in kernel.body.walk() if isinstance(op, Bind | Let)}
 
     def naming(op: Op) -> list[Op]:
@@ -199,21 +221,22 @@ def _producer_slice(transfer: Transfer, kernel: Kernel) -> set[Op] | None:
     return ops if is_pure and arguments <= set(kernel.body.arguments) else None
 
 
-def _users_in_block(transfers: Sequence[Transfer]) -> list[Op]:
+def users_in_block(transfers: Sequence[Transfer]) -> list[Op]:
     """The ops of the transfers' own block that use them, directly or inside their regions."""
     users = {op for t in transfers for user in t.result.users for op in (user, *user.ancestors())}
     return [op for op in transfers[0].parent or () if op in users]
 
 
-def _end_of_use(transfers: Sequence[Transfer]) -> Op:
+def end_of_use(transfers: Sequence[Transfer]) -> Op:
     """The op after which the transfers' slots are free. Products that follow each other end together."""
-    last = _users_in_block(transfers)[-1]
+    last = users_in_block(transfers)[-1]
+    if isinstance(last, gpu.Read):
+        following = dropwhile(partial(is_not, last), last.parent or ())
+        return next((op for op in following if isinstance(op, gpu.Fence)), last)
     end = op = next(iter(last.result.users)) if isinstance(last, gpu.Wgmma) else last
-    if isinstance(last, For | gpu.Mma | gpu.Read) and isinstance(last.next, gpu.Fence):
-        return last.next
     while isinstance(op, gpu.Wgmma | gpu.WgmmaResult | gpu.Accumulator | gpu.Fetch) and op.next:
         end, op = op if isinstance(op, gpu.WgmmaResult) else end, op.next
-    return end
+    return end.next if isinstance(end.next, gpu.Fence) else end
 
 
 def _repeats(op: Op) -> int:
@@ -229,10 +252,12 @@ def _decline_pipeline(kernel: Kernel, reason: str) -> None:
 
 def _stages_that_fit(kernel: Kernel, transfers: list[Transfer], cycling: list[Transfer]) -> int:
     room = shared_budget(kernel) - sum(slot_bytes(each.type) for each in transfers if each not in cycling)
-    fitting = max(room // sum(slot_bytes(each.type) for each in _distinct(cycling)), 1)
+    fitting = kernel.schedule.stages
+    while fitting > 1 and sum(slot_bytes(t.type) * _slots(t, fitting) for t in _distinct(cycling)) > room:
+        fitting -= 1
     if fitting < kernel.schedule.stages:
         decline(kernel, "stages", f"shared memory holds {fitting} of the {kernel.schedule.stages}")
-    return min(fitting, kernel.schedule.stages)
+    return fitting
 
 
 def _self_fed_loop(kernel: Kernel, cycling: list[Transfer], stages: int) -> For | None:
@@ -256,10 +281,10 @@ def build_pipeline(kernel: Kernel) -> None:
     transfers = [op for op in kernel.body.walk() if isinstance(op, Transfer)]
     slices = {t: found for t in transfers if (found := _producer_slice(t, kernel)) is not None}
     groups: dict[Op, list[Transfer]] = {}
-    originals = dict(zip(slices, _originals(list(slices)), strict=True))
-    for transfer, original in originals.items():
-        twins = [other for other in slices if originals[other] is original]
-        groups.setdefault(_end_of_use(twins), []).append(transfer)
+    twins_of = {transfer: twins for twins in twins_among(list(slices)) for transfer in twins}
+    for transfer in slices:
+        twins = twins_of[transfer]
+        groups.setdefault(end_of_use(twins), []).append(transfer)
         if twins[1:] and isinstance(transfer, Copy) and (load := transfer.x.defined_by(Load)):
             load.update(mask=load.bounds, edges=())  # What one may leave undefined, another needs as zero.
     cycling = [transfer for transfer in slices if _repeats(transfer) > 1]
@@ -279,10 +304,10 @@ def build_pipeline(kernel: Kernel) -> None:
         return
     producers = WARPGROUP if any(isinstance(transfer, Copy) for transfer in slices) else 1
     rank = gpu.rank_of(kernel)
-    rings = [
-        _Ring.declare(kernel, group, max(min(stages, _repeats(group[0])), 1), producers, consumers, rank)
-        for group in groups.values()
-    ]
+    rings = []
+    for group in groups.values():
+        slots = min(_repeats(group[0]), *(_slots(each, stages) for each in group))
+        rings.append(_Ring.declare(kernel, group, max(slots, 1), producers, consumers, rank))
 
     names = kernel.names
     consumer = Block()
@@ -346,7 +371,7 @@ def _feed_ahead(kernel: Kernel, loop: For, ring: _Ring, producer_ops: set[Op]) -
         return alone
 
     Builder.ahead_of(loop).insert(filling(0, lead))
-    last, refill = _users_in_block(ring.transfers)[-1], filling(step + lead, 1)
+    last, refill = users_in_block(ring.transfers)[-1], filling(step + lead, 1)
     release = _consume(ring, _new_counter(kernel), names)
     # `wgmma` is asynchronous, so the next copy can start before its result is waited for.
     Builder.after(last if isinstance(last, gpu.Wgmma) else release).insert(refill)
@@ -355,11 +380,11 @@ def _feed_ahead(kernel: Kernel, loop: For, ring: _Ring, producer_ops: set[Op]) -
 def _consume(ring: _Ring, counter: Value, names: set[str]) -> Op:
     """Returns the op that frees the slot."""
     assert ring.free is not None
-    b = Builder.ahead_of(_users_in_block(ring.transfers)[0])
+    b = Builder.ahead_of(users_in_block(ring.transfers)[0])
     slot, parity, matrices = ring.next_turn(b, counter, names)
     b.insert(gpu.Wait(ring.full, slot, parity))
     release = gpu.Arrive(ring.free, slot, each_thread=ring.each_thread, cluster=ring.rank is not None)
-    Builder.after(_end_of_use(ring.transfers)).insert(release)
+    Builder.after(end_of_use(ring.transfers)).insert(release)
     for transfer, matrix in zip(ring.transfers, matrices, strict=True):
         transfer.replace_with(matrix)
     return release
@@ -381,5 +406,5 @@ def copy_in_step(kernel: Kernel) -> None:
             )
             ring.fill(b, slot, [matrix], {}, {})
             # Waiting only where the matrix is needed lets several copies be in flight.
-            Builder.ahead_of(_users_in_block([transfer])[0]).insert(gpu.Wait(ring.full, slot, parity))
+            Builder.ahead_of(users_in_block([transfer])[0]).insert(gpu.Wait(ring.full, slot, parity))
         transfer.replace_with(matrix)

@@ -2,6 +2,7 @@
 
 A matrix is cut into panels that are 32, 64 or 128 bytes wide, and stored one panel after another.
 In a panel the 16-byte chunks of each row are permuted, so that a column spreads over all banks.
+A matrix of one row, which `wgmma` never reads, is one panel and is not permuted.
 """
 
 from stepwell.dialects.core.errors import IRError
@@ -14,6 +15,8 @@ ALIGNMENT = 1024
 
 def panel_bytes(matrix: Shared) -> int:
     row_bytes = width(matrix.columns) * matrix.dtype.bytes
+    if width(matrix.rows) == 1:
+        return row_bytes
     if row_bytes % 32 or width(matrix.rows) % 8:
         raise IRError(f"{matrix} needs rows of a multiple of 32 bytes, and a multiple of 8 of them")
     return min(row_bytes & -row_bytes, 128)
@@ -39,7 +42,7 @@ def plain_offset(matrix: Shared, row: Index, column: Index) -> Index:
 
 def chunk_mask(matrix: Shared) -> int:
     """An element lies at `offset ^ (offset >> 3 & chunk_mask)`, where `offset` is its plain offset."""
-    return panel_bytes(matrix) - 16
+    return 0 if width(matrix.rows) == 1 else panel_bytes(matrix) - 16
 
 
 def descriptor_fields(matrix: Shared, k_major: bool) -> int:

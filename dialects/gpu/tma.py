@@ -96,6 +96,15 @@ def _without(minor: Symbol, bound: Bound) -> Bound:
     return bound
 
 
+def _undivided(bound: Bound, columns: Symbol) -> Bound:
+    """Where the columns are taps times channels, a bound on the tap is one on the column."""
+    for call in calls_in(bound.index):
+        is_tap = call.function == "//" and call.left is columns and isinstance(call.right, int)
+        if is_tap and columns not in symbols_of(rest := bound.index - call):
+            return Bound(call.right * rest + columns, call.right * bound.limit)
+    return bound
+
+
 def _digits(access: _Pattern, rows: Symbol) -> tuple[list[Symbol], _Pattern]:
     """The rows as digits, minor first, that the access does not divide. Pixels have two or three."""
     digits: list[Symbol] = []
@@ -137,7 +146,7 @@ def _dimensions(
     column, pitch = found[columns][0], pitches[rows[0]]
     rest = access.offset - (column.coordinate if column else columns)
     rest -= total((row.coordinate if (row := found[digit][0]) else digit) * pitches[digit] for digit in rows)
-    rest -= total(each.coordinate * each.stride for each in guarded)
+    rest = recombine(rest - total(each.coordinate * each.stride for each in guarded))
     fixed = from_terms({m: c for m, c in terms_of(rest).items() if all(map(_is_size, m))})
     rest -= fixed
     along_rows: list[_Dimension] = []
@@ -173,12 +182,12 @@ def _address(
     """A tensor map and the coordinates of the tile in it, if TMA can make this access."""
     if gpu.target_of(kernel).has(Feature.TMA):
         with declining(kernel, "TMA"):
-            return _declare_map(kernel, access, rows, columns, matrix, tf32)
+            return declare_map(kernel, access, rows, columns, matrix, tf32)
     return None
 
 
-def _declare_map(
-    kernel: Kernel, access: Access, rows: Symbol, columns: Symbol, matrix: Shared, tf32: bool
+def declare_map(
+    kernel: Kernel, access: Access, rows: Symbol, columns: Symbol, matrix: Shared, tf32: bool = False
 ) -> tuple[Value, tuple[Index, ...]]:
     if access.symbols & gathered_axes(kernel).keys():
         raise Declined("an address depends on data")
@@ -190,7 +199,8 @@ def _declare_map(
     }
     if isinstance(access, Store) and any(not {rows, columns} & b.symbols for b in access.bounds):
         raise Declined("a whole tile may be left out")
-    digits, pattern = _digits(_Pattern(substitute(access.offset, mirrored), access.mask, access.bounds), rows)
+    masks = (tuple(_undivided(bound, columns) for bound in mask) for mask in (access.mask, access.bounds))
+    digits, pattern = _digits(_Pattern(substitute(access.offset, mirrored), *masks), rows)
     if not (found := _dimensions(pattern, digits, columns)):
         raise Declined("a tile is not a strided box with contiguous rows")
     dimensions, offset = found
@@ -240,7 +250,7 @@ def prefetch_epilogue(kernel: Kernel) -> None:
         matrix = Shared(load.type.dtype, rows, columns)
         if width(columns) * matrix.dtype.bytes % 32 == 0:
             with suppress(Declined):
-                address = _declare_map(kernel, load, rows, columns, matrix, tf32=False)
+                address = declare_map(kernel, load, rows, columns, matrix)
                 Builder.after(products[-1]).insert(gpu.TmaPrefetch(*address, width(columns)))
 
 

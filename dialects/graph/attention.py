@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, replace
 from typing import TypeGuard
 
-from stepwell.dialects.core.index import highest
+from stepwell.dialects.core.index import highest, lowest
 from stepwell.dialects.core.ir import Op, Value
 from stepwell.dialects.core.rewriter import Rules
 from stepwell.dialects.core.types import DType
@@ -12,7 +12,17 @@ from stepwell.dialects.graph.algebra import Attention, AttentionGradient, Matmul
 from stepwell.dialects.graph.builder import GraphBuilder
 from stepwell.dialects.graph.canonicalize import uniform_constant
 from stepwell.dialects.graph.movement import Reshape, View
-from stepwell.dialects.scalar.ops import Apply, Cast, Elementwise, applied
+from stepwell.dialects.scalar.ops import Apply, Cast, Constant, Elementwise, applied
+
+FEW_KEYS = 32
+"""With more, attention in half precision saves a pass over the scores, as torch's fused kernels do."""
+
+
+def keeps_peak(is_half: bool, has_mask: bool, most_keys: float) -> bool:
+    """Adding a row's peak to the rest of its log-sum-exp loses digits. 16 bits do not show that, unless a
+    bias makes the peak huge, or a mask leaves a row one key, whose score must get no gradient."""
+    return not is_half or has_mask or most_keys <= FEW_KEYS
+
 
 find_masks = Rules(GraphBuilder)
 
@@ -48,7 +58,23 @@ def bias_to_mask(op: Scored, b: GraphBuilder) -> tuple[Value, ...] | None:
 
 @find_masks.rule(Attention, AttentionGradient)
 def drop_full_mask(op: Scored, b: GraphBuilder) -> tuple[Value, ...] | None:
-    return _with(op, b, op.bias, None) if op.mask and uniform_constant(op.mask) else None
+    """transformers passes such a mask only while it is traced. Eager then runs a fused kernel, which does not
+    correct the gradients of 16-bit attention by that of a shift."""
+    if not op.mask or not uniform_constant(op.mask):
+        return None
+    is_shift = isinstance(op, AttentionGradient) and op.of == "shift"
+    if is_shift and not keeps_peak(op.query.dtype.is_half, bool(op.bias), lowest(op.key.shape[-2])):
+        return (b.emit(Constant(0.0, op.result.tensor)),)
+    return _with(op, b, op.bias, None)
+
+
+@find_masks.rule(AttentionGradient)
+def forget_peak(op: AttentionGradient, b: GraphBuilder) -> tuple[Value, ...] | None:
+    """A mask that made the forward pass keep its peak may have folded away since."""
+    is_half, keys = op.query.dtype.is_half, op.key.shape[-2]
+    if op.peak_is_highest and not keeps_peak(is_half, bool(op.bias or op.mask), highest(keys)):
+        return b.insert(replace(op, peak_is_highest=False)).results
+    return None
 
 
 recognize_attention = Rules(GraphBuilder)

@@ -19,6 +19,8 @@ from stepwell.dialects.scalar.functions import Combiner
 
 WORTH_SUMMARISING = 1024
 """A sum over no more keys or rows than this gains less than the summary's launches cost."""
+MANY_SCORES = 1 << 26
+"""Unless there are so many such sums, and each has several blocks."""
 HIDING_GAP = 2.0**126
 """A bias this far below its row's highest hides a key, as the lowest finite number does in many masks."""
 STAND_IN_GAP = 60000.0
@@ -32,7 +34,10 @@ def skip_masked_tiles(func: Func) -> None:
             continue
         b, core = GraphBuilder.ahead_of(op), before_broadcast(hiding)
         shape = with_rank(core.shape, hiding.rank)
-        if func.hint(shape[-2 if op.sums_rows else -1]) <= WORTH_SUMMARISING:
+        is_large = func.hint(hiding.tensor.numel) >= MANY_SCORES
+        if func.hint(shape[-2 if op.sums_rows else -1]) <= (
+            2 * SPAN_BLOCK if is_large else WORTH_SUMMARISING
+        ):
             continue
         if hiding is op.mask:
             seen = _highest_in_blocks(b, b.reshape(core, shape), [-2, -1])

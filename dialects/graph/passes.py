@@ -22,6 +22,7 @@ from stepwell.dialects.graph.sharing import share_buffers
 from stepwell.dialects.graph.similarities import relax_similarities
 from stepwell.dialects.graph.sorting.expand import expand_sorts
 from stepwell.dialects.graph.stored_scores import store_scores
+from stepwell.dialects.graph.unfolding import unfold_images
 from stepwell.dialects.graph.widening import widen_bytes
 from stepwell.dialects.targets.gpu import Gpu
 
@@ -84,4 +85,5 @@ def passes_for(gpu: Gpu | None) -> list[Pass[Module]]:
     scores = Pass[Module](
         "store-scores", _on_functions(store_scores, canonicalize), ("skip-masked-tiles",), ("cse",)
     )
-    return [widening, sorts, scans, heads] if on_gpu else [widening, sorts, scores]
+    images = Pass[Module]("unfold-images", on_each(Func, unfold_images), ("fold-positions",), ("cse",))
+    return [widening, sorts, scans, heads, images] if on_gpu else [widening, sorts, scores]

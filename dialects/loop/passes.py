@@ -25,6 +25,7 @@ from stepwell.dialects.loop.transforms.axes import (
     merge_axes,
     merge_product_axes,
     merge_short_axes,
+    order_images,
     order_sums,
     order_taps,
 )
@@ -43,7 +44,7 @@ from stepwell.dialects.loop.transforms.strides import (
 from stepwell.dialects.loop.transforms.windows import repack_filters, split_windows
 from stepwell.dialects.scalar.activations import relax
 from stepwell.dialects.scalar.passes import clean_up
-from stepwell.dialects.targets.gpu import WGMMA, Gpu
+from stepwell.dialects.targets.gpu import WGMMA, Feature, Gpu
 
 PASSES = PassManager[Module](
     "loop",
@@ -107,5 +108,10 @@ def gpu_only(gpu: Gpu, timing: Timing) -> list[Pass[Module]]:
         between("split-products", "fuse-prologues", fuse_prologues, "outline-kernels"),
         between("fuse-prologues", "fuse-totals", fuse_totals, "outline-kernels"),
         between("fuse-totals", "fuse-unequal-siblings", fuse_unequal_siblings, "outline-kernels"),
+        *(
+            [between("merge-axes", "order-images", order_images, "merge-short-axes")]
+            if gpu.has(Feature.TMA)
+            else []
+        ),
         *([bf16x3] if WGMMA in gpu.matrix_instructions else []),
     ]

@@ -35,7 +35,7 @@ def _is_rounded_soon(x: Value) -> bool:
     )
 
 
-def _over_one_plus_exp(b: ScalarBuilder, x: Value, rate: float) -> Value:
+def over_one_plus_exp(b: ScalarBuilder, x: Value, rate: float = 1) -> Value:
     growth = b.apply("exp2_flush", b.apply("mul", x, rate * _LOG2_E))
     return b.apply("recip_flush", b.apply("add", growth, 1))
 
@@ -50,7 +50,7 @@ def logistic(op: Apply, b: ScalarBuilder) -> Value | None:
         return None
     # The new ops do the work of all three.
     b.origin = joined(each.origin for each in (growth, divisor, op))
-    return b.apply("mul", op.inputs[0], _over_one_plus_exp(b, growth.inputs[0], 1))
+    return b.apply("mul", op.inputs[0], over_one_plus_exp(b, growth.inputs[0]))
 
 
 @relax.rule(Apply)
@@ -60,18 +60,21 @@ def tanh(op: Apply, b: ScalarBuilder) -> Value | None:
 
 def short_tanh(b: ScalarBuilder, x: Value) -> Value:
     # One form serves both signs. LLVM would narrow a `copysign` to 16 bits, where it takes six instructions.
-    far = b.apply("fma", _over_one_plus_exp(b, x, -2), 2, -1)
+    far = b.apply("fma", over_one_plus_exp(b, x, -2), 2, -1)
     return b.apply("select", b.apply("lt", b.apply("abs", x), _TANH_IS_X), x, far)
 
 
 @relax.rule(Apply)
 def erf_plus_one(op: Apply, b: ScalarBuilder) -> Value | None:
     """Once 1 is added, the digits that a separate form would save near zero are lost anyway."""
-    if op.function != "erf" or not all(map(_adds_one, op.result.users)) or not _is_rounded_soon(op.result):
-        return None
-    (x,) = op.inputs
+    is_short = op.function == "erf" and all(map(_adds_one, op.result.users)) and _is_rounded_soon(op.result)
+    return short_erf(b, op.inputs[0]) if is_short else None
+
+
+def short_erf(b: ScalarBuilder, x: Value) -> Value:
+    """Its absolute error is small, and its relative error near zero is not."""
     magnitude = b.apply("min", b.apply("abs", x), 4)
-    series = b.constant(_LOG_ERFC[-1], x.dtype)
-    for coefficient in reversed(_LOG_ERFC[:-1]):
+    series = b.apply("fma", magnitude, _LOG_ERFC[-1], _LOG_ERFC[-2])
+    for coefficient in reversed(_LOG_ERFC[:-2]):
         series = b.apply("fma", series, magnitude, coefficient)
     return b.apply("copysign", b.apply("sub", 1, b.apply("exp2_flush", b.apply("mul", series, magnitude))), x)

@@ -3,6 +3,7 @@
 import math
 
 from stepwell.dialects.core.ir import Value
+from stepwell.dialects.scalar.activations import over_one_plus_exp, short_erf
 from stepwell.frontend.aten.builder import Number, OpBuilder
 from stepwell.frontend.aten.table import lowers
 
@@ -43,12 +44,43 @@ def silu(b: OpBuilder, x: Value) -> Value:
     return b.div(x, _one_plus_exp_of_minus(b, x))
 
 
+def _logistic(b: OpBuilder, x: Value) -> Value:
+    """In its short form if the result has 16 bits. No later pass could tell that a derivative allows that."""
+    if b.dtype.is_half:
+        return over_one_plus_exp(b, b.apply("neg", x))
+    return b.div(1, _one_plus_exp_of_minus(b, x))
+
+
+@lowers("silu_backward")
+def silu_backward(b: OpBuilder, grad: Value, x: Value) -> Value:
+    x = b.opmath(x)
+    step = _logistic(b, x)
+    return b.mul(b.mul(b.opmath(grad), step), b.apply("fma", x, b.sub(1, step), 1))
+
+
+def _twice_the_cubic(b: OpBuilder, x: Value) -> Value:
+    return b.mul(x, b.apply("fma", b.mul(x, x), 2 * _GELU_CUBIC * _GELU_SLOPE, 2 * _GELU_SLOPE))
+
+
 @lowers("gelu")
 def gelu(b: OpBuilder, x: Value, *, approximate: str) -> Value:
     x = b.widen(x)
+    if approximate == "tanh":  # (1 + tanh(u)) / 2 is the logistic function of 2u.
+        return b.mul(x, _logistic(b, _twice_the_cubic(b, x)))
+    return b.mul(b.mul(x, 0.5), b.add(b.apply("erf", b.mul(x, math.sqrt(0.5))), 1))
+
+
+@lowers("gelu_backward")
+def gelu_backward(b: OpBuilder, grad: Value, x: Value, *, approximate: str) -> Value:
+    x, is_short = b.opmath(x), b.dtype.is_half
+    square = b.mul(x, x)
     if approximate == "tanh":
-        cubic = b.add(x, b.mul(b.mul(b.mul(x, x), x), _GELU_CUBIC))
-        step = b.apply("tanh", b.mul(cubic, _GELU_SLOPE))
+        step = _logistic(b, _twice_the_cubic(b, x))
+        inner_slope = b.apply("fma", square, 6 * _GELU_CUBIC * _GELU_SLOPE, 2 * _GELU_SLOPE)
+        factors = b.mul(x, b.mul(step, b.sub(1, step))), inner_slope
     else:
-        step = b.apply("erf", b.mul(x, math.sqrt(0.5)))
-    return b.mul(b.mul(x, 0.5), b.add(step, 1))
+        scaled = b.mul(x, math.sqrt(0.5))
+        step = b.apply("fma", short_erf(b, scaled) if is_short else b.apply("erf", scaled), 0.5, 0.5)
+        exponential, rate = ("exp2_flush", math.log2(math.e)) if is_short else ("exp", 1)
+        factors = b.mul(x, _GELU_SLOPE / 2), b.apply(exponential, b.mul(square, -rate / 2))
+    return b.mul(b.opmath(grad), b.apply("fma", *factors, step))

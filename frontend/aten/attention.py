@@ -11,11 +11,11 @@ from stepwell.dialects.core.index import highest, lowest, maximum, minimum
 from stepwell.dialects.core.ir import Value
 from stepwell.dialects.core.types import DType, Shape, Tensor
 from stepwell.dialects.graph.algebra import Attention, AttentionGradient, Softmax
+from stepwell.dialects.graph.attention import FEW_KEYS, keeps_peak
 from stepwell.dialects.graph.builder import with_rank
 from stepwell.frontend.aten.builder import Number, OpBuilder
 from stepwell.frontend.aten.random import surviving_weights, survivors, survivors_gain
 from stepwell.frontend.aten.table import lowers
-from stepwell.frontend.operators import FEW_KEYS, keeps_peak
 
 
 def _per_query_head(b: OpBuilder, x: Value, query: Value) -> Value:

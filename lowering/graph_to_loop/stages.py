@@ -301,13 +301,13 @@ def _scores(
     factor: float = 1,
     shift: Callable[[Body], Value] | None = None,
 ) -> Value:
-    """Times the `factor`, and then plus the `shift`."""
+    """Times the `factor`, and then plus the bias or, where there is none, the `shift`."""
 
     def score(b: Body) -> Value:
         raw = b.read(similarity) if op.similarity is None else b.element(op.similarity, pair)
         scale = b.apply("mul", b.element(op.scale, ()), factor)
-        scaled = b.apply("fma", raw, scale, shift(b)) if shift else b.apply("mul", raw, scale)
-        biased = b.apply("add", scaled, b.element(op.bias, pair)) if op.bias else scaled
+        addend = b.element(op.bias, pair) if op.bias else shift(b) if shift else None
+        biased = b.apply("fma", raw, scale, addend) if addend else b.apply("mul", raw, scale)
         return b.apply("select", b.element(op.mask, pair), biased, -math.inf) if op.mask else biased
 
     if op.similarity is None:

@@ -113,3 +113,21 @@ def test_relaxed_activations_are_within_a_rounding_for_every_input(dtype, target
             got.double(), exact, rtol=torch.finfo(dtype).eps, atol=noise, equal_nan=True
         )
     assert "recip_flush" in record.text["loop"]
+
+
+@pytest.mark.parametrize("target", NATIVE)
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32], ids=str)
+def test_the_slopes_of_activations_are_within_a_rounding_for_every_16_bit_input(dtype, target):
+    def slopes(x):
+        backward, ones = torch.ops.aten, torch.ones_like(x)
+        of_gelu = (backward.gelu_backward(ones, x, approximate=form) for form in ("none", "tanh"))
+        return backward.silu_backward(ones, x), *of_gelu
+
+    x = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(dtype if dtype.itemsize == 2 else torch.float16)
+    x = x[~(x.abs() > 1e18) | x.isinf()].to(device_of(target), dtype)  # past that, a square overflows
+    compiled, _ = compile_recording(slopes, target)
+    for got, exact in zip(compiled(x), slopes(x.double()), strict=True):
+        # Each slope passes through zero as a sum of two terms, and ends as one.
+        torch.testing.assert_close(
+            got.double(), exact, rtol=torch.finfo(dtype).eps, atol=2e-6, equal_nan=True
+        )

@@ -8,7 +8,14 @@ import torch
 import torch.nn.functional as F
 from support.backends import compiled
 from support.eager import check_gradients
-from support.lowered import GPU_TARGETS, TARGETS, assert_as_accurate_as_eager, compile_recording, device_of
+from support.lowered import (
+    GPU_TARGETS,
+    TARGETS,
+    assert_as_accurate_as_eager,
+    check_training,
+    compile_recording,
+    device_of,
+)
 
 from stepwell.lowering.schedules.gpu import chain
 
@@ -137,3 +144,17 @@ def test_short_symbolic_sums_take_little_scratch_on_a_cpu():
         return query, key[:1].expand(2, -1, -1, -1), value[:1].expand(2, -1, -1, -1)
 
     check_gradients(compiled, F.scaled_dot_product_attention, make, dynamic=True)
+
+
+@pytest.mark.parametrize("is_causal", [False, True])
+def test_a_mask_that_folds_away_leaves_the_kernels_of_none(is_causal):
+    """transformers builds both kinds while it is traced."""
+
+    def attend(q, k, v):
+        rows = torch.arange(q.shape[-2])
+        mask = rows[:, None] >= rows if is_causal else (rows >= 0)[:, None].expand(-1, len(rows))
+        # After an update the gradients are corrected, as on a GPU they are for a mask that is expanded.
+        return F.scaled_dot_product_attention(q + 1, k + 1 if is_causal else k.clone().add_(1), v + 1, mask)
+
+    record = check_training(attend, list(torch.randn(4, 1, 2, 80, 16).half()), "emulator")
+    assert "of = shift" not in record.text["graph"] and "peak_is_highest" not in record.text["graph"]

@@ -1,10 +1,12 @@
 """Convolutions and their gradients reach the tensor cores by wide copies, whatever the user's layout."""
 
+from functools import partial
+
 import pytest
 import torch
 import torch.nn.functional as F
 from support.eager import check_gradients
-from support.lowered import GPU_TARGETS, TARGETS, device_of, lowered_kernels, run_and_check
+from support.lowered import GPU_TARGETS, TARGETS, check_training, device_of, lowered_kernels, run_and_check
 
 from stepwell.dialects.gpu import ops as gpu
 from stepwell.dialects.tile.ops import Load
@@ -113,3 +115,12 @@ def test_the_phases_of_a_transposed_convolution_store_straight_into_its_result(w
     arguments = [torch.randn(shape).half().contiguous(memory_format=torch.channels_last) for shape in shapes]
     record = run_and_check(transposed, [*arguments, torch.randn(16).half()], "emulator")
     assert "host.alloc" not in record.text["loop"].partition("host.alloc")[2]
+
+
+@pytest.mark.parametrize("target", GPU_TARGETS[:2])
+@pytest.mark.parametrize(("batch", "height", "width"), [(64, 3, 5), (32, 4, 9)])
+def test_tma_moves_every_tile_of_small_padded_images(batch, height, width, target):
+    image, upstream = torch.randn(2, batch, height, width, 64).half().permute(0, 1, 4, 2, 3)
+    filters = torch.randn(64, 3, 3, 64).half().permute(0, 3, 1, 2)
+    record = check_training(partial(F.conv2d, padding=1), [image, filters, upstream], target)
+    assert "gpu.wgmma" in record.text["gpu"] and "gpu.copy_async" not in record.text["gpu"]

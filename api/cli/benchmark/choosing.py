@@ -50,7 +50,7 @@ class Choice:
                     raise StepwellError(f"{name!r} is a block, so add --blocks")
                 raise StepwellError(f"{name!r} is not a workload; choose from {', '.join(_built_in())}")
         words, sizes = [word.strip() for word in settings.split(",") if word.strip()], {}
-        flags = ("dynamic", "train") if file else ("dynamic",)
+        flags = ["dynamic", "train"] if file else ["dynamic"]
         for word in words:
             if size := _SIZE.fullmatch(word):
                 sizes[size[1]] = int(size[2])

@@ -1,6 +1,8 @@
 """Rearranging a nest's axes: two that always run together become one, and those of a sum are ordered."""
 
+from functools import partial
 from itertools import permutations
+from operator import is_
 
 from stepwell.dialects.core.index import (
     Index,
@@ -25,7 +27,7 @@ from stepwell.dialects.loop.analysis import (
     symbols_used,
     taps_in,
 )
-from stepwell.dialects.loop.ops import Access, Nest, Read, Stage, stages_of
+from stepwell.dialects.loop.ops import Access, Load, Nest, Read, Stage, stages_of
 from stepwell.dialects.loop.windows import as_window, largest_load
 
 FILLS_TILES = 256
@@ -34,6 +36,8 @@ FILLS_VECTORS = 64
 """An axis this long wastes little of a streaming kernel's wide accesses."""
 STEP_BYTES, SHORTEST_STEP, FULL_STEPS = 128, 0.75, 0.8
 """A GPU's step along K, the part of one that even a shorter step costs, and how full steps should be."""
+TILE_UNIT = 64
+"""The rows of a GPU's tile, and its step along K, are multiples of this."""
 FEWEST_ROWS = 4
 """With M or N below this, a CPU computes a product as several matrix-vector products."""
 
@@ -86,6 +90,56 @@ def order_taps(program: Program) -> None:
             own = sorted(found[0].own_axes(sides[0]), key=place.__getitem__) if sides else []
             for each in stages:
                 each.run_over(tuple(sorted(each.parallel, key=lambda a: own.index(a) if a in own else -1)))
+
+
+def order_images(program: Program) -> None:
+    """Let a convolution's tile take a few pixels of many images, where an image's width would not divide it.
+
+    The tile is then a box that TMA moves, with zeros for the padding, and no part of it is wasted.
+    """
+    for nest in program.body.find(Nest):
+        stages = stages_of(nest.body)
+        found = reusing_contractions(stages)
+        if len(found) != 1 or not found[0].is_product or as_window(stages, program.hint):
+            continue
+        stage = found[0].stage
+        for side, factor in enumerate(found[0].factors):
+            image = largest_load(cone(stage, [factor.value.op]), program.hint)
+            sums_pixels = bool(taps_in(found[0], side, program.hint))
+            pixels = list(stage.reduce) if sums_pixels else found[0].own_axes(side)
+            if not image or not (batch := _batch_among(pixels, image, program)):
+                continue
+            if sums_pixels:
+                stage.update(reduce=tuple(sorted(stage.reduce, key=partial(is_, batch))))
+            for each in stages if not sums_pixels else ():
+                others = [axis for axis in each.parallel if axis is not batch]
+                if batch in each.parallel and pixels[-1] in others:
+                    others.insert(others.index(pixels[-1]) + 1, batch)
+                    each.run_over(tuple(others))
+
+
+def _batch_among(pixels: list[Symbol], image: Load, program: Program) -> Symbol | None:
+    """The axis that counts images, if it suits tiles better than the last, along which windows slide."""
+
+    def suits_tiles(axis: Symbol) -> bool:
+        return (
+            isinstance(axis.size, int)
+            and axis.size > 0
+            and (TILE_UNIT % axis.size == 0 or axis.size % TILE_UNIT == 0)
+        )
+
+    if len(pixels) < 2 or any(stride_along(image.offset, axis) == 1 for axis in pixels):
+        return None
+    batch, last = pixels[0], pixels[-1]
+    slides = any(
+        last in symbols_of(position) and symbols_of(position) - set(pixels) for position in image.index
+    )
+    is_long = program.hint(last.size) < FILLS_TILES <= program.hint(batch.size * last.size)
+    return (
+        batch
+        if slides and is_long and batch in image.index and suits_tiles(batch) and not suits_tiles(last)
+        else None
+    )
 
 
 def _merge(nest: Nest, program: Program, may_divide: bool, on_gpu: bool = False) -> None:

@@ -128,7 +128,7 @@ def _forward_options(kernel: ProductKernel, tiles: Tiles) -> Iterator[_Option]:
         elif is_long and _has_waves(kernel, tiles, 2):
             # Over a long K it pays for more rows to share each fetched tile, if they fit in the registers.
             yield _Option(2, 128, 3, 2, self_fed=True) if is_light else _Option(2, 64, 3, 2)
-        elif not (_has_span(kernel) or kernel.is_causal) and _has_waves(kernel, tiles, 8):
+        elif not (is_long and _has_span(kernel)) and not kernel.is_causal and _has_waves(kernel, tiles, 8):
             yield _Option(1, 64, 2, 4, persistent=True)
     elif k >= LAGGING_K and _has_waves(kernel, tiles, 0.9):
         if _can_hand_over(kernel) and widest > 128:

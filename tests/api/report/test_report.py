@@ -84,7 +84,8 @@ def test_each_two_neighbours_have_their_own_reason():
         unrelated = y.cumsum(0)
         return wide, torch.linalg.eigvalsh(square).sum() * unrelated
 
-    report = stepwell.inspect(step, (torch.ones(64, 64).half(), torch.ones(9), torch.eye(3)))
+    arguments = torch.ones(64, 64).half(), torch.ones(9), torch.eye(3)
+    report = stepwell.inspect(step, arguments, options={"skip_passes": ["fuse-unequal-siblings"]})
     reasons = reasons_by_pair(report)
     assert "does not hold whole rows" in reasons["matmul", "softmax"]["fuse-producers"]
     assert reasons["softmax", "scan"] == {"": "never compared, as neither reads what the other writes"}

@@ -29,7 +29,9 @@ def test_attention_and_its_gradients(tmp_path):
 
 def test_a_kernel_that_lacks_registers_is_caught(tmp_path, monkeypatch):
     def with_producers(shape, gpu):
-        return (replace(each, self_fed=False) for each in gpu_candidates(shape, gpu))
+        return (
+            replace(each, self_fed=False, registers=None, lag=False) for each in gpu_candidates(shape, gpu)
+        )
 
     monkeypatch.setattr(choose, "gpu_candidates", with_producers)
     with pytest.raises(AssertionError, match="attention_gradient"):

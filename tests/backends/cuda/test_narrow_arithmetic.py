@@ -45,3 +45,14 @@ def test_bfloat16_arithmetic_rounds_in_the_same_instruction(target):
     x[:4], y[1024:] = torch.tensor([0.0, -0.0, torch.inf, 1e-39]), x[1024:] * torch.randn(1024)
     ptx = ptx_after_checking(chained, (x, y, torch.arange(2048).byte()), target)
     assert all(f"{name}.rn.bf16x2" in ptx for name in ("add", "sub", "mul"))
+
+
+@pytest.mark.parametrize(("dtype", "pair"), [(torch.bfloat16, "bf16x2"), (torch.float16, "f16x2")])
+def test_neighbours_are_computed_and_rounded_as_pairs(dtype, pair, target):
+    def chained(x, y, wide):
+        return (x * y + x).relu(), torch.minimum(x, y) - y, x * 0.3, (wide.to(dtype) * 0.5 + y).float() * 3
+
+    x, y = torch.randint(-(2**15), 2**15, (2, 1 << 15)).short().view(dtype)
+    x[:4], y[1024:] = torch.tensor([0.0, torch.nan, torch.inf, 1e-7]), x[1024:] * torch.randn(31 << 10)
+    ptx = ptx_after_checking(chained, (x, y, torch.randn(1 << 15)), target)
+    assert all(f"{name}.{pair}" in ptx for name in ("add.rn", "sub.rn", "mul.rn", "max.NaN", "min.NaN"))

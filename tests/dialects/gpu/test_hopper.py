@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
-from support.hopper import assembler_log, halves
+from support.hopper import assembler_log, halves, pinned
 from support.lowered import (
     GPU_TARGETS,
     TARGETS,
@@ -21,7 +21,6 @@ import stepwell
 from stepwell.backends.compile.driver import compile_module
 from stepwell.backends.cuda import toolchain
 from stepwell.dialects.gpu.passes import PASSES
-from stepwell.lowering.schedules import choose
 from stepwell.lowering.settings import Settings
 
 CHAINED = (Path(__file__).parents[2] / "lowering/chained_products.sw").read_text()
@@ -207,9 +206,8 @@ def test_an_activation_leaves_room_for_the_widest_accumulator(activation):
 
 @pytest.mark.parametrize("target", GPU_TARGETS[:2])
 @pytest.mark.parametrize("is_causal", [False, True])
-def test_attention_that_feeds_itself_is_right_at_any_length(target, is_causal, monkeypatch):
+def test_attention_that_feeds_itself_is_right_at_any_length(target, is_causal):
     """The shortest has fewer steps than slots."""
-    candidates = choose.gpu_candidates
 
     def attend(*operands):
         return F.scaled_dot_product_attention(*operands, is_causal=is_causal)
@@ -217,12 +215,10 @@ def test_attention_that_feeds_itself_is_right_at_any_length(target, is_causal, m
     def operands(length):
         return [x.to(device_of(target)) for x in halves(*[(1, 2, length, 64)] * 3)]
 
-    monkeypatch.setattr(
-        choose, "gpu_candidates", lambda *given: (s for s in candidates(*given) if s.self_fed)
-    )
     compiled, record = compile_recording(attend, target, dynamic=None)
-    for length in (700, 520, 130, 24):
-        assert_as_accurate_as_eager(compiled, attend, operands(length))
+    with pinned(m=128, k=128, stages=3, occupancy=2, self_fed=True, resident_blocks=None):
+        for length in (700, 520, 130, 24):
+            assert_as_accurate_as_eager(compiled, attend, operands(length))
     assert "gpu.first_warp" in record.text["gpu"] and "gpu.role" not in record.text["gpu"]
 
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 import torch.nn.functional as F
-from support.hopper import assembler_log, halves
+from support.hopper import assembler_log, halves, pinned
 from support.lowered import GPU_TARGETS, run_and_check
 
 from stepwell.lowering.schedules import choose
@@ -21,20 +21,20 @@ def gated(x, weight, gate, wide):
     return up, F.silu(gate) * up, wide + up
 
 
-def choose_first(monkeypatch, wanted=lambda schedule: True):
+def choose_first(monkeypatch):
     """For one multiprocessor, so that a small product gets the tiles of a large one."""
     monkeypatch.setattr(
         choose,
         "gpu_candidates",
-        lambda shape, gpu: filter(wanted, gpu_candidates(shape, replace(gpu, multiprocessors=1))),
+        lambda shape, gpu: gpu_candidates(shape, replace(gpu, multiprocessors=1)),
     )
 
 
 @pytest.mark.parametrize("target", GPU_TARGETS[:2])
 @pytest.mark.parametrize(("width", "loads_first"), [(64, True), (256, False)])
-def test_only_a_tile_that_fits_is_loaded_ahead_of_the_product(target, width, loads_first, monkeypatch):
-    choose_first(monkeypatch, lambda s: s.warps == 8 and s.tile["i1"] == width and not s.finishing_warps)
-    text = run_and_check(with_residual, halves((128, 256), (256, 256), (128, 256)), target).text["gpu"]
+def test_only_a_tile_that_fits_is_loaded_ahead_of_the_product(target, width, loads_first):
+    with pinned(m=128, n=width):
+        text = run_and_check(with_residual, halves((128, 256), (256, 256), (128, 256)), target).text["gpu"]
     assert (text.index("tile.load") < text.index("gpu.wgmma")) == loads_first
 
 

@@ -1,13 +1,11 @@
 """Clusters, handed-over registers, lagging products and turns, each pinned on small kernels."""
 
-from contextlib import contextmanager
 from dataclasses import replace
-from unittest.mock import patch
 
 import pytest
 import torch
 import torch.nn.functional as F
-from support.hopper import assembler_log, halves
+from support.hopper import assert_runs_freely, halves, pinned
 from support.lowered import GPU_TARGETS, check_training, run_and_check
 
 from stepwell.backends.cuda import toolchain
@@ -15,31 +13,8 @@ from stepwell.dialects.core.points import KernelMisbehaved
 from stepwell.dialects.gpu import ops as gpu
 from stepwell.dialects.gpu.passes import PASSES
 from stepwell.dialects.tile.ops import For
-from stepwell.lowering.schedules import choose
-from stepwell.lowering.schedules.shape import KernelShape
 
 HOPPER = GPU_TARGETS[:2]
-
-
-@contextmanager
-def pinned(m=None, n=None, k=None, along=None, **fields):
-    """Changes the schedules of products. `along` is the cluster's axis: "m", "n", or a place in the grid."""
-    usual = choose.candidates_for
-
-    def candidates(kernel, machine):
-        schedule = next(usual(kernel, machine))
-        if schedule.rows:
-            rows, products = KernelShape(kernel).products()
-            axes = {"m": rows.name, "n": products[-1].n.name, "k": products[-1].k.name}
-            tile = {axes[side]: size for side, size in zip("mnk", (m, n, k), strict=True) if size}
-            plain = {"cluster": None, "registers": None, "lag": False, "take_turns": False, "self_fed": False}
-            plain |= {"finishing_warps": 0, "occupancy": 1, "strip": None, "warps": m // 16}
-            plain["cluster"] = schedule.grid[along] if isinstance(along, int) else axes.get(along)
-            schedule = replace(schedule, tile=schedule.tile | tile, **plain | fields)
-        yield schedule
-
-    with patch.object(choose, "candidates_for", candidates):
-        yield
 
 
 def layer(x, weight, bias, residual):
@@ -48,13 +23,6 @@ def layer(x, weight, bias, residual):
 
 def layer_inputs(rows=760):
     return halves((rows, 200), (248, 200), (248,), (rows, 248))
-
-
-def assert_runs_freely(record):
-    for ptx in record.code["ptx"]:
-        log = assembler_log(ptx)
-        assert "Potential Performance Loss" not in log and "ignored" not in log
-        assert " 0 bytes spill stores" in log
 
 
 @pytest.mark.parametrize("target", HOPPER)

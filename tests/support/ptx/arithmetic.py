@@ -79,9 +79,10 @@ def compute(words, read, count):
 def _computed(words, name, type, read, count):
     if name == "cvt":
         return _converted(words, read)
-    if type == "bf16x2":
-        halves = [[from_bits(read(n, "u32") >> shift, "bf16") for n in (0, 1)] for shift in (16, 0)]
-        upper, lower = (to_bits(_PLAIN[name](*pair)) for pair in halves)
+    if type.endswith("16x2"):
+        halves = [[from_bits(read(n, "u32") >> shift, type[:-2]) for n in range(count)] for shift in (16, 0)]
+        singles = (_computed(words, name, type[:-2], lambda n, _, own=own: own[n], count) for own in halves)
+        upper, lower = map(to_bits, singles)
         return upper << np.uint64(16) | lower
     x, bits = read(0, type), 8 * TYPES[type].itemsize
     match name:

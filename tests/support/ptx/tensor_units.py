@@ -28,6 +28,9 @@ class TensorMap(NamedTuple):
     def move(self, start, shared, address, loads):
         """Copies one box, and gives its bytes."""
         row_bytes, element = self.box[0] * self.element, self.element
+        if np.prod(self.box[1:]) == 1:
+            assert row_bytes % 16 == 0
+            row_bytes = 16  # One row is not permuted.
         assert address % (8 * row_bytes) == start[0] * element % 16 == 0 and max(self.box) <= 256
         assert not any(stride * element % 16 for stride in self.strides[1:])
         points = np.indices(self.box[::-1]).reshape(len(start), -1)[::-1].T + start
