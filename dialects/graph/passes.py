@@ -15,12 +15,13 @@ from stepwell.dialects.graph.masked_tiles import skip_masked_tiles
 from stepwell.dialects.graph.narrowing import narrow_attention
 from stepwell.dialects.graph.one_hot import compare_positions
 from stepwell.dialects.graph.ops import Func
-from stepwell.dialects.graph.positions import fold_positions
+from stepwell.dialects.graph.positions import fold_positions, follow_axes
 from stepwell.dialects.graph.scans import split_scans
 from stepwell.dialects.graph.shared_heads import stack_shared_heads
 from stepwell.dialects.graph.sharing import share_buffers
 from stepwell.dialects.graph.similarities import relax_similarities
 from stepwell.dialects.graph.sorting.expand import expand_sorts
+from stepwell.dialects.graph.sparse_sums import sum_sparse_rows
 from stepwell.dialects.graph.stored_scores import store_scores
 from stepwell.dialects.graph.unfolding import unfold_images
 from stepwell.dialects.graph.widening import widen_bytes
@@ -86,4 +87,6 @@ def passes_for(gpu: Gpu | None) -> list[Pass[Module]]:
         "store-scores", _on_functions(store_scores, canonicalize), ("skip-masked-tiles",), ("cse",)
     )
     images = Pass[Module]("unfold-images", on_each(Func, unfold_images), ("fold-positions",), ("cse",))
-    return [widening, sorts, scans, heads, images] if on_gpu else [widening, sorts, scores]
+    sparse = Pass[Module]("sum-sparse-rows", _on_functions(sum_sparse_rows), ("fold-positions",), ("cse",))
+    axes = Pass[Module]("follow-axes", _on_functions(follow_axes), ("fold-positions",), ("cse",))
+    return [widening, sorts, *((scans, heads, images) if on_gpu else (scores, sparse, axes))]

@@ -14,6 +14,8 @@ from stepwell.dialects.core.index import (
     is_less,
     is_too_long_to_follow,
     is_within,
+    maximum,
+    minimum,
     stride_along,
     substitute,
     symbols_of,
@@ -43,8 +45,9 @@ def _truth(margin: Index | None) -> bool | None:
 
 
 class _Formulas:
-    def __init__(self) -> None:
+    def __init__(self, through_clamps: bool = False) -> None:
         self._known: dict[Value, Index] = {}
+        self._through_clamps = through_clamps
 
     def at(self, value: Value, index: Sequence[Index]) -> Index | None:
         """The element of `value`, once broadcast, at `index`."""
@@ -96,6 +99,10 @@ class _Formulas:
             case Apply(inputs, "select"):
                 truth = _truth(self.at(inputs[0], axes))
                 return None if truth is None else self.at(inputs[1 if truth else 2], axes)
+            case Apply(inputs, "min" | "max" as function) if self._through_clamps:
+                x, y = (self.at(each, axes) for each in inputs)
+                if x is not None and y is not None and op.result.dtype is DType.I64:
+                    return (minimum if function == "min" else maximum)(x, y)
             case Apply(inputs, function):
                 return _arithmetic(function, inputs[0].dtype, [self.at(x, axes) for x in inputs])
         return None
@@ -213,3 +220,26 @@ def fold_positions(block: Block) -> None:
     for op in reversed(candidates):
         if replacement := _simplified(op, learned[op], formulas, GraphBuilder.ahead_of(op)):
             op.replace_with(replacement)
+
+
+def follow_axes(block: Block) -> None:
+    """Where a gather's index only counts along an axis, though it is clamped, the gather follows that axis.
+
+    A CPU then loads whole vectors along it.
+    """
+    formulas = _Formulas(through_clamps=True)
+    for op in block:
+        if isinstance(op, View | Iota | Elementwise):
+            formulas.learn(op)
+    for op in block.find(Gather):
+        axes, indices = _axes(op.result.shape), iter(op.indices)
+        kept, dims = list[Value](), list(op.dims)
+        for n in (n for n, dim in enumerate(op.dims) if dim is None):
+            formula = formulas.at(index := next(indices), axes)
+            if isinstance(formula, Symbol) and formula in axes and is_within(formula, op.x.shape[n]):
+                dims[n] = axes.index(formula)
+            else:
+                kept.append(index)
+        followed = [dim for dim in dims if dim is not None]
+        if kept and len(set(followed)) == len(followed):
+            op.update(indices=tuple(kept), dims=tuple(dims))
