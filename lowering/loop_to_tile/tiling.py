@@ -32,6 +32,7 @@ from stepwell.dialects.loop.analysis import (
     as_contraction,
     cone,
     is_triangular,
+    reusing_contractions,
     sharing_a_loop,
     stages_behind,
 )
@@ -196,9 +197,9 @@ class _Tiler:
     ) -> list[loop.Stage]:
         """Let a reduction's loop store what it passes over anyway, to read it once. Gives the other sinks.
 
-        A CPU's second loop finds the data in its cache, and a product's loops have their own passes.
+        A product's loops have their own passes.
         """
-        if self.schedule.target == "cpu" or self.schedule.rows:
+        if self.schedule.rows or (self.schedule.target == "cpu" and reusing_contractions(self.stages)):
             return sinks
         for stage in self.stages:
             over, is_open = set(stage.reduce), scope.origins.__contains__
