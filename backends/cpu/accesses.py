@@ -11,7 +11,18 @@ from llvmlite import ir
 
 from stepwell.backends.cpu.indices import LaneIndices, lane_number
 from stepwell.backends.llvm.arithmetic import Arithmetic
-from stepwell.backends.llvm.code import I1, I32, I64, POINTER, VOID, Code, Register, memory_type
+from stepwell.backends.llvm.code import (
+    I1,
+    I8,
+    I32,
+    I64,
+    POINTER,
+    VOID,
+    Code,
+    Register,
+    memory_type,
+    shaped_like,
+)
 from stepwell.backends.llvm.tiles import Point, TileEmitter
 from stepwell.dialects.core.index import (
     Index,
@@ -25,6 +36,7 @@ from stepwell.dialects.core.index import (
 from stepwell.dialects.core.ir import symbols_in
 from stepwell.dialects.core.masks import Bound, Mask, needed
 from stepwell.dialects.core.types import DType
+from stepwell.dialects.scalar.ops import Cast
 from stepwell.dialects.targets.cpu import host_cpu
 from stepwell.dialects.tile import ops as tile
 from stepwell.dialects.tile.accesses import (
@@ -44,8 +56,12 @@ NEIGHBOURS = 16
 """Masked loads whose offsets differ by fewer elements than this share one choice of an address."""
 
 _AT_MANY = {"load": "gather", "store": "scatter"}
-_PERMUTATIONS = {8: ("avx2", "llvm.x86.avx2.permd"), 16: ("avx512f", "llvm.x86.avx512.permvar.si.512")}
-"""For a number of 32-bit lanes, the feature and the instruction that permute them by a vector of data."""
+_PERMUTATIONS = {
+    (8, 4): ("avx2", "llvm.x86.avx2.permd"),
+    (16, 4): ("avx512f", "llvm.x86.avx512.permvar.si.512"),
+    (16, 2): ("avx512bw", "llvm.x86.avx512.permvar.hi.256"),
+}
+"""For a number of lanes and their bytes, the feature and the instruction that permute them by a vector."""
 
 
 def _zeros(module: ir.Module) -> Register:
@@ -71,6 +87,13 @@ def _has_masks(op: tile.Access, address: "_Address") -> bool:
     return op.buffer.dtype.bytes >= host_cpu().narrowest_masked or isinstance(
         address.pointer.type, ir.VectorType
     )
+
+
+def _widened_to(op: tile.Load) -> int | None:
+    """The bytes of the integers that its bytes become, if nothing else uses them."""
+    found = {user.dtype if isinstance(user, Cast) else None for user in op.result.users}
+    dtype = found.pop() if len(found) == 1 and op.buffer.dtype.bytes == 1 else None
+    return dtype.bytes if dtype in (DType.I16, DType.I32) else None
 
 
 @dataclass(frozen=True)
@@ -264,9 +287,14 @@ class VectorAccesses(TileEmitter, ABC):
             gaps = window[1]
             if 0 < max(gaps) < 2 * lanes:
                 least = self._address(op, point, {across: gaps.index(0)}, ())
+                if (size := _widened_to(op)) and (max(gaps) + 1) % size == 0:
+                    return self._bytes_of_words(least.pointer, gaps, size)
                 return self.code.picked(self._read(op, least, max(gaps) + 1), gaps)
+        if across and step is None and (run := self._longest_run(op, across)):
+            starts = range(0, lanes, run)
+            return self.code.joined([self._load_run(op, point, across, n, run, masked) for n in starts])
         if across is None and masked and op.buffer.dtype.bytes >= host_cpu().narrowest_masked:
-            return self._load_row(op, point)
+            return self._load_row(op, point, dict.fromkeys(op.axes, 0), self.at(op.bounds, point), lanes)
         if across is None or step not in SHORT_STEPS:
 
             def as_addressed() -> Register:
@@ -281,9 +309,48 @@ class VectorAccesses(TileEmitter, ABC):
         address = self._address(op, point, {across: first}, self.at(op.bounds, point) if masked else ())
         if address.taken is None:
             return self._picked_from_span(op, address.pointer, list(lanes_at))
-        spread = [lanes_at.get(position, lanes) for position in range(abs(step) * lanes)]
-        taken = code.picked(code.splat(address.taken or I1(1), lanes), spread)
-        return code.picked(self._read(op, _Address(address.pointer, taken), len(spread)), list(lanes_at))
+        taken, span = code.splat(address.taken, lanes), abs(step) * lanes
+
+        def whole() -> list[Register]:
+            loaded = self._picked_from_span(op, address.pointer, list(lanes_at))
+            return [code.select(taken, loaded, loaded.type(None))]
+
+        def at_an_end() -> list[Register]:
+            spread = code.picked(taken, [lanes_at.get(position, lanes) for position in range(span)])
+            nothing = ir.VectorType(memory_type(op.buffer.dtype), span)(None)
+            loaded = self._lane_by_lane("load", op, _Address(address.pointer, spread), nothing)
+            return [code.picked(loaded, list(lanes_at))]
+
+        # Spreading a mask over the span takes an instruction or more for each lane.
+        return code.either(self._is_inside(op, address.pointer, span), whole, at_an_end)[0]
+
+    def _is_inside(self, op: tile.Access, pointer: Register, count: int) -> Register:
+        """Whether so many elements from there on all belong to the buffer."""
+        first, at = (self.code.ptrtoint(each, I64) for each in (self.handles[op.buffer], pointer))
+        starts = self.indices.value(maximum(op.buffer.tensor.span - count + 1, 0) * op.buffer.dtype.bytes)
+        return self.code.icmp_unsigned("<", self.code.sub(at, first), starts)
+
+    def _bytes_of_words(self, pointer: Register, gaps: list[int], size: int) -> Register:
+        """Each lane shifts its byte out of a word of that size. Widening then takes no shuffle."""
+        code, word = self.code, ir.IntType(8 * size)
+        loaded = code.load(pointer, typ=ir.VectorType(word, (max(gaps) + 1) // size), align=1)
+        words = code.picked(loaded, [n // size for n in gaps])
+        return code.trunc(
+            code.lshr(words, words.type([8 * (n % size) for n in gaps])), shaped_like(words, I8)
+        )
+
+    def _longest_run(self, op: tile.Load, across: Symbol) -> int | None:
+        """Where an axis was merged from short rows, a vector is a few of them."""
+        lanes = self.lanes([across])
+        runs = (lanes // count for count in (2, 4) if lanes // count >= NARROWEST_SQUARE)
+        return next((run for run in runs if is_contiguous(op, across, run, self.gathered)), None)
+
+    def _load_run(
+        self, op: tile.Load, point: Point, across: Symbol, start: int, run: int, masked: bool
+    ) -> Register:
+        self.indices.bind(lane_number(run), ir.VectorType(I64, run)(list(range(run))))
+        mask = self.at(op.bounds, point, {across: start + lane_number(run)}) if masked else ()
+        return self._load_row(op, point, {across: start}, mask, run)
 
     def _picked_from_span(self, op: tile.Load, pointer: Register, positions: list[int]) -> Register:
         """Whole vectors cover the span, and the last one overlaps. A masked load would take longer."""
@@ -295,11 +362,12 @@ class VectorAccesses(TileEmitter, ABC):
             code.joined(rows), [n // lanes * lanes + n - starts[n // lanes] for n in positions]
         )
 
-    def _load_row(self, op: tile.Load, point: Point) -> Register:
+    def _load_row(
+        self, op: tile.Load, point: Point, first: Mapping[Symbol, Index], mask: Mask, lanes: int
+    ) -> Register:
         """A bound that is the same in all lanes only chooses the address, so rows share one vector mask."""
-        lanes, mask = self.lanes(op.axes), self.at(op.bounds, point)
         uniform = tuple(b for b in mask if not isinstance(self._type_of((b,)), ir.VectorType))
-        pointer = self._or_else(self._address(op, point, dict.fromkeys(op.axes, 0), uniform), self.zeros)
+        pointer = self._or_else(self._address(op, point, first, uniform), self.zeros)
         varying = self.indices.holds(tuple(bound for bound in mask if bound not in uniform))
         return self._read(op, _Address(pointer, varying), lanes)
 
@@ -311,8 +379,8 @@ class VectorAccesses(TileEmitter, ABC):
         moving = [s for s in symbols_of(op.offset) if s is across or across in self.gathered.get(s, ())]
         if op.mask or len(moving) != 1 or moving[0] is across or stride_along(op.offset, moving[0]) != 1:
             return None
-        feature, _ = _PERMUTATIONS.get(self.lanes(op.axes), ("", ""))
-        return moving[0] if op.buffer.dtype.bytes == 4 and host_cpu().has(feature) else None
+        feature, _ = _PERMUTATIONS.get((self.lanes(op.axes), op.buffer.dtype.bytes), ("", ""))
+        return moving[0] if host_cpu().has(feature) else None
 
     def _load_nearby(
         self, op: tile.Load, point: Point, position: Symbol, scattered: Callable[[], Register]
@@ -336,7 +404,9 @@ class VectorAccesses(TileEmitter, ABC):
             element = memory_type(op.buffer.dtype)
             row = self.indices.address(self.handles[op.buffer], self.at(op.offset - position, point), element)
             stretch = self._read(op, _Address(code.element_at(row, start, element), None), lanes)
-            words = code.external(_PERMUTATIONS[lanes][1], gaps.type, code.bitcast(stretch, gaps.type), gaps)
+            (_, name), bits = _PERMUTATIONS[lanes, op.buffer.dtype.bytes], 8 * op.buffer.dtype.bytes
+            picks = code.trunc(gaps, ir.VectorType(ir.IntType(bits), lanes))
+            words = code.external(name, picks.type, code.bitcast(stretch, picks.type), picks)
             return [code.bitcast(words, stretch.type)]
 
         return code.either(is_near, permuted, lambda: [scattered()])[0]
@@ -358,9 +428,7 @@ class VectorAccesses(TileEmitter, ABC):
             return [code.select(code.splat(address.taken, lanes), loaded, type(None))]
 
         # Without masked loads of this width, each lane takes a branch. Inside the buffer there is no need.
-        first, at = (code.ptrtoint(pointer, I64) for pointer in (self.handles[op.buffer], address.pointer))
-        starts = self.indices.value(maximum(op.buffer.tensor.span - lanes + 1, 0) * op.buffer.dtype.bytes)
-        is_inside = code.icmp_unsigned("<", code.sub(at, first), starts)
+        is_inside = self._is_inside(op, address.pointer, lanes)
         return code.either(is_inside, whole, lambda: [self._lane_by_lane("load", op, address, type(None))])[0]
 
     def _write(self, op: tile.Access, address: _Address, x: Register) -> None:

@@ -46,6 +46,10 @@ def looked_up(code: Code, table: Register, positions: Register) -> Register:
         words = code.bitcast(table, positions.type)
         found = code.external("llvm.x86.avx512.permvar.si.512", words.type, words, positions)
         return code.bitcast(found, table.type)
+    if positions.type == ir.VectorType(I16, 32) and host_cpu().has("avx512bw"):
+        entries = code.bitcast(code.joined([table, table]), positions.type)
+        found = code.external("llvm.x86.avx512.permvar.hi.512", positions.type, entries, positions)
+        return code.bitcast(found, ir.VectorType(table.type.element, lanes))
     if positions.type != ir.VectorType(I8, 32) or not host_cpu().has("avx2"):
         return code.from_lanes([code.extract_element(table, each) for each in code.lanes_of(positions)])
     # Interleaving works within each half of a register, so the positions go where it will fetch them from.

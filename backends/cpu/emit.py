@@ -24,13 +24,13 @@ from stepwell.backends.llvm.code import (
 from stepwell.backends.llvm.indices import Indices
 from stepwell.backends.llvm.tiles import Point
 from stepwell.dialects.core.index import Symbol, product
-from stepwell.dialects.core.ir import Op
+from stepwell.dialects.core.ir import Op, Value
 from stepwell.dialects.core.types import DType, unflatten
 from stepwell.dialects.loop.transforms.strides import CACHE_LINE_BYTES
 from stepwell.dialects.scalar.functions import LONG_FUNCTIONS, Fault
 from stepwell.dialects.scalar.networks import network_steps
 from stepwell.dialects.scalar.ops import Apply, Cast
-from stepwell.dialects.targets.cpu import MATRIX_INSTRUCTIONS
+from stepwell.dialects.targets.cpu import MATRIX_INSTRUCTIONS, host_cpu
 from stepwell.dialects.tile import ops as tile
 
 FAULTS = list(Fault)
@@ -145,19 +145,35 @@ class _Worker(VectorAccesses):
             super().op(op)
 
     def element(self, op: Op, point: Point) -> Register:
-        if (
-            isinstance(op, Cast)
-            and (op.x.dtype, op.dtype) == (DType.F32, DType.BF16)
-            and has_short_nans(op.x)
-        ):
-            rounded = self.arithmetic.upper_half_rounded(self.register(op.x, point))
-            return self.code.trunc(rounded, shaped_like(rounded, I16))
+        if isinstance(op, Cast) and (op.x.dtype, op.dtype) == (DType.F32, DType.BF16):
+            x, has_instruction = self.register(op.x, point), host_cpu().has("avx512bf16")
+            if has_instruction and self.lanes(op.x.axes) in (16, 32) and matrix.is_flushed(op.result):
+                return matrix.rounded(self.code, x)
+            if has_short_nans(op.x):
+                return self.code.trunc(self.arithmetic.upper_half_rounded(x), shaped_like(x, I16))
         return super().element(op, point)
+
+    def dot(self, op: tile.Dot) -> None:
+        """Along a deferred axis, the first half of a vector's sums takes the terms of all its lanes."""
+        if not (op.deferred and self.kernel.schedule.instruction):
+            super().dot(op)
+            return
+        code, half = self.code, self.lanes(op.deferred) // 2
+
+        def pairs(x: Value, point: Point) -> Register:
+            held = self.register(x, point)
+            return code.once((id(held), "paired"), lambda: matrix.paired(code, held))
+
+        def total(point: Point) -> Register:
+            low, high = code.split_vector(self.register(op.accumulator, point), half)
+            return code.joined([matrix.bfloat16_dot(code, low, pairs(op.a, point), pairs(op.b, point)), high])
+
+        self.define(op.results, [total(point) for point in self.points(op.result.axes)])
 
     def look_up(self, op: tile.Lookup) -> None:
         op.require(self.lanes([op.along]) == tile.width(op.along) == 16, "needs a table of 16 lanes")
         widths = op.table.dtype.bytes, op.position.dtype.bytes
-        op.require(widths in ((2, 1), (4, 4)), "takes 16 bits by bytes, or 32 bits by words")
+        op.require(widths in ((2, 1), (2, 2), (4, 4)), "takes positions as wide as its entries, or bytes")
         points = (point | {op.along: 0} for point in self.points(op.result.axes))
         pairs = ((self.register(op.table, point), self.register(op.position, point)) for point in points)
         self.define(op.results, [looked_up(self.code, *pair) for pair in pairs])
@@ -169,7 +185,8 @@ class _Worker(VectorAccesses):
         )
         own, adds = MATRIX_INSTRUCTIONS[op.instruction], self.indices.holds(op.adds) or I1(1)
         steps = self.indices.value(op.steps)
-        matrix.Panels(self.code, own, sums, rows, columns, op.pitch // own.group, steps, adds).multiply()
+        pitch = op.pitch // own.group
+        matrix.Panels(self.code, own, sums, rows, columns, *op.shape, pitch, steps, adds).multiply()
 
     def interleaved(self, op: Apply) -> None:
         """LLVM splits each step of a wide vector into registers, so their long chains overlap."""

@@ -7,7 +7,10 @@ from itertools import product
 from llvmlite import ir
 
 from stepwell.backends.llvm.code import F32, I8, I16, I32, I64, POINTER, VOID, Code, Register, register_type
+from stepwell.dialects.core.ir import Op, Value
+from stepwell.dialects.scalar.ops import Masked
 from stepwell.dialects.targets.cpu import MatrixInstruction
+from stepwell.dialects.tile.ops import Dot, MultiplyPanels, Store
 
 TILES, TILE_ROWS, TILE_ROW_BYTES = 8, 16, 64
 _PALETTE = 1
@@ -49,12 +52,17 @@ class Panels:
     sums: Register
     rows: Register
     columns: Register
+    height: int
+    width: int
     pitch: int
     steps: Register
     adds: Register
 
     def multiply(self) -> None:
-        self._in_tiles() if self.instruction.has_tiles else self._in_vectors()
+        """Two vectors of columns at a time."""
+        starts = range(0, self.width, self.instruction.lanes)
+        for first in range(0, len(starts), 2):
+            (self._in_tiles if self.instruction.has_tiles else self._in_vectors)(starts[first : first + 2])
 
     def _at(
         self, pointer: Register, words: Register | int, step: Register | None = None, by: int = 0
@@ -62,17 +70,17 @@ class Panels:
         moved = self.code.element_at(pointer, self.code.mul(step, I64(by)), I32) if step else pointer
         return self.code.element_at(moved, words, I32)
 
-    def _in_tiles(self) -> None:
+    def _in_tiles(self, starts: range) -> None:
         """Tiles 0 to 3 hold the sums, 4 and 5 the rows, and 6 and 7 the columns."""
-        code, n, side = self.code, self.instruction.n, TILE_ROWS
-        quarters = {2 * i + j: (i, j) for i, j in product((0, 1), (0, 1))}
+        code, n, side = self.code, self.width, TILE_ROWS
+        quarters = {2 * i + j: (i, j) for i, j in product((0, 1), range(len(starts)))}
 
         def move(name: str, tile: int, pointer: Register, pitch: int) -> None:
             code.external(f"llvm.x86.{name}64", VOID, I8(tile), pointer, I64(4 * pitch))
 
         def move_sums(name: str) -> None:
             for tile, (i, j) in quarters.items():
-                move(name, tile, self._at(self.sums, side * (i * n + j)), n)
+                move(name, tile, self._at(self.sums, side * i * n + starts[j]), n)
 
         def step(number: Register, _: list[Register]) -> list[Register]:
             for tile, (i, j) in quarters.items():
@@ -84,7 +92,7 @@ class Panels:
                         self.pitch,
                     )
                 if i == 0:
-                    move("tileloadd", 6 + j, self._at(self.columns, side * j, number, side * n), n)
+                    move("tileloadd", 6 + j, self._at(self.columns, starts[j], number, side * n), n)
                 code.external(f"llvm.x86.{self.instruction.name}", VOID, I8(tile), I8(4 + i), I8(6 + j))
             return []
 
@@ -97,32 +105,32 @@ class Panels:
         code.repeat(self.steps, [], step)
         move_sums("tilestored")
 
-    def _in_vectors(self) -> None:
+    def _in_vectors(self, starts: range) -> None:
         code, instruction, lanes = self.code, self.instruction, self.instruction.lanes
         type, words = ir.VectorType(register_type(instruction.sums), lanes), ir.VectorType(I32, lanes)
-        places = list(product(range(instruction.m), (0, 1)))
-        addresses = [self._at(self.sums, i * instruction.n + j * lanes) for i, j in places]
+        places = list(product(range(self.height), range(len(starts))))
+        addresses = [self._at(self.sums, i * self.width + starts[j]) for i, j in places]
         dot = _DOTS[instruction.name]
 
         def step(number: Register, sums: list[Register]) -> list[Register]:
-            at = [self._at(self.columns, j * lanes, number, instruction.n) for j in (0, 1)]
+            at = [self._at(self.columns, start, number, self.width) for start in starts]
             columns = [code.load(pointer, typ=words, align=4) for pointer in at]
-            at = [self._at(self.rows, i * self.pitch, number, 1) for i in range(instruction.m)]
+            at = [self._at(self.rows, i * self.pitch, number, 1) for i in range(self.height)]
             rows = [code.splat(code.load(pointer, typ=I32, align=4), lanes) for pointer in at]
             return [
                 dot(code, so_far, rows[i], columns[j]) for so_far, (i, j) in zip(sums, places, strict=True)
             ]
 
-        starts = code.either(
+        earlier = code.either(
             self.adds,
             lambda: [code.load(address, typ=type, align=4) for address in addresses],
             lambda: [type(None)] * len(places),
         )
         if dot is _byte_dot:
             excess = self._excess(words)
-            starts = [code.sub(start, excess[i]) for start, (i, _) in zip(starts, places, strict=True)]
+            earlier = [code.sub(x, excess[i]) for x, (i, _) in zip(earlier, places, strict=True)]
         for address, x in zip(
-            addresses, code.repeat(code.mul(self.steps, I64(lanes)), starts, step), strict=True
+            addresses, code.repeat(code.mul(self.steps, I64(lanes)), earlier, step), strict=True
         ):
             code.store(x, address, align=4)
 
@@ -135,7 +143,7 @@ class Panels:
             rows = (code.load(pointer, typ=words, align=4) for pointer in at)
             return [_byte_dot(code, so_far, row, zero) for so_far, row in zip(sums, rows, strict=True)]
 
-        sums = code.repeat(self.steps, [zero] * self.instruction.m, step)
+        sums = code.repeat(self.steps, [zero] * self.height, step)
         return [code.splat(code.external(f"llvm.vector.reduce.add.v{lanes}i32", I32, x), lanes) for x in sums]
 
 
@@ -143,7 +151,32 @@ def _pairs(code: Code, element: ir.Type, *words: Register) -> list[Register]:
     return [code.bitcast(x, ir.VectorType(element, 2 * x.type.count)) for x in words]
 
 
-def _bfloat16_dot(code: Code, sums: Register, a: Register, b: Register) -> Register:
+def is_flushed(x: Value) -> bool:
+    """Whether only matrix instructions see it, which take subnormals for zero."""
+
+    def flushes(user: Op) -> bool:
+        if isinstance(user, Store):
+            return any(isinstance(op, MultiplyPanels) for op in user.buffer.users)
+        if isinstance(user, Masked):
+            return is_flushed(user.result)
+        return isinstance(user, Dot) and bool(user.deferred)
+
+    return all(map(flushes, x.users))
+
+
+def rounded(code: Code, x: Register) -> Register:
+    """One or two vectors of float32 as bfloat16, in one instruction. It flushes subnormals."""
+    halves, type = code.split_vector(x, 16), ir.VectorType(_BFloat(), 32)
+    both = code.external("llvm.x86.avx512bf16.cvtne2ps2bf16.512", type, halves[-1], halves[0])
+    return code.picked(code.bitcast(both, ir.VectorType(I16, 32)), range(x.type.count))
+
+
+def paired(code: Code, x: Register) -> Register:
+    """32 numbers that bfloat16 holds, as its pairs."""
+    return code.bitcast(rounded(code, x) if x.type.element == F32 else x, ir.VectorType(I32, 16))
+
+
+def bfloat16_dot(code: Code, sums: Register, a: Register, b: Register) -> Register:
     pairs = _pairs(code, _BFloat(), a, b)
     return code.external("llvm.x86.avx512bf16.dpbf16ps.512", ir.VectorType(F32, 16), sums, *pairs)
 
@@ -161,7 +194,7 @@ def _byte_dot(code: Code, sums: Register, a: Register, b: Register) -> Register:
 
 
 _DOTS: dict[str, Callable[[Code, Register, Register, Register], Register]] = {
-    "vdpbf16ps": _bfloat16_dot,
+    "vdpbf16ps": bfloat16_dot,
     "vpdpbusd": _byte_dot,
     "vpdpwssd": _integer_dot,
     "vpmaddwd": _integer_dot,

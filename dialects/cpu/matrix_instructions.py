@@ -25,6 +25,7 @@ from stepwell.dialects.core.rewriter import remove_dead_code
 from stepwell.dialects.core.slicing import backward_slice
 from stepwell.dialects.core.types import DType, Tile, row_major_strides
 from stepwell.dialects.cpu.cache_blocking import flat_scratch, most_steps
+from stepwell.dialects.cpu.chained_panels import multiply_chain
 from stepwell.dialects.cpu.prologues import inside_loops, new_axis, over_steps, prologue_of, reads_along
 from stepwell.dialects.scalar.ops import Elementwise, Masked, ScalarBuilder, applied, constant_of
 from stepwell.dialects.targets.cpu import MATRIX_INSTRUCTIONS, MatrixInstruction
@@ -53,7 +54,29 @@ MOST_SUMS = 1 << 20
 def use_matrix_instruction(kernel: Kernel) -> None:
     if kernel.schedule.instruction:
         with declining(kernel, "instruction"):
-            _Product(kernel, MATRIX_INSTRUCTIONS[kernel.schedule.instruction]).rewrite()
+            instruction = MATRIX_INSTRUCTIONS[kernel.schedule.instruction]
+            if kernel.schedule.rolled:
+                multiply_chain(kernel, instruction)
+            elif kernel.schedule.deferred:
+                _pair_terms(kernel, instruction)
+            else:
+                _Product(kernel, instruction).rewrite()
+
+
+def _pair_terms(kernel: Kernel, instruction: MatrixInstruction) -> None:
+    """With vectors along K there are no panels. A dot that defers K lets each lane take two neighbours."""
+    _require(instruction.name == "vdpbf16ps", "only vdpbf16ps takes vectors along K")
+    dots, schedule = kernel.body.find(Dot), kernel.schedule
+    along = [a for a in kernel.layouts if a.name in schedule.deferred and a.name in schedule.lanes]
+    is_paired = len(along) == 1 and schedule.lanes[along[0].name] == instruction.k
+    _require(is_paired, f"K must have vectors of {instruction.k}")
+    factors = (x for dot in dots for x in (dot.a, dot.b))
+    _require(
+        all(is_exact_in(x, DType.BF16) and along[0] in x.axes for x in factors), "a factor is no bfloat16"
+    )
+    _require(not any(dot.over for dot in dots), "a tile has a second axis of K")
+    for dot in dots:
+        dot.update(deferred=tuple(along))
 
 
 def _require(condition: object, reason: str) -> None:
@@ -113,9 +136,10 @@ class _Product:
         self.others = [loop.counter for loop in replaced if loop.counter not in self.rows + self.columns]
         self.k, self.taps, self.parts = self._split_k()
         self._check_loops(replaced)
-        self.height = round_up(width(self.m) * math.prod(map(_most, self.rows)), instruction.m)
+        self.tall = instruction.height(width(self.n))
+        self.height = round_up(width(self.m) * math.prod(map(_most, self.rows)), self.tall)
         self.panels = math.prod(map(_most, self.others + self.columns))
-        _require(self.panels * self.height * instruction.n <= MOST_SUMS, "a block has too many sums")
+        _require(self.panels * self.height * width(self.n) <= MOST_SUMS, "a block has too many sums")
 
     def _is_in_vectors(self, x: Value) -> bool:
         return any(axis.name in self.kernel.schedule.lanes for axis in x.axes)
@@ -126,8 +150,9 @@ class _Product:
         _require(
             is_outer_product and len(self.dot.result.axes) == 2, "a tile must have only rows and columns"
         )
-        has_shape = width(b.axes[0]) == instruction.n == 2 * self.kernel.schedule.lanes.get(b.axes[0].name, 0)
-        _require(has_shape, f"a tile's columns must be two vectors of {instruction.lanes}")
+        has_vectors = self.kernel.schedule.lanes.get(b.axes[0].name) == instruction.lanes
+        has_shape = has_vectors and width(b.axes[0]) <= instruction.n
+        _require(has_shape, f"a tile's columns must be one or two vectors of {instruction.lanes}")
         _require(self.dot.result.dtype is DType.F32, "the sums are not float32")
         is_exact = all(is_exact_in(x, instruction.factors) for x in (a, b))
         _require(is_exact, f"{instruction.factors} would round the factors")
@@ -135,7 +160,7 @@ class _Product:
     def _split_k(self) -> tuple[Symbol, list[Symbol], list[Symbol]]:
         """The innermost loop's counter, those of the short loops that share its panels, and the others."""
         *parts, k = (loop.counter for loop in self.sums)
-        taps, length = list[Symbol](), round_up(_most(k), self.instruction.k)
+        taps, length = list[Symbol](), round_up(_most(k), self.instruction.group)
         while parts and all(isinstance(each.size, int) for each in (parts[-1], k)):
             if (length := length * _most(parts[-1])) * self.instruction.operands.bytes > 2 * PANEL_BYTES:
                 break
@@ -155,14 +180,24 @@ class _Product:
             length = highest(product(loop.counter.size for loop in self.sums))
             _require(length <= LONGEST_INTEGER_SUM, "the sums could overflow")
 
+    def _stretch(self) -> int:
+        """How far apart the taps lie along K.
+
+        Each is stored as whole vectors, whose trailing zeros the next overwrites. The last one's must reach
+        the end of the last step.
+        """
+        k, group, taps = self.instruction.k, self.instruction.group, math.prod(map(_most, self.taps))
+        stored = round_up(_most(self.k), k)
+        shorter = range(round_up(_most(self.k), group), stored, group)
+        return next((n for n in shorter if round_up(taps * n, k) <= (taps - 1) * n + stored), stored)
+
     def rewrite(self) -> None:
-        kernel, instruction, n = self.kernel, self.instruction, self.instruction.n
-        stretch = round_up(_most(self.k), instruction.k)
-        length, start = stretch * math.prod(map(_most, self.taps)), stretch * _number(self.taps)
-        # With an odd number of cache lines in a row, the rows do not evict each other.
-        pitch = (length // instruction.k | 1) * instruction.k
+        kernel, instruction, n, stretch = self.kernel, self.instruction, width(self.n), self._stretch()
+        length = round_up(stretch * math.prod(map(_most, self.taps)), instruction.k)
+        start, room = stretch * _number(self.taps), length + instruction.k * bool(stretch % instruction.k)
+        pitch = instruction.pitch(room)
         rows = flat_scratch(kernel, instruction.operands, self.height * pitch)
-        panel = flat_scratch(kernel, instruction.operands, length * n)
+        panel = flat_scratch(kernel, instruction.operands, room * n)
         sums = flat_scratch(kernel, instruction.sums, self.panels * self.height * n)
         row = width(self.m) * total(self.rows) + self.m
         first_sum = _number(self.others + self.columns) * self.height * n
@@ -178,11 +213,12 @@ class _Product:
         inner.insert(Store(panel, (start + k) // group * group * n + group * column + k % group, x))
 
         height = width(self.m) * product(counter.size for counter in self.rows)
-        strip = fresh_symbol(f"{self.m}_strip", ceil_div(height, instruction.m), kernel.names)
+        strip = fresh_symbol(f"{self.m}_strip", ceil_div(height, self.tall), kernel.names)
         steps = length // instruction.k if self.taps else ceil_div(self.k.size, instruction.k)
         is_later = Bound(total(self.parts) - 1, total(part.size for part in self.parts))
-        at = {"sums_at": first_sum + strip * instruction.m * n, "rows_at": strip * instruction.m * pitch}
-        multiply = MultiplyPanels(instruction.name, sums, rows, panel, pitch, steps, (is_later,), **at)
+        at = first_sum + strip * self.tall * n, strip * self.tall * pitch
+        narrow = None if n == instruction.n else n
+        multiply = MultiplyPanels(instruction.name, sums, rows, panel, pitch, steps, (is_later,), *at, narrow)
         inside_loops(b, [strip]).insert(multiply)
 
         # With an empty K, nothing was stored. A part of a part is never empty.

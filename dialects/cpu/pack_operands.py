@@ -28,7 +28,8 @@ def pack_operands(kernel: Kernel) -> None:
 
     An operand's prologue, such as the decoding of quantised weights, is then computed only once too.
     """
-    for x in dict.fromkeys(x for dot in kernel.body.find(Dot) for x in (dot.a, dot.b)):
+    widening = [dot for dot in kernel.body.find(Dot) if not dot.deferred]
+    for x in dict.fromkeys(x for dot in widening for x in (dot.a, dot.b)):
         loops = [loop for loop in x.op.ancestors() if isinstance(loop, For)] if x.op else []
         if loops and all(isinstance(user, Dot) for user in x.users) and _gains(kernel, x, loops[0].counter):
             for level, repeating in enumerate(loops[1:], 1):

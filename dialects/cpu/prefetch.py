@@ -24,7 +24,6 @@ from stepwell.dialects.core.types import row_major_strides, unflatten
 from stepwell.dialects.cpu.cache_blocking import most_steps
 from stepwell.dialects.loop.transforms.strides import CACHE_LINE_BYTES
 from stepwell.dialects.scalar.ops import Bind
-from stepwell.dialects.targets.cpu import MATRIX_INSTRUCTIONS
 from stepwell.dialects.tile.accesses import gathered_axes
 from stepwell.dialects.tile.ops import (
     Access,
@@ -40,7 +39,7 @@ from stepwell.dialects.tile.ops import (
     width,
 )
 
-STREAM_AHEAD = 4096
+STREAM_AHEAD = 8192
 """In bytes. The hardware's own prefetcher stops at the end of each page."""
 
 
@@ -95,7 +94,7 @@ def prefetch_epilogue(kernel: Kernel) -> None:
             (rows,) = (axis for axis in access.axes if axis.name not in kernel.schedule.lanes)
             strip = next(panels[0].ancestors())
             assert isinstance(strip, For)
-            count = MATRIX_INSTRUCTIONS[panels[0].instruction].m // width(rows)
+            count = panels[0].shape[0] // width(rows)
             tiles = ({loop.counter: count * strip.counter + n} for n in range(count))
             starts = [substitute(start, tile) for tile in tiles for start in _line_starts(kernel, access)]
             _insert(access, starts, panels[0])

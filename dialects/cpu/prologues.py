@@ -4,9 +4,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, cast
 
-from stepwell.dialects.core.index import Index, Symbol, calls_in, fresh_symbol, stride_along
+from stepwell.dialects.core.index import Index, Symbol, calls_in, fresh_symbol, stride_along, symbols_of
 from stepwell.dialects.core.ir import Block, Builder, Op, Value, substituted, symbols_in
-from stepwell.dialects.core.masks import Mask
+from stepwell.dialects.core.masks import Bound, Mask
 from stepwell.dialects.core.slicing import backward_slice
 from stepwell.dialects.core.types import Tile
 from stepwell.dialects.scalar.ops import Elementwise, ScalarBuilder
@@ -55,6 +55,15 @@ def new_axis(kernel: Kernel, stem: str, digit: Digit) -> Symbol:
     return axis
 
 
+def _undivided(bound: Bound, axis: Symbol) -> Bound:
+    """The same condition. Without a division of the axis, a tile's corners show whether it holds in all."""
+    for call in calls_in(bound.index):
+        rest, divides = bound.index - call, call.function == "//" and axis in symbols_of(call.left)
+        if divides and isinstance(call.right, int) and axis not in symbols_of(rest):
+            return Bound(call.right * rest + call.left, call.right * bound.limit)
+    return bound
+
+
 def over_steps(
     b: Builder, ops: list[Op], moved: Mapping[Symbol, Index], within: Symbol, inside: Mask
 ) -> Value:
@@ -70,6 +79,8 @@ def over_steps(
         if "type" not in fields:
             values[op.result] = b.emit(op.clone(values))
             continue
+        if "mask" in fields:
+            fields["mask"] = tuple(_undivided(bound, within) for bound in fields["mask"])
         if isinstance(op, Load) and within in symbols_in(tuple(fields.values())):
             fields["edges"] += inside
         is_varying = within in symbols_in(tuple(fields.values())) or any(
@@ -78,4 +89,20 @@ def over_steps(
         axes = tuple(renamed.get(axis, axis) for axis in op.result.axes)
         fields["type"] = Tile(op.result.dtype, (*axes, within) if is_varying else axes)
         values[op.result] = b.emit(replace(cast(Any, op), **fields, **operands))
+    return values[ops[-1].result]
+
+
+def over_strips(
+    b: Builder, ops: list[Op], strips: Mapping[Symbol, Symbol], positions: Mapping[Symbol, Index]
+) -> Value:
+    """What the last op gives for a part of its tile. Each axis has a narrower one, and a position in that."""
+    values: dict[Value, Value] = {}
+    for op in ops:
+        fields = {
+            name: substituted(getattr(op, name), strips if name == "type" else positions)
+            for name in op.indexing_fields
+        }
+        operands = {name: values.get(x := getattr(op, name), x) for name in op.operand_fields}
+        copy = replace(cast(Any, op), **fields, **operands) if "type" in fields else op.clone(values)
+        values[op.result] = b.emit(copy)
     return values[ops[-1].result]

@@ -4,9 +4,9 @@ Neighbouring ops share a loop until one needs a sum over the whole tile. Between
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
-from stepwell.dialects.core.index import Index, Symbol, fresh_symbol
+from stepwell.dialects.core.index import Index, Symbol, fresh_symbol, stride_along
 from stepwell.dialects.core.ir import Block, Builder, Op, Value, Yield, substituted, yielded
 from stepwell.dialects.core.rewriter import remove_dead_code
 from stepwell.dialects.core.types import Tile
@@ -15,7 +15,7 @@ from stepwell.dialects.scalar.ops import Bind, Constant, ScalarBuilder
 from stepwell.dialects.tile.accesses import gathered_axes
 from stepwell.dialects.tile.declining import decline
 from stepwell.dialects.tile.layout import layout_of, registers
-from stepwell.dialects.tile.ops import Axis, Dot, For, Kernel, Load, Reduce, Store, width
+from stepwell.dialects.tile.ops import Axis, Dot, For, Kernel, Load, Reduce, Scratch, Store, width
 from stepwell.dialects.tile.passes import remove_unused_axes
 
 _NAMING_AXES = ("type", "over")
@@ -44,6 +44,34 @@ def _within(op: Op) -> Iterator[Op]:
 def _values_in(loop: For) -> Iterator[Value]:
     for op in loop.body.walk():
         yield from (*op.results, *(op.region.arguments if op.region else ()))
+
+
+def carried_in_scratch(loop: For, spills: Mapping[int, tuple[Value, Index]]) -> For:
+    """The loop without some of what it carries, which lies at those places. It is loaded at each use."""
+    for n, spill in spills.items():
+        Builder.ahead_of(loop).insert(Store(*spill, loop.initial[n]))
+        for x in (loop.body.arguments[n], loop.results[n]):
+            for user in list(x.users):
+                user.replace_operand(x, Builder.ahead_of(user).emit(Load(*spill, _tile_type(x))))
+    following, kept = yielded(loop.body), [n for n in range(len(loop.initial)) if n not in spills]
+    body, end = Block(), loop.body.last
+    assert end is not None
+    end.erase()
+    moved = (Store(*spill, following[n]) for n, spill in spills.items() if not is_at(following[n], *spill))
+    for op in (*loop.body, *moved):
+        body.insert(op)
+    body.arguments = [loop.body.arguments[n] for n in kept]
+    if kept:
+        body.insert(Yield(tuple(following[n] for n in kept)))
+    smaller = Builder.ahead_of(loop).insert(For(loop.counter, body, tuple(loop.initial[n] for n in kept)))
+    for n, result in zip(kept, smaller.results, strict=True):
+        loop.results[n].replace_with(result)
+    loop.erase()
+    return smaller
+
+
+def is_at(x: Value, buffer: Value, offset: Index) -> bool:
+    return isinstance(x.op, Load) and (x.op.buffer, x.op.offset) == (buffer, offset)
 
 
 class _StripMiner:
@@ -101,30 +129,8 @@ class _StripMiner:
         self.wrap(run)
 
     def carrying_in_scratch(self, loop: For) -> For:
-        carried = list(zip(loop.initial, loop.body.arguments, loop.results, strict=True))
-        if not any(self.has_axis(start) for start, _, _ in carried):
-            return loop
-        spills = {n: self.new_spill(start) for n, (start, _, _) in enumerate(carried) if self.has_axis(start)}
-        for n, spill in spills.items():
-            start, *names = carried[n]
-            Builder.ahead_of(loop).insert(Store(*spill, start))
-            for x in names:
-                for user in list(x.users):
-                    user.replace_operand(x, Builder.ahead_of(user).emit(Load(*spill, _tile_type(x))))
-        following, kept = yielded(loop.body), [n for n in range(len(carried)) if n not in spills]
-        body, end = Block(), loop.body.last
-        assert end is not None
-        end.erase()
-        for op in (*loop.body, *(Store(*spill, following[n]) for n, spill in spills.items())):
-            body.insert(op)
-        body.arguments = [loop.body.arguments[n] for n in kept]
-        if kept:
-            body.insert(Yield(tuple(following[n] for n in kept)))
-        smaller = Builder.ahead_of(loop).insert(For(loop.counter, body, tuple(loop.initial[n] for n in kept)))
-        for n, result in zip(kept, smaller.results, strict=True):
-            loop.results[n].replace_with(result)
-        loop.erase()
-        return smaller
+        spills = {n: self.new_spill(start) for n, start in enumerate(loop.initial) if self.has_axis(start)}
+        return carried_in_scratch(loop, spills) if spills else loop
 
     def new_spill(self, x: Value) -> tuple[Value, Index]:
         spill = new_scratch(self.kernel, _tile_type(x), [])
@@ -138,7 +144,7 @@ class _StripMiner:
             return
         sums = [op for op in run if self.is_sum(op)]
         is_product = sums and all(isinstance(op, Load) or (isinstance(op, Dot) and op in sums) for op in run)
-        count = width(self.axis) // (1 if is_product else self.strip)
+        count = width(self.axis) // (1 if is_product else self.strip_for(run))
         outside, inside = ScalarBuilder.after(run[-1]), ScalarBuilder(Block(op.result.type for op in sums))
         users = [list(op.result.users) for op in sums]
         for op in run:
@@ -160,6 +166,15 @@ class _StripMiner:
         for op, its_users, result in zip(sums, users, self.loops[-1].results, strict=True):
             for user in its_users:
                 user.replace_operand(op.result, result)
+
+    def strip_for(self, run: list[Op]) -> int:
+        """A result that is stored across its vectors is transposed in whole squares."""
+        results = (op for op in run if isinstance(op, Store) and not op.buffer.defined_by(Scratch))
+        is_plain = not any(isinstance(op, Dot | For | Reduce) for op in run)
+        if is_plain and any(stride_along(op.offset, self.axis) == 1 for op in results):
+            lanes = max(self.kernel.schedule.lanes.values(), default=1)
+            return max(math.gcd(width(self.axis), lanes), self.strip)
+        return self.strip
 
     def bind_again(self, loop: For) -> None:
         """A gathered position lasts only as long as the loop that bound it."""

@@ -22,14 +22,14 @@ def tabulate_nibbles(kernel: Kernel) -> None:
     }
     if not (k := next((a for a, count in counts.items() if count in (ENTRIES, LOOKUP_LANES)), None)):
         return
-    in_words = counts[k] == ENTRIES
+    word = DType.I32 if counts[k] == ENTRIES else DType.I16 if kernel.schedule.instruction else None
     for dot in kernel.body.find(Dot):
         for x in (x for x in (dot.a, dot.b) if k in x.axes):
-            if not (x.dtype.is_half or (in_words and x.dtype is DType.F32)):
+            if not (x.dtype.is_half or (word is DType.I32 and x.dtype is DType.F32)):
                 continue
             ops: list[Op] = []
             if len(sources := _sources(x, k, ops)) == 1 and _is_nibble(code := sources.pop()):
-                dot.replace_operand(x, _looked_up(kernel, ScalarBuilder.ahead_of(dot), ops, code, in_words))
+                dot.replace_operand(x, _looked_up(kernel, ScalarBuilder.ahead_of(dot), ops, code, word))
     remove_dead_code(kernel.body)
 
 
@@ -55,25 +55,24 @@ def _sources(x: Value, k: Symbol, ops: list[Op]) -> set[Value]:
     return found
 
 
-def _looked_up(kernel: Kernel, b: ScalarBuilder, ops: list[Op], code: Value, in_words: bool) -> Value:
+def _looked_up(kernel: Kernel, b: ScalarBuilder, ops: list[Op], code: Value, word: DType | None) -> Value:
     entry = new_axis(kernel, "entry", lanes(ENTRIES))
     values = {code: b.cast(b.emit(IndexValue(entry, Tile(DType.I32, (entry,)))), code.dtype)}
     table = [b.emit(op.clone(values)) for op in ops][-1]
-    if in_words:
-        return b.emit(Lookup(b.widen(table), entry, _as_word(b, code)))
-    return b.emit(Lookup(table, entry, code))
+    entries = b.widen(table) if word is DType.I32 else table
+    return b.emit(Lookup(entries, entry, _as_word(b, code, word) if word else code))
 
 
-def _as_word(b: ScalarBuilder, code: Value) -> Value:
+def _as_word(b: ScalarBuilder, code: Value, word: DType) -> Value:
     """Where lanes take turns at the halves of their bytes, each shifts by its own count."""
     match code.op:
         case Masked(first, second, type, mask):
             (byte, one), (same, other) = _half_of(first), _half_of(second)
             if byte is same:
-                inside, outside = (b.constant(n, DType.I32) for n in (one, other))
-                count = b.emit(Masked(inside, outside, type.with_dtype(DType.I32), mask))
-                return b.apply("and", b.apply("shr", b.cast(byte, DType.I32), count), ENTRIES - 1)
-    return b.cast(code, DType.I32)
+                inside, outside = (b.constant(n, word) for n in (one, other))
+                count = b.emit(Masked(inside, outside, type.with_dtype(word), mask))
+                return b.apply("and", b.apply("shr", b.cast(byte, word), count), ENTRIES - 1)
+    return b.cast(code, word)
 
 
 def _half_of(code: Value) -> tuple[Value, int]:

@@ -11,6 +11,7 @@ from stepwell.dialects.core.ir import Value
 from stepwell.dialects.core.rewriter import Rules
 from stepwell.dialects.graph.algebra import AttentionGradient, Softmax
 from stepwell.dialects.graph.builder import GraphBuilder
+from stepwell.dialects.targets.cpu import host_cpu
 
 SHORTEST_SIDE, MOST_SCORES = 64, 1 << 24
 
@@ -33,6 +34,12 @@ def _weights(op: AttentionGradient, b: GraphBuilder) -> Value:
     return b.emit(Softmax(scores, scores.rank - 1, empty_rows_are_zero=True))
 
 
+def _weighted(b: GraphBuilder, weights: Value, x: Value, transposes: bool) -> Value:
+    """The weights are rounded where the fused gradients would round them."""
+    weights, x = (b.cast(weights, x.dtype), x) if host_cpu().multiplies(x.dtype) else (weights, b.widen(x))
+    return b.matmul(b.swap(weights) if transposes else weights, x)
+
+
 @store_scores.rule(AttentionGradient)
 def write_out(op: AttentionGradient, b: GraphBuilder) -> Value | None:
     """Each gradient builds the same scores, which `cse` then merges."""
@@ -40,10 +47,10 @@ def write_out(op: AttentionGradient, b: GraphBuilder) -> Value | None:
         return None
     weights = _weights(op, b)
     if op.of == "value":
-        return b.matmul(b.swap(weights), b.widen(op.grad))
+        return _weighted(b, weights, op.grad, transposes=True)
     of_weights = b.matmul(op.grad, b.swap(op.value))
     of_scores = b.apply("mul", weights, b.apply("sub", of_weights, b.unsqueeze(op.expected, -1)))
     if op.of in ("bias", "shift"):
         return b.sum(of_scores, -1, keepdim=False) if op.of == "shift" else of_scores
-    left, right = (of_scores, op.key) if op.of == "query" else (b.swap(of_scores), op.query)
-    return b.apply("mul", b.matmul(left, b.widen(right)), op.scale)
+    total = _weighted(b, of_scores, op.key if op.of == "query" else op.query, transposes=op.of == "key")
+    return b.apply("mul", total, op.scale)

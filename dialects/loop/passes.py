@@ -69,6 +69,7 @@ PASSES = PassManager[Module](
 )
 
 CPU_ONLY: list[Pass[Module]] = [
+    Pass("order-taps", on_each(Program, partial(order_taps, of_small_groups=True)), ("choose-strides",)),
     Pass("align-scatters", on_each(Program, align_scatters), ("choose-strides",), ("merge-axes",)),
     Pass("stagger-rows", on_each(Program, stagger_rows), ("align-scatters",), ("merge-axes",)),
     Pass("merge-product-axes", on_each(Program, merge_product_axes), ("merge-axes",), ("hoist-frozen",)),

@@ -49,6 +49,14 @@ class MatrixInstruction:
         """The operands in a vector. Panels are padded to a multiple of it."""
         return self.lanes * self.group
 
+    def height(self, width: int) -> int:
+        """The rows of sums that the registers hold. A panel of one vector leaves room for more."""
+        return 2 * self.m if width == self.lanes and not self.has_tiles else self.m
+
+    def pitch(self, length: int) -> int:
+        """With an odd number of cache lines in a row, the rows do not evict each other."""
+        return (length // self.k | 1) * self.k
+
 
 MATRIX_INSTRUCTIONS = {
     each.name: each
@@ -86,6 +94,10 @@ class Cpu:
     def matrix_instructions(self) -> list[MatrixInstruction]:
         found = (each for each in MATRIX_INSTRUCTIONS.values() if self.has(each.feature))
         return [each for each in found if 4 * each.lanes == self.vector_bytes]
+
+    def multiplies(self, dtype: DType) -> bool:
+        """Whether a matrix instruction takes such factors, so that rounding one to the dtype pays."""
+        return any(each.factors is dtype for each in self.matrix_instructions)
 
 
 def _may_use_tiles() -> bool:

@@ -129,16 +129,16 @@ class Interpreter:
         return total
 
     def multiply_panels(self, op: tile.MultiplyPanels, sums: Array, rows: Array, columns: Array) -> None:
-        own = MATRIX_INSTRUCTIONS[op.instruction]
-        m, k, n = np.ogrid[: own.m, : own.k * self.index(op.steps), : own.n]
+        own, (height, width) = MATRIX_INSTRUCTIONS[op.instruction], op.shape
+        m, k, n = np.ogrid[:height, : own.k * self.index(op.steps), :width]
 
         def flushed(x: Array) -> Array:
             x = x.astype(sums.dtype)
             return np.where(abs(x) < np.finfo(np.float32).tiny, x * 0, x)
 
         left = points.load(rows, (self.index(op.rows_at) + op.pitch * m + k)[:, :, 0], True)
-        right = points.load(columns, ((k // own.group * own.n + n) * own.group + k % own.group)[0], True)
-        at = (self.index(op.sums_at) + own.n * m + n)[:, 0]
+        right = points.load(columns, ((k // own.group * width + n) * own.group + k % own.group)[0], True)
+        at = (self.index(op.sums_at) + width * m + n)[:, 0]
         earlier = points.load(sums, at, holds(op.adds, self.symbols))
         points.store(sums, at, True, flushed(earlier + flushed(left) @ flushed(right)), None)
 

@@ -279,7 +279,7 @@ class Sort(Op):
 class Lookup(Op):
     """The entry of `table` at each `position`, which must be in range.
 
-    A CPU takes 16 entries: of 16 bits at positions that are bytes, or of 32 bits at positions of i32.
+    A CPU takes 16 entries: of 16 bits at positions that are bytes or i16, or of 32 bits at positions of i32.
     """
 
     table: Value
@@ -289,7 +289,8 @@ class Lookup(Op):
     def infer(self) -> Tile:
         self.require(self.along in self.table.axes, "its table lacks the axis")
         self.require(self.along not in self.position.axes, "its positions have the table's axis")
-        self.require(self.position.dtype in (DType.U8, DType.I8, DType.I32), "its positions are bytes or i32")
+        is_narrow = self.position.dtype in (DType.U8, DType.I8, DType.I16, DType.I32)
+        self.require(is_narrow, "its positions are bytes, i16 or i32")
         others = (axis for axis in self.table.axes if axis is not self.along)
         return Tile(self.table.dtype, (*others, *self.position.axes))
 
@@ -346,6 +347,7 @@ class MultiplyPanels(Op):
 
     The `rows` lie `pitch` apart. In `columns`, the neighbours along K that fill 32 bits come together, then
     N, and then the rest of K. The earlier sums are added where `adds` holds. Subnormal floats count as zero.
+    N is `width`, or else two vectors. M is as many rows as the instruction's registers hold at that width.
     """
 
     instruction: str
@@ -357,6 +359,13 @@ class MultiplyPanels(Op):
     adds: Mask = ()
     sums_at: Index = 0
     rows_at: Index = 0
+    width: int | None = None
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        """M and N."""
+        own = MATRIX_INSTRUCTIONS[self.instruction]
+        return own.height(self.width or own.n), self.width or own.n
 
     def infer(self) -> tuple[()]:
         self.require(
@@ -366,4 +375,6 @@ class MultiplyPanels(Op):
         dtypes = [own.sums, own.operands, own.operands]
         self.require([x.dtype for x in self.operands] == dtypes, f"takes buffers of {dtypes}")
         self.require(self.pitch % own.group == 0, "its rows must be whole 32-bit words apart")
+        vectors, rest = divmod(own.n if self.width is None else self.width, own.lanes)
+        self.require(1 <= vectors <= 8 and not rest, f"its width must be 1 to 8 vectors of {own.lanes}")
         return ()

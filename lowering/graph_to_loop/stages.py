@@ -35,6 +35,7 @@ from stepwell.dialects.graph.sorting.ops import Sort
 from stepwell.dialects.loop.fusion.legality import LONG_ROW
 from stepwell.dialects.scalar.functions import Combiner
 from stepwell.dialects.scalar.ops import Cast, Masked, constant_of
+from stepwell.dialects.targets.cpu import host_cpu
 from stepwell.lowering.graph_to_loop.elements import Body, NestBuilder
 
 LONG_COLUMN = 1024
@@ -320,8 +321,9 @@ def _after_dropout(op: Scored, b: Body, x: Value, pair: Shape) -> Value:
 
 
 def _weighted(b: Body, weight: Value, x: Value, index: Shape) -> Value:
-    """Tensor cores need the weight rounded to the dtype of `x`. A CPU has none, and keeps its digits."""
-    return b.times(b.cast(weight, x.dtype) if b.nest.on_gpu else weight, b.element(x, index))
+    """A matrix instruction needs the weight rounded to the dtype of `x`. Without one, it keeps its digits."""
+    rounds = b.nest.on_gpu or host_cpu().multiplies(x.dtype)
+    return b.times(b.cast(weight, x.dtype) if rounds else weight, b.element(x, index))
 
 
 @build_stages.register

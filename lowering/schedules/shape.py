@@ -96,10 +96,10 @@ class KernelShape:
     def is_fixed(self, axis: Symbol) -> bool:
         return isinstance(axis.size, int)
 
-    def streamed(self) -> list[Symbol]:
-        """The axes with at least a quarter of the busiest one's contiguous traffic, busiest first."""
+    def streamed(self, share: int = 4) -> list[Symbol]:
+        """The axes with at least `1 / share` of the busiest one's contiguous traffic, busiest first."""
         ranked = self.contiguous.most_common()
-        return [axis for axis, volume in ranked if 4 * volume >= ranked[0][1]]
+        return [axis for axis, volume in ranked if share * volume >= ranked[0][1]]
 
     def products(self, wanted: Symbol | None = None) -> tuple[Symbol, list[Product]] | None:
         """The kernel's M axis and its products, if every contraction reuses both of its factors."""

@@ -8,16 +8,24 @@ import pytest
 import torch
 import torch.nn.functional as F
 from support import sapphire_rapids
-from support.lowered import Record, assert_as_accurate_as_eager, compile_recording
+from support.lowered import (
+    Record,
+    assert_as_accurate_as_eager,
+    compile_recording,
+    run_and_check,
+    with_gradients,
+)
 from support.sapphire_rapids import SAPPHIRE_RAPIDS
 
 import stepwell
 from stepwell.backends.compile.driver import interpret_module, lower_module
 from stepwell.backends.llvm import machine
 from stepwell.backends.runtime import interpreted
+from stepwell.dialects.graph import stored_scores
 from stepwell.dialects.targets import cpu as targets
 from stepwell.frontend.backend import make_backend
 from stepwell.frontend.options import Options
+from stepwell.lowering.graph_to_loop import stages
 from stepwell.lowering.schedules import choose
 
 WITHOUT_AMX = replace(SAPPHIRE_RAPIDS, features=SAPPHIRE_RAPIDS.features.replace("+amx", "-amx"))
@@ -50,6 +58,14 @@ PRODUCTS = {
         lambda x, w: F.conv2d(x, w, padding=1),
         lambda: (channels_last(1, 24, 5, 7), channels_last(36, 24, 3, 3)),
     ),
+    "stem": (
+        lambda x, w: F.conv2d(x, w, stride=2, padding=3),
+        lambda: (channels_last(1, 3, 9, 11), channels_last(20, 3, 7, 7)),
+    ),
+    "narrow groups": (
+        lambda x, w: F.conv2d(x, w, padding=1, groups=2),
+        lambda: (channels_last(1, 20, 5, 7), channels_last(24, 10, 3, 3)),
+    ),
     "int8 weights": (
         lambda x, w, scales: F.linear(x, w.to(x.dtype)) * scales,
         lambda: (halves(8, 70), codes(40, 70), halves(40)),
@@ -60,7 +76,8 @@ PRODUCTS = {
 
 def compile_for(cpu, function, monkeypatch, dynamic=False):
     """Its kernels go to `interpreted.run_kernel`."""
-    monkeypatch.setattr(choose, "host_cpu", lambda: cpu)
+    for module in (choose, stages, stored_scores):
+        monkeypatch.setattr(module, "host_cpu", lambda: cpu)
     record = Record()
 
     def lower(imported, settings):
@@ -85,7 +102,9 @@ def test_bfloat16_products(name, cpu, monkeypatch):
 
 
 @pytest.mark.usefixtures("emitted")
-@pytest.mark.parametrize(("name", "cpu"), [("linear", "amx"), ("long K", "amx"), ("long K", "avx512")])
+@pytest.mark.parametrize(
+    ("name", "cpu"), [("linear", "amx"), ("long K", "amx"), ("long K", "avx512"), ("narrow groups", "amx")]
+)
 def test_their_emitted_code(name, cpu, monkeypatch):
     check_product(name, cpu, monkeypatch)
 
@@ -117,6 +136,49 @@ def test_int8_products_are_exact(cpu, k, transposes, emits, monkeypatch, request
     compiled, record = compile_for(CPUS[cpu], torch._int_mm, monkeypatch)
     assert torch.equal(compiled(a, b).double(), a.double() @ b.double())
     assert f"tile.multiply_panels {INSTRUCTIONS[cpu][1] if k >= 32 else 'vpdpwssd'}" in record.text["cpu"]
+
+
+@pytest.mark.parametrize("name", ["stem", "narrow groups"])
+def test_short_taps_lie_side_by_side_on_this_cpu(name):
+    torch.manual_seed(0)
+    function, operands = PRODUCTS[name]
+    run_and_check(function, operands(), "cpu")
+
+
+def causal(*operands):
+    return F.scaled_dot_product_attention(*operands, is_causal=True)
+
+
+@pytest.mark.parametrize("emits", [False, True], ids=["interpreted", "emitted"])
+def test_both_products_of_attention(emits, monkeypatch, request):
+    if emits:
+        request.getfixturevalue("emitted")
+    torch.manual_seed(0)
+    compiled, record = compile_for(SAPPHIRE_RAPIDS, causal, monkeypatch)
+    assert_as_accurate_as_eager(compiled, causal, halves(3, 1, 1, 70, 40))
+    assert record.text["cpu"].count("tile.multiply_panels") == 2 and "tile.dot" not in record.text["cpu"]
+
+
+def test_all_products_of_attention_s_gradients(monkeypatch):
+    torch.manual_seed(0)
+    compiled, record = compile_for(WITHOUT_AMX, causal, monkeypatch)
+    assert_as_accurate_as_eager(with_gradients(compiled), with_gradients(causal), halves(4, 1, 1, 45, 24))
+    gradients = [text for text in record.text["cpu"].split("tile.kernel") if "exp2" in text]
+    assert len(gradients) >= 3 and not any("tile.dot" in text for text in gradients)
+
+
+def scaled_first(x, w, scales):
+    return F.linear(x, w.to(x.dtype) * scales)
+
+
+@pytest.mark.parametrize("rows", [1, 5])
+def test_a_few_rows_pair_their_terms(rows, monkeypatch):
+    torch.manual_seed(0)
+    arguments = halves(rows, 301), codes(9, 301), halves(9, 1)
+    run_and_check(scaled_first, arguments, "cpu")
+    compiled, record = compile_for(SAPPHIRE_RAPIDS, scaled_first, monkeypatch)
+    assert_as_accurate_as_eager(compiled, scaled_first, arguments)
+    assert "instruction = vdpbf16ps" in record.text["cpu"] and "tile.scratch" not in record.text["cpu"]
 
 
 def test_each_expert_multiplies_its_own_rows(monkeypatch):

@@ -85,3 +85,42 @@ def test_a_scan_along_contiguous_rows_lies_along_the_vectors(dynamic):
     x[3, 20], x[4, 33], x[4, 50] = torch.nan, torch.inf, -torch.inf
     record = assert_equal_to_eager(lambda x: (x.cumsum(1), x.sign().cumprod(1)), x, dynamic=dynamic)
     assert "tile.scan" in record.text["cpu"]
+
+
+def test_a_sum_s_loop_stores_what_it_computes_anyway():
+    def function(x):
+        return (y := x.erf()), y.sum(0)
+
+    torch.manual_seed(0)
+    record = run_and_check(function, [torch.randn(70, 150)], "cpu")
+    assert record.launches == record.text["cpu"].count(" = erf ") == 1
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_a_padded_image_is_read_at_every_other_position(dtype):
+    torch.manual_seed(0)
+    assert_equal_to_eager(lambda x: F.pad(x, (3, 3), value=2)[:, ::2] * 2, torch.randn(5, 99).to(dtype))
+
+
+def test_bfloat16_gathers_from_near_and_far():
+    torch.manual_seed(0)
+    positions = torch.cat([torch.arange(48) // 3, 39 - torch.arange(40), torch.randint(40, (21,))])
+    assert_equal_to_eager(lambda x, at: x[:, at], torch.randn(9, 40).bfloat16(), positions)
+
+
+def test_the_gradient_of_a_reflection_gathers_no_channels():
+    torch.manual_seed(0)
+    x, grad = (torch.randn(2, 20, n, n).to(memory_format=torch.channels_last) for n in (7, 11))
+    record = run_and_check(
+        lambda *xs: torch.ops.aten.reflection_pad2d_backward(*xs, [2] * 4), [grad, x], "cpu"
+    )
+    assert "dims = [0, 1, none, none]" in record.text["graph"]
+
+
+def test_a_sparse_gradient_needs_no_table_of_float32():
+    def gradient(rows, tokens):
+        return torch.ops.aten.embedding_dense_backward(rows, tokens, 500, 3, False)
+
+    torch.manual_seed(0)
+    rows, tokens = torch.randint(-9, 9, (4, 20, 19)).bfloat16(), torch.randint(12, (4, 20)) ** 2 + 3
+    assert "f32[500, 19]" not in assert_equal_to_eager(gradient, rows, tokens).text["loop"]

@@ -24,7 +24,7 @@ _SIGNATURES = {
     "tilezero": [_TILE],
     **{name: [_TILE, _POINTER, _STRIDE] for name in ("tileloadd64", "tilestored64")},
     **{name: [_TILE] * 3 for name in ("tdpbf16ps", "tdpbssd")},
-    **{name: [_POINTER] for name in ("dpbf16ps", "pmaddw", "vpdpbusd")},
+    **{name: [_POINTER] for name in ("dpbf16ps", "cvtne2ps2bf16", "pmaddw", "vpdpbusd")},
 }
 
 
@@ -80,6 +80,13 @@ class _Instructions:
         sums, a, b = _memory(address, 192).reshape(3, 64)
         sums.view(np.float32)[:] += (_floats(a) * _floats(b)).reshape(16, 2).sum(1)
 
+    def cvtne2ps2bf16(self, address):
+        high, low = _memory(address, 128).view(np.uint32).reshape(2, 16)
+        bits = np.concatenate([low, high])
+        quiet, is_nan = bits | 1 << 22, bits << 1 > 0xFF000000
+        nearest = np.where(bits & 0x7F800000, bits + 0x7FFF + (bits >> 16 & 1), bits & 0x80000000)
+        _memory(address, 64).view(np.uint16)[:] = np.where(is_nan, quiet, nearest) >> 16
+
     def pmaddw(self, address):
         a, b = (x.view(np.int16).astype(np.int32) for x in _memory(address, 128).reshape(2, 64))
         _memory(address, 64).view(np.int32)[:] = (a * b).reshape(16, 2).sum(1)
@@ -118,7 +125,7 @@ def _through_memory(match):
 
 
 def run_kernel(kernel, sizes, memory):
-    dots = "dpbf16ps|pmaddw|vpdpbusd"
+    dots = "dpbf16ps|cvtne2ps2bf16|pmaddw|vpdpbusd"
     text = re.sub(rf"llvm\.x86\.(?=tile|tdp|ldtile|avx512\w*\.({dots}))", "", str(emit_kernel(kernel)))
     text = re.sub(rf'declare (<.*?>) @"(avx512\w*\.({dots})\S*)"\((.*)\)', _through_memory, text)
     instructions, code = _Instructions(), machine.compile_kernel(text.replace("x bfloat", "x i16"))

@@ -1,5 +1,6 @@
 """Rearranging a nest's axes: two that always run together become one, and those of a sum are ordered."""
 
+from enum import Enum, auto
 from functools import partial
 from itertools import permutations
 from operator import is_
@@ -42,10 +43,20 @@ FEWEST_ROWS = 4
 """With M or N below this, a CPU computes a product as several matrix-vector products."""
 
 
+class _Rule(Enum):
+    """Which axes may be merged although that takes a division."""
+
+    PARALLEL = auto()
+    PACKED = auto()
+    """Also a product's last two reduce axes, if a CPU then packs longer runs."""
+    GPU = auto()
+    """Also those two, however the factors lie."""
+
+
 def merge_axes(program: Program) -> None:
     """Merge axes where that needs no division."""
     for nest in program.body.find(Nest):
-        _merge(nest, program, may_divide=False)
+        _merge(nest, program, None)
 
 
 def merge_product_axes(program: Program) -> None:
@@ -56,7 +67,7 @@ def merge_product_axes(program: Program) -> None:
             for found in reusing_contractions(stages_of(nest.body))
         )
         if max(sides, default=0) >= FEWEST_ROWS:
-            _merge(nest, program, may_divide=True)
+            _merge(nest, program, _Rule.PACKED)
 
 
 def merge_short_axes(program: Program) -> None:
@@ -67,18 +78,22 @@ def merge_short_axes(program: Program) -> None:
 
 def merge_axes_of(nest: Nest, program: Program, on_gpu: bool = False) -> None:
     """A division would hide which loads neighbouring windows share."""
-    _merge(nest, program, as_window(stages_of(nest.body), program.hint) is None, on_gpu)
+    is_window = as_window(stages_of(nest.body), program.hint)
+    _merge(nest, program, None if is_window else _Rule.GPU if on_gpu else _Rule.PARALLEL)
 
 
-def order_taps(program: Program) -> None:
+def order_taps(program: Program, of_small_groups: bool = False) -> None:
     """Put a window's axes in the order of the image's strides, so that merging them keeps its rows whole.
 
     That matters for the gradient of a filter, and for an image with too few channels to fill a step.
+    A GPU has kernels of its own for small groups, which keep their axes apart.
     """
     for nest in program.body.find(Nest):
         stages = stages_of(nest.body)
         found = reusing_contractions(stages)
-        if len(found) != 1 or not found[0].is_product or as_window(stages, program.hint):
+        if len(found) != 1 or not found[0].is_product:
+            continue
+        if not of_small_groups and as_window(stages, program.hint):
             continue
         stage, sides = found[0].stage, [side for side in (0, 1) if taps_in(found[0], side, program.hint)]
         if not sides and not (stage.reduce[1:] and program.hint(stage.reduce[-1].size) < MIN_CONTIGUOUS):
@@ -142,12 +157,12 @@ def _batch_among(pixels: list[Symbol], image: Load, program: Program) -> Symbol 
     )
 
 
-def _merge(nest: Nest, program: Program, may_divide: bool, on_gpu: bool = False) -> None:
-    while _merge_a_pair(nest, program, False) or (may_divide and _merge_a_pair(nest, program, True, on_gpu)):
+def _merge(nest: Nest, program: Program, rule: _Rule | None) -> None:
+    while _merge_a_pair(nest, program, None) or (rule and _merge_a_pair(nest, program, rule)):
         pass
 
 
-def _merge_a_pair(nest: Nest, program: Program, may_divide: bool, on_gpu: bool = False) -> bool:
+def _merge_a_pair(nest: Nest, program: Program, rule: _Rule | None) -> bool:
     stages = stages_of(nest.body)
     axes = list(dict.fromkeys(axis for stage in stages for axis in stage.declared))
     groups = [group for stage in stages for group in (stage.parallel, stage.reduce, (stage.scan,))]
@@ -170,9 +185,9 @@ def _merge_a_pair(nest: Nest, program: Program, may_divide: bool, on_gpu: bool =
         used = {s for op in in_values for s in symbols_used(op)} | set(
             symbols_in(tuple(op.mask for op in ops if isinstance(op, Access | Stage)))
         )
-        if may_divide:
+        if rule:
             in_order = axes.index(outer) < axes.index(inner)
-            wanted = in_order and _is_worth_dividing(stages, outer, inner, dividing, program, on_gpu)
+            wanted = in_order and _is_worth_dividing(stages, outer, inner, dividing, program, rule)
         else:
             wanted = not dividing and not {outer, inner} & used
         if wanted:
@@ -190,14 +205,24 @@ def _wastes_steps(contraction: Contraction) -> bool:
     return size < FULL_STEPS * taken
 
 
+def _lengthens_runs(found: Contraction, inner: Symbol, dividing: list[Access], program: Program) -> bool:
+    """Whether a CPU, which packs narrow factors, would copy the larger one in longer runs."""
+    load = largest_load(cone(found.stage, [factor.value.op for factor in found.factors]), program.hint)
+    is_narrow = all(factor.value.dtype.is_narrow for factor in found.factors)
+    return is_narrow and load is not None and load not in dividing and stride_along(load.offset, inner) == 1
+
+
 def _is_worth_dividing(
-    stages: list[Stage], outer: Symbol, inner: Symbol, dividing: list[Access], program: Program, on_gpu: bool
+    stages: list[Stage], outer: Symbol, inner: Symbol, dividing: list[Access], program: Program, rule: _Rule
 ) -> bool:
     """Whether `inner` is so short that longer tiles pay for dividing in these accesses."""
     length = program.hint(inner.size)
     if contractions := reusing_contractions(stages):
         if (outer, inner) == contractions[0].stage.reduce[-2:]:
-            return on_gpu and len(contractions) == 1 and _wastes_steps(contractions[0])
+            is_allowed = rule is _Rule.GPU or (
+                rule is _Rule.PACKED and _lengthens_runs(contractions[0], inner, dividing, program)
+            )
+            return is_allowed and len(contractions) == 1 and _wastes_steps(contractions[0])
         sides = (contraction.own_axes(side) for contraction in contractions for side in (0, 1))
         neighbours = any([outer, inner] == side[-2:] for side in sides)
         return len(contractions) == 1 and neighbours and length < FILLS_TILES

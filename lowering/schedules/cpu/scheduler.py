@@ -16,6 +16,7 @@ from stepwell.dialects.scalar.ops import Apply, Bind
 from stepwell.dialects.targets.cpu import Cpu, MatrixInstruction
 from stepwell.lowering.schedules.cpu.products import (
     WIDEST_WHOLE_AXIS,
+    chain_instruction,
     chained_products,
     matrix_instruction,
     matrix_product,
@@ -70,14 +71,20 @@ def cpu_candidates(shape: KernelShape, cpu: Cpu) -> Iterator[Schedule]:
 
 def _tilings(shape: KernelShape, cpu: Cpu) -> Iterator[_Tiling]:
     lanes, found = cpu.vector_bytes // shape.element_bytes, shape.products()
-    if found and (is_chain(found[1]) or (found[1][1:] and found[1][0].n in shape.reduced)):
-        for tiles, strips in chained_products(shape, *found, lanes, cpu):
-            yield _Tiling([found[0]], lanes, tiles, run=RECOMPUTED_RUN, strips=strips)
-        return
+    if found and found[1][1:]:
+        instruction = chain_instruction(shape, *found, cpu)
+        is_chained = is_chain(found[1]) or found[1][0].n in shape.reduced
+        # Products side by side are stored along N, so that is where their vectors lie.
+        if chain := found if is_chained else instruction and shape.products(found[1][0].n):
+            for tiles, strips in chained_products(shape, *chain, lanes, cpu, instruction):
+                yield _Tiling([chain[0]], lanes, tiles, None, RECOMPUTED_RUN, strips, instruction=instruction)
+            return
     is_recomputed = found and _is_recomputed(shape, found[1])
-    instruction = matrix_instruction(shape, found[1][0], cpu) if found and not is_recomputed else None
-    if not is_recomputed and (thin := thin_product(shape, lanes, cpu, instruction is not None)):
-        yield _Tiling([thin.k], thin.lanes, thin.tiles, thin.blocks, LONGEST_RUN, reusing_rows=thin.rows)
+    is_lone = found and not is_recomputed and not found[1][0].contraction.stage.mask
+    instruction = matrix_instruction(shape, found[1][0], cpu) if found and is_lone else None
+    if not is_recomputed and (thin := thin_product(shape, lanes, cpu, instruction)):
+        tiling = _Tiling([thin.k], thin.lanes, thin.tiles, thin.blocks, LONGEST_RUN)
+        yield tiling._replace(reusing_rows=thin.rows, instruction=thin.instruction)
     elif found and (is_recomputed or min(shape.size[found[0]], shape.size[found[1][0].n]) >= FEWEST_ROWS):
         rows, (product, *_) = found
         for tiles, blocks in matrix_product(shape, rows, product, instruction, cpu) if instruction else ():
@@ -121,8 +128,9 @@ def _completed(shape: KernelShape, tiling: _Tiling) -> Schedule:
         blocks = _tasks(shape, grid, tiles)
     else:
         blocks = {a: block for a, block in tiling.blocks.items() if a in (*grid, rows, *shape.reduced)}
-    # A matrix instruction keeps one sum, as the tensor cores do.
-    summed = [] if tiling.instruction else [axis for axis in shape.reduced if axis not in blocks]
+    # A matrix instruction keeps one sum for its panels, as the tensor cores do.
+    has_panels = tiling.instruction and vectors[0] not in shape.reduced
+    summed = [] if has_panels else [axis for axis in shape.reduced if axis not in blocks]
     for axis in summed:
         steps = (
             ceil_div(tiling.run * tiling.strips[axis], tiles[axis]) if axis in tiling.strips else tiling.run
@@ -217,6 +225,9 @@ def _streaming(
             tiles[axis] > lanes and shape.tile_volume(tiles | dict.fromkeys(looped, 1)) > MOST_VECTORS * lanes
         ):
             tiles[axis] //= 2
+        if axis in shape.rows and shape.reduced and shape.is_fixed(axis):
+            # The last tile takes as long as the others, however far it overhangs.
+            tiles[axis] = round_up(ceil_div(shape.size[axis], shape.tile_count([axis], tiles)), lanes)
     return vectors, tiles
 
 

@@ -7,16 +7,18 @@ import math
 from typing import NamedTuple
 
 from stepwell.dialects.core.index import Symbol, calls_in, ceil_div, round_up, stride_along, substitute
+from stepwell.dialects.core.types import DType
 from stepwell.dialects.cpu.tabulate import ENTRIES, LOOKUP_LANES
 from stepwell.dialects.loop.analysis import Contraction, cone, reusing_contractions
 from stepwell.dialects.loop.ops import Load
 from stepwell.dialects.loop.transforms.axes import FEWEST_ROWS
-from stepwell.dialects.targets.cpu import Cpu
+from stepwell.dialects.targets.cpu import Cpu, MatrixInstruction
+from stepwell.dialects.tile.whole_numbers import is_exact_in
 from stepwell.lowering.schedules.shape import KernelShape, Tiles
 
 MOST_THIN_ROWS = 16
 MOST_ROWS_BESIDE_A_PANEL = 6
-"""Where a panel serves a matrix instruction, or saves unpacking nibbles again, it pays sooner."""
+"""Where a panel serves a faster instruction, or saves unpacking nibbles again, it pays sooner."""
 TALLEST_TILE = 4
 SHORTEST_K, TASK_COLUMNS = 16, 64
 """In vectors, as each sum ends by adding up its lanes. And enough columns to repay widening the rows."""
@@ -28,6 +30,7 @@ class Thin(NamedTuple):
     lanes: int
     tiles: Tiles
     blocks: Tiles
+    instruction: MatrixInstruction | None
 
 
 def _largest_load(shape: KernelShape, contraction: Contraction, side: int) -> Load | None:
@@ -48,7 +51,9 @@ def _per_element(load: Load | None, k: Symbol) -> int | None:
     )
 
 
-def thin_product(shape: KernelShape, lanes: int, cpu: Cpu, has_instruction: bool) -> Thin | None:
+def thin_product(
+    shape: KernelShape, lanes: int, cpu: Cpu, for_panels: MatrixInstruction | None
+) -> Thin | None:
     found = reusing_contractions(shape.stages)
     if not found or len(found) != len(shape.combining) or len(shape.reduced) != 1:
         return None
@@ -59,7 +64,11 @@ def thin_product(shape: KernelShape, lanes: int, cpu: Cpu, has_instruction: bool
     if len(others) > 1 or not packing or shape.size[k] < SHORTEST_K * lanes:
         return None
     rows, height = others[0] if others else None, shape.volume(others)
-    most = MOST_ROWS_BESIDE_A_PANEL if has_instruction or packing > 1 else MOST_THIN_ROWS
+    instruction = _pairing(found, lanes, cpu)
+    is_outrun = for_panels and for_panels is not instruction
+    most = MOST_ROWS_BESIDE_A_PANEL if is_outrun else MOST_THIN_ROWS
+    if packing > 1:
+        most = min(most, MOST_ROWS_BESIDE_A_PANEL * (2 if instruction else 1))
     if rows and (len(found) > 1 or height > (most if shape.is_fixed(rows) else FEWEST_ROWS - 1)):
         return None
     is_decoded = any(f.value.dtype.is_half for f in first.factors) or packing > 1
@@ -71,6 +80,8 @@ def thin_product(shape: KernelShape, lanes: int, cpu: Cpu, has_instruction: bool
     sums = max((cpu.vector_registers - spare) * cpu.vector_bytes // (4 * lanes * len(found)), 1)
     tall = ceil_div(height, ceil_div(height, min(TALLEST_TILE, sums)))
     column, more = max(columns, key=shape.size.__getitem__), min(sums // tall, TALLEST_TILE * min(packing, 2))
+    if instruction:
+        lanes = instruction.k  # Their sums still take one register.
     calls = (c for load in first.stage.body.find(Load) for c in calls_in(load.offset) if c.left is k)
     groups = [c.right for c in calls if isinstance(c.right, int) and c.right % lanes == 0]
     if rows and packing == 1:
@@ -84,4 +95,13 @@ def thin_product(shape: KernelShape, lanes: int, cpu: Cpu, has_instruction: bool
         blocks[k] = min(groups)
     if rows:
         tiles[rows], blocks[rows] = tall, round_up(height, tall)
-    return Thin(k, rows, lanes, tiles, blocks)
+    return Thin(k, rows, lanes, tiles, blocks, instruction)
+
+
+def _pairing(found: list[Contraction], lanes: int, cpu: Cpu) -> MatrixInstruction | None:
+    """One that multiplies neighbouring bfloat16s in a vector."""
+    factors = [factor.value for each in found for factor in each.factors]
+    if not all(is_exact_in(x, DType.BF16) for x in factors):
+        return None
+    usable = (each for each in cpu.matrix_instructions if not each.has_tiles and each.lanes == lanes)
+    return next((each for each in usable if each.factors is DType.BF16), None)

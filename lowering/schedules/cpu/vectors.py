@@ -13,6 +13,7 @@ WORTH_LEAVING_CONTIGUOUS = 1.5
 """The gain for which vectors leave the contiguous axis. It is wide because the estimate ignores caches."""
 WORTH_TRANSPOSING = 4096
 """The fewest points for which a kernel transposes in registers, which takes long to compile."""
+WORTH_A_SQUARE = 12
 
 
 def vector_axes(shape: KernelShape, lanes: int) -> list[Symbol]:
@@ -38,8 +39,9 @@ def square_axis(shape: KernelShape, across: Symbol) -> Symbol | None:
     )
     if not is_plain or shape.volume(shape.axes) < WORTH_TRANSPOSING:
         return None
-    wide = (axis for axis in shape.streamed() if axis is not across and shape.size[axis] >= NARROWEST_SQUARE)
-    return next(wide, None)
+    # Lane by lane, even a small share of a map's traffic would take most of its time.
+    busy = shape.streamed() if shape.combining else shape.streamed(WORTH_A_SQUARE)
+    return next((axis for axis in busy if axis is not across and shape.size[axis] >= NARROWEST_SQUARE), None)
 
 
 def group_axis(shape: KernelShape, across: Symbol) -> Symbol | None:
