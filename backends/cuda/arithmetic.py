@@ -26,7 +26,7 @@ _PAIRS = {DType.F16: "f16x2", DType.BF16: "bf16x2"}
 class GpuArithmetic(Arithmetic):
     def __init__(self, code: Code, target: Gpu) -> None:
         super().__init__(code)
-        self.target = target
+        self.target, self._has_pairs = target, target.has(Feature.BFLOAT16_ARITHMETIC)
         self._before_rounding: dict[Register, Register] = {}
         self._fields: dict[tuple[Register, DType], Field] = {}
         self._exact: dict[tuple[Register, DType], Register | None] = {}
@@ -103,11 +103,7 @@ class GpuArithmetic(Arithmetic):
         """The opcode that gives `x` from its operands and rounds it, if those are exact."""
         function, operands = self._applied.get(x, ("", ()))
         is_exact = function and all(self._is_exact(each, half) for each in operands)
-        return f"{_ON_PAIRS[function]}.{_PAIRS[half]}" if is_exact and self.has_pairs else None
-
-    @property
-    def has_pairs(self) -> bool:
-        return self.target.has(Feature.BFLOAT16_ARITHMETIC)
+        return f"{_ON_PAIRS[function]}.{_PAIRS[half]}" if is_exact and self._has_pairs else None
 
     def _binary(self, opcode: str, *operands: Register) -> Register:
         return instruction(self.code, f"{opcode} $0, $1, $2;", *operands, results=[I32], pure=True)[0]
@@ -118,8 +114,19 @@ class GpuArithmetic(Arithmetic):
             return self.code.bitcast(self.code.from_lanes(lanes), I32)
         return self._binary(f"cvt.rn.{_PAIRS[half]}.f32", high, low)
 
-    def round_pair(self, low: Register, high: Register, half: DType) -> list[Register]:
+    def rounds_pairs_to(self, dtype: DType) -> bool:
+        """The instruction for 8 bits saturates, which only a cast to e4m3 does."""
+        return self._has_pairs and (dtype.is_half or dtype is DType.F8E4M3)
+
+    def round_pair(self, low: Register, high: Register, dtype: DType) -> list[Register]:
         """Two neighbours in one instruction, which also does the last step of their arithmetic if it can."""
+        if dtype.is_half:
+            return self._round_halves(low, high, dtype)
+        text = "cvt.rn.satfinite.e4m3x2.f32 $0, $1, $2;"
+        (both,) = instruction(self.code, text, high, low, results=[I16], pure=True)
+        return self.code.lanes_of(self.code.bitcast(both, ir.VectorType(register_type(dtype), 2)))
+
+    def _round_halves(self, low: Register, high: Register, half: DType) -> list[Register]:
         opcode, is_packed = self._in_16_bits(low, half), False
         if opcode and opcode == self._in_16_bits(high, half):
             pairs = list(zip(self._applied[low][1], self._applied[high][1], strict=True))

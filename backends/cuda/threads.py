@@ -80,7 +80,7 @@ class ThreadEmitter(TileEmitter):
 
     def paired_axis(self, op: Cast) -> Symbol | None:
         """The axis along which the cast can round two neighbours at once."""
-        if not (op.dtype.is_half and op.x.dtype is DType.F32 and self.gpu_arithmetic.has_pairs):
+        if op.x.dtype is not DType.F32 or not self.gpu_arithmetic.rounds_pairs_to(op.dtype):
             return None
         runs = {axis: run for axis in op.x.axes if (run := run_length(self.layouts[axis])) % 2 == 0}
         return max(reversed(runs), key=runs.__getitem__, default=None)

@@ -1,4 +1,4 @@
-"""Giving the products of a chain, such as attention's, to a matrix instruction.
+"""Giving the products of a chain to a matrix instruction.
 
 Each product there is one dot of whole tiles. Its factors are packed where they are computed, so one that
 no loop changes is packed once. What lies between the products still sees tiles, which it loads from scratch.

@@ -31,6 +31,7 @@ from stepwell.dialects.graph.algebra import (
     SoftmaxStatistics,
     SpanMatmul,
 )
+from stepwell.dialects.graph.canonicalize import uniform_constant
 from stepwell.dialects.graph.sorting.ops import Sort
 from stepwell.dialects.loop.fusion.legality import LONG_ROW
 from stepwell.dialects.scalar.functions import Combiner
@@ -42,6 +43,8 @@ LONG_COLUMN = 1024
 """A block takes several neighbouring columns, so it cannot hold long ones as it does a row."""
 
 _LOG2_E = math.log2(math.e)
+_EXACT_UP_TO = 2.0**24
+"""Float32 holds whole numbers exactly."""
 
 Results = list[tuple[Shape, Value]]
 """For each result of the op: an index that runs over it, and the stage that has the element there."""
@@ -144,12 +147,22 @@ class _SoftmaxStages:
         scores: Value,
         exponential: str,
         rate: float,
+        in_one_step: bool = False,
         **points: Any,
     ) -> None:
         def weight(b: Body) -> Value:
-            return b.apply(
-                exponential, b.apply("mul", b.apply("sub", b.read(scores), b.read(self.peak)), rate)
+            score, peak = b.read(scores), b.read(self.peak)
+            if not in_one_step:
+                return b.apply(exponential, b.apply("mul", b.apply("sub", score, peak), rate))
+            # The highest exponent is now the rounding error of `peak * rate`, which a huge peak would let
+            # overflow. Such scores have no digits below 1, so any rate will do, and 1 rounds nothing.
+            own = b.apply(
+                "select",
+                b.apply("lt", b.apply("abs", peak), _EXACT_UP_TO / rate),
+                b.constant(rate, peak.dtype),
+                1,
             )
+            return b.apply(exponential, b.apply("fma", score, own, b.apply("neg", b.apply("mul", peak, own))))
 
         lowest = float(np.finfo(NUMPY[scores.dtype]).min)
         self.peak = nest.reduce(Combiner.MAX, row, [key], lambda b: b.read(scores), initial=lowest, **points)
@@ -306,7 +319,12 @@ def _scores(
 
     def score(b: Body) -> Value:
         raw = b.read(similarity) if op.similarity is None else b.element(op.similarity, pair)
-        scale = b.apply("mul", b.element(op.scale, ()), factor)
+        known = uniform_constant(op.scale)
+        scale = (
+            b.apply("mul", b.element(op.scale, ()), factor)
+            if known is None
+            else b.constant(known * factor, raw.dtype)
+        )
         addend = b.element(op.bias, pair) if op.bias else shift(b) if shift else None
         biased = b.apply("fma", raw, scale, addend) if addend else b.apply("mul", raw, scale)
         return b.apply("select", b.element(op.mask, pair), biased, -math.inf) if op.mask else biased
@@ -332,22 +350,26 @@ def _attention(op: Attention, nest: NestBuilder) -> Results:
     row, j = (*batch, i), nest.axis(op.key.shape[-2], "k")
     visible = _visible(op, nest, batch, i, j)
     # Scores in base 2 save a multiplication, but a very negative bias would overflow.
-    to_base_two, rate = (1, _LOG2_E) if op.bias or op.gives_peak else (_LOG2_E, 1)
+    factor, rate = (1, _LOG2_E) if op.bias or op.gives_peak else (_LOG2_E, 1)
+    # With 16 bits, one multiply-add makes a score into an exponent, and a known scale joins its rate.
+    in_one_step, scale = op.query.dtype.is_half and not op.gives_peak, uniform_constant(op.scale) or 0
+    if in_one_step and not op.bias and 2**-20 < scale < 2**20:
+        factor, rate = 1 / scale, scale * _LOG2_E
 
     def weighted_value(b: Body) -> Value:
         weight = _after_dropout(op, b, b.read(softmax.weights), (*row, j))
         return _weighted(b, weight, op.value, (*batch, j, e))
 
     def peak(b: Body) -> Value:
-        return softmax.unless_empty(b, b.apply("mul", b.read(softmax.peak), 1 / to_base_two), zero)
+        return softmax.unless_empty(b, b.apply("mul", b.read(softmax.peak), 1 / factor), zero)
 
     def log_mass(b: Body) -> Value:
         rest = softmax.unless_empty(b, b.apply("log", b.read(softmax.mass)), zero)
         return rest if op.gives_peak else b.apply("add", peak(b), rest)
 
     zero = op.empty_rows_are_zero
-    scores = _scores(op, nest, (*row, j), to_base_two)
-    softmax = _SoftmaxStages(nest, row, j, scores, "exp2_flush", rate, **visible)
+    scores = _scores(op, nest, (*row, j), factor)
+    softmax = _SoftmaxStages(nest, row, j, scores, "exp2_flush", rate, in_one_step and rate != 1, **visible)
     mixed = nest.reduce(Combiner.ADD, index, [j], weighted_value, **visible)
     output = nest.map(index, lambda b: softmax.normalised(b, mixed, zero))
     statistics = (log_mass, peak) if op.gives_peak else (log_mass,)

@@ -73,7 +73,7 @@ def test_keys_and_values_share_a_kernel(attend, width, is_large, target, monkeyp
     assert_as_accurate_as_eager(partial(gradients, compiled), partial(gradients, attend), inputs)
     kernels = record.text["gpu"].split("tile.kernel")
     (both,) = (text for text in kernels if len(re.findall(r"= gpu\.(wg)?mma ", text)) == 4)
-    assert both.count("gpu.shared {slots") == 2
+    assert len(re.findall(r"gpu.shared \{slots.*<bf16, k\d, k\d>", both)) == 2
 
 
 @pytest.mark.parametrize("target", TARGETS)

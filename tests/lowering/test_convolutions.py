@@ -118,9 +118,11 @@ def test_the_phases_of_a_transposed_convolution_store_straight_into_its_result(w
 
 
 @pytest.mark.parametrize("target", GPU_TARGETS[:2])
-@pytest.mark.parametrize(("batch", "height", "width"), [(64, 3, 5), (32, 4, 9)])
-def test_tma_moves_every_tile_of_small_padded_images(batch, height, width, target):
-    image, upstream = torch.randn(2, batch, height, width, 64).half().permute(0, 1, 4, 2, 3)
-    filters = torch.randn(64, 3, 3, 64).half().permute(0, 3, 1, 2)
+@pytest.mark.parametrize(("batch", "height", "width", "channels"), [(64, 3, 5, 64), (32, 4, 9, 256)])
+def test_tma_moves_every_tile_of_small_padded_images(batch, height, width, channels, target):
+    image, upstream = (
+        torch.randn(batch, height, width, n).half().permute(0, 3, 1, 2) for n in (channels, 64)
+    )
+    filters = torch.randn(64, 3, 3, channels).half().permute(0, 3, 1, 2)
     record = check_training(partial(F.conv2d, padding=1), [image, filters, upstream], target)
     assert "gpu.wgmma" in record.text["gpu"] and "gpu.copy_async" not in record.text["gpu"]

@@ -108,7 +108,7 @@ def order_taps(program: Program, of_small_groups: bool = False) -> None:
 
 
 def order_images(program: Program) -> None:
-    """Let a convolution's tile take a few pixels of many images, where an image's width would not divide it.
+    """Let a tile of sliding windows take a few pixels of many images, if an image's width does not divide it.
 
     The tile is then a box that TMA moves, with zeros for the padding, and no part of it is wasted.
     """

@@ -5,6 +5,7 @@ if the sum is rescaled whenever the running maximum grows.
 """
 
 import math
+from collections.abc import Sequence
 
 from stepwell.dialects.core.ir import Block, Value
 from stepwell.dialects.loop.analysis import as_contraction, cone, stages_behind
@@ -57,13 +58,25 @@ def _rate(value: Value, maximum: Stage) -> float | None:
         return None if depends_on(choice[0], maximum) else _rate(choice[1], maximum)
     for function, rate in _RATES.items():
         for exponent in applied(value, function):
-            if (factors := applied(exponent, "mul")) and (scale := constant_of(factors[1]) or 0) > 0:
-                exponent, rate = factors[0], rate * scale
-            terms = [_stage_read(term) for term in applied(exponent, "sub")]
+            difference, scale = _scaled_difference(exponent)
+            terms = [_stage_read(term) for term in difference]
             if (
-                terms == [_stage_read(maximum.value), maximum]
+                scale > 0
+                and terms == [_stage_read(maximum.value), maximum]
                 and terms[0]
                 and set(maximum.reduce) <= set(terms[0].kept)
             ):
-                return rate
+                return rate * scale
     return None
+
+
+def _scaled_difference(exponent: Value) -> tuple[Sequence[Value], float]:
+    """`x` and `y`, and the `r` for which the exponent is `(x - y) * r`, which it may have multiplied out."""
+    if factors := applied(exponent, "mul"):
+        return applied(factors[0], "sub"), constant_of(factors[1]) or 0
+    if terms := applied(exponent, "fma"):
+        x, rate, shift = terms
+        for factors in (applied(each, "mul") for each in applied(shift, "neg")):
+            if factors and factors[1] is rate and (choice := applied(rate, "select")):
+                return (x, factors[0]), constant_of(choice[1]) or 0
+    return applied(exponent, "sub"), 1

@@ -23,6 +23,8 @@ from stepwell.dialects.loop.ops import Access, Load, Nest, Read, Stage, Store, s
 from stepwell.dialects.loop.transforms.parts import PART_ALIGNMENT, Parts, outer_parts, split_in_parts
 
 ENOUGH_BLOCKS, FEWEST_PARTS = 512, 4
+FEWEST_PARTS_OF_A_SPAN = 16
+"""Only the few parts that a span reaches have any work."""
 WORTH_SPLITTING, POINTS_IN_A_PART = 32768, 2048
 ROWS_IN_A_BLOCK = 32
 """If rows are neighbours in memory, a block must take about this many to load whole sectors."""
@@ -63,7 +65,8 @@ def _split_if_narrow(nest: Nest, group: list[Stage], program: Program, timing: T
     rows = size([*stage.parallel, *kept])
     blocks = ceil_div(rows, ROWS_IN_A_BLOCK) if set(contiguous) & {*stage.parallel, *kept} else rows
     points = max(size(member.declared) for member in group) // blocks
-    wanted = min(max(ENOUGH_BLOCKS // blocks, FEWEST_PARTS), points // POINTS_IN_A_PART)
+    fewest = FEWEST_PARTS_OF_A_SPAN if stage.stop else FEWEST_PARTS
+    wanted = min(max(ENOUGH_BLOCKS // blocks, fewest), points // POINTS_IN_A_PART)
     parts = Parts(min(wanted, size([axis]) // PART_ALIGNMENT), PART_ALIGNMENT)
     outer = [a for a in stage.reduce if a not in contiguous]
     if 2 * parts.number < min(wanted, size(outer)):

@@ -56,3 +56,9 @@ def test_neighbours_are_computed_and_rounded_as_pairs(dtype, pair, target):
     x[:4], y[1024:] = torch.tensor([0.0, torch.nan, torch.inf, 1e-7]), x[1024:] * torch.randn(31 << 10)
     ptx = ptx_after_checking(chained, (x, y, torch.randn(1 << 15)), target)
     assert all(f"{name}.{pair}" in ptx for name in ("add.rn", "sub.rn", "mul.rn", "max.NaN", "min.NaN"))
+
+
+def test_neighbours_are_rounded_to_float8_as_pairs(target):
+    x = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(torch.float16)
+    ptx = ptx_after_checking(lambda x: (x.float() * 1.0001).to(torch.float8_e4m3fn), [x], target)
+    assert "satfinite.e4m3x2" in ptx

@@ -2,7 +2,7 @@ stepwell 1
 # PASS: order-images, merge-short-axes
 
 # Rows of 14 pixels fill no tile, so the 32 images run fastest, and a tile takes a few pixels of all of them.
-host.program @f (%x: f16[32, 14, 16, 64]{14336, 1024, 64, 1}, %w: f16[64, 3, 64]{192, 64, 1}, %y: f32[32, 14, 14, 64]{12544, 896, 64, 1}) {
+host.program @f (%x: f16[32, 15, 16, 64]{15360, 1024, 64, 1}, %w: f16[64, 3, 64]{192, 64, 1}, %y: f32[32, 14, 14, 64]{12544, 896, 64, 1}) {
   loop.nest {
     %s = loop.stage parallel(n < 32, row < 14, column < 14, f < 64) reduce(tap < 3, c < 64) with add {
       %0 = loop.load %x[n, row, column + tap, c]
@@ -19,5 +19,5 @@ host.program @f (%x: f16[32, 14, 16, 64]{14336, 1024, 64, 1}, %w: f16[64, 3, 64]
   }
   return
 }
-# CHECK: parallel(row < 14, m < 448, f < 64)
-# CHECK: [m % 32, row,
+# CHECK: parallel(row < 14, m1 < 448, f < 64)
+# CHECK: [m1 % 32, row,

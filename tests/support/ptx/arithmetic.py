@@ -51,8 +51,10 @@ def _compared(name, x, y):
 def _converted(words, read):
     result, source = words[-2:]
     if result.endswith("x2"):
-        upper, lower = (to_bits(read(n, source).astype(TYPES[result[:-2]])) for n in (0, 1))
-        return upper << np.uint64(16) | lower
+        narrow = TYPES[result[:-2]]
+        limit = float(ml_dtypes.finfo(narrow).max) if "satfinite" in words else np.inf
+        upper, lower = (to_bits(read(n, source).clip(-limit, limit).astype(narrow)) for n in (0, 1))
+        return upper << np.uint64(8 * narrow.itemsize) | lower
     x = read(0, source)
     for rounding in _ROUNDINGS.keys() & words:
         x = _ROUNDINGS[rounding](x.astype(np.float64))
