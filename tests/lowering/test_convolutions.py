@@ -118,7 +118,7 @@ def test_the_phases_of_a_transposed_convolution_store_straight_into_its_result(w
 
 
 @pytest.mark.parametrize("target", GPU_TARGETS[:2])
-@pytest.mark.parametrize(("batch", "height", "width", "channels"), [(64, 3, 5, 64), (32, 4, 9, 256)])
+@pytest.mark.parametrize(("batch", "height", "width", "channels"), [(64, 3, 5, 64), (32, 4, 10, 256)])
 def test_tma_moves_every_tile_of_small_padded_images(batch, height, width, channels, target):
     image, upstream = (
         torch.randn(batch, height, width, n).half().permute(0, 3, 1, 2) for n in (channels, 64)
