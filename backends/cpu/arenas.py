@@ -8,6 +8,7 @@ from weakref import WeakValueDictionary
 
 import torch
 
+from stepwell.backends.runtime.huge_pages import allocate_large
 from stepwell.internals.tensors import ALLOCATORS
 
 SMALLEST_KEPT, LARGEST_KEPT = 4 << 20, 512 << 20
@@ -25,6 +26,7 @@ class Arenas:
                 if (arena := self.spare.pop()).numel() >= shape[0]:
                     return arena
                 del arena
+            return allocate_large(shape, (1,), torch.uint8)
         return ALLOCATORS["cpu"](shape, (1,), torch.uint8)
 
     def give_back(self, arena: torch.Tensor) -> None:

@@ -17,6 +17,7 @@ from stepwell.backends.host.walk import HostEmitter
 from stepwell.backends.llvm.code import Register
 from stepwell.backends.llvm.indices import Indices
 from stepwell.backends.runtime.frozen import KeptBuffers
+from stepwell.backends.runtime.huge_pages import LARGE_BYTES, allocate_large
 from stepwell.backends.runtime.segment import Run, Segment
 from stepwell.dialects.core.function import Return
 from stepwell.dialects.core.index import Expr, Index, Symbol, evaluate, is_less, lowest
@@ -231,6 +232,8 @@ class _Emitter(HostEmitter):
 
     def allocate(self, type: Tensor) -> Slot:
         allocate = ALLOCATORS["cpu" if type.on_host else self.device.type]
+        if self.device.type == "cpu" and self.program.hint(type.numel) * type.dtype.bytes >= LARGE_BYTES:
+            allocate = allocate_large
         return self.function.apply(allocate, *self.layout(type), self.function.constant(TORCH[type.dtype]))
 
     def view(self, value: Value) -> Slot:
