@@ -5,7 +5,7 @@ The sums gather in scratch too. The tiler's loops stay for the epilogue, which l
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from stepwell.dialects.core.index import (
     Index,
@@ -20,7 +20,7 @@ from stepwell.dialects.core.index import (
     total,
 )
 from stepwell.dialects.core.ir import Op, Value, Yield, yielded
-from stepwell.dialects.core.masks import Bound, needed
+from stepwell.dialects.core.masks import Bound, Mask, needed
 from stepwell.dialects.core.rewriter import remove_dead_code
 from stepwell.dialects.core.slicing import backward_slice
 from stepwell.dialects.core.types import DType, Tile, row_major_strides
@@ -196,20 +196,20 @@ class _Product:
         length = round_up(stretch * math.prod(map(_most, self.taps)), instruction.k)
         start, room = stretch * _number(self.taps), length + instruction.k * bool(stretch % instruction.k)
         pitch = instruction.pitch(room)
-        rows = flat_scratch(kernel, instruction.operands, self.height * pitch)
+        rows = flat_scratch(kernel, instruction.operands, round_up(self.height, instruction.k) * pitch)
         panel = flat_scratch(kernel, instruction.operands, room * n)
         sums = flat_scratch(kernel, instruction.sums, self.panels * self.height * n)
         row = width(self.m) * total(self.rows) + self.m
         first_sum = _number(self.others + self.columns) * self.height * n
 
         b = inside_loops(ScalarBuilder.ahead_of(self.outermost), self.others + self.parts)
-        x, k, inner = self._pack(self.a, inside_loops(b, self.rows + self.taps), along_k=True)
-        inner.insert(Store(rows, row * pitch + start + k, x))
+        x, packed_row, k, inner = self._pack_rows(b)
+        inner.insert(Store(rows, packed_row * pitch + start + k, x))
 
         b, group = inside_loops(b, self.columns), instruction.group
         along_k = reads_along(self._prologue(self.b), self.k)
-        x, k, inner = self._pack(self.b, inside_loops(b, self.taps), along_k)
-        column = next(axis for axis in x.axes if axis not in symbols_of(k))
+        column = new_axis(kernel, f"{self.n}_pack", registers(n)) if along_k else self.n
+        x, k, inner = self._pack(self.b, inside_loops(b, self.taps), along_k, column, {self.n: column})
         inner.insert(Store(panel, (start + k) // group * group * n + group * column + k % group, x))
 
         height = width(self.m) * product(counter.size for counter in self.rows)
@@ -234,19 +234,42 @@ class _Product:
         """With what was hoisted out of the loops, as it may have to lie along other axes."""
         return prologue_of(x, self.kernel) or []
 
-    def _pack(self, x: Value, b: ScalarBuilder, along_k: bool) -> tuple[Value, Index, ScalarBuilder]:
-        """In a new loop over K: a tile of the factor with zeros past K's end, its position, and a builder."""
-        kernel, instruction, (own,) = self.kernel, self.instruction, x.axes
-        moved: dict[Symbol, Index] = {}
-        if along_k and self._is_in_vectors(x):
-            moved[own] = own = new_axis(kernel, f"{own}_pack", registers(width(own)))
+    def _pack_rows(self, b: ScalarBuilder) -> tuple[Value, Index, Index, ScalarBuilder]:
+        """As `_pack`, with the tile's rows too. Those that lie across K are transposed in whole squares."""
+        kernel, side, tall = self.kernel, self.instruction.k, width(self.m)
+        if len(self.rows) != 1 or side % tall or not reads_along(self._prologue(self.a), self.m):
+            x, k, b = self._pack(self.a, inside_loops(b, self.rows + self.taps), True, self.m, {})
+            return x, tall * total(self.rows) + self.m, k, b
+        (tile,), own = self.rows, new_axis(kernel, f"{self.m}_pack", registers(side))
+        square = fresh_symbol(f"{self.m}_square", ceil_div(tile.size, side // tall), kernel.names)
+        moved, row = {tile: side // tall * square + own // tall, self.m: own % tall}, side * square + own
+        edges = needed([Bound(row, tall * tile.size)])
+        x, k, b = self._pack(self.a, inside_loops(b, [square, *self.taps]), True, own, moved, edges)
+        return x, row, k, b
+
+    def _pack(
+        self,
+        x: Value,
+        b: ScalarBuilder,
+        along_k: bool,
+        own: Symbol,
+        moved: Mapping[Symbol, Index],
+        edges: Mask = (),
+    ) -> tuple[Value, Index, ScalarBuilder]:
+        """In a new loop over K: a tile of the factor with zeros past K's end, its position, and a builder.
+
+        The tile's other axis is `own`, in terms of which `moved` gives the old one.
+        """
+        kernel, instruction = self.kernel, self.instruction
         digit = lanes(instruction.k) if along_k else registers(instruction.group)
         within = new_axis(kernel, f"{self.k}_within", digit)
         count = ceil_div(self.k.size, instruction.k) * (instruction.k // digit.size)
         step = fresh_symbol(f"{self.k}_pack", count, kernel.names)
         k, b = digit.size * step + within, inside_loops(b, [step])
         inside, type = needed([Bound(k, self.k.size)]), Tile(instruction.operands, (own, within))
-        x = converted_exactly(
-            b, over_steps(b, self._prologue(x), moved | {self.k: k}, within, inside), type.dtype
+        x = over_steps(b, self._prologue(x), {**moved, self.k: k}, within, inside + edges, {x.axes[0]: own})
+        return (
+            b.emit(Masked(converted_exactly(b, x, type.dtype), b.constant(0, type.dtype), type, inside)),
+            k,
+            b,
         )
-        return b.emit(Masked(x, b.constant(0, type.dtype), type, inside)), k, b

@@ -4,7 +4,15 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, cast
 
-from stepwell.dialects.core.index import Index, Symbol, calls_in, fresh_symbol, stride_along, symbols_of
+from stepwell.dialects.core.index import (
+    Index,
+    Symbol,
+    calls_in,
+    fresh_symbol,
+    recombine,
+    stride_along,
+    symbols_of,
+)
 from stepwell.dialects.core.ir import Block, Builder, Op, Value, substituted, symbols_in
 from stepwell.dialects.core.masks import Bound, Mask
 from stepwell.dialects.core.slicing import backward_slice
@@ -55,34 +63,49 @@ def new_axis(kernel: Kernel, stem: str, digit: Digit) -> Symbol:
     return axis
 
 
-def _undivided(bound: Bound, axis: Symbol) -> Bound:
-    """The same condition. Without a division of the axis, a tile's corners show whether it holds in all."""
+def _undivided(bound: Bound, axes: set[Symbol]) -> Bound:
+    """The same condition. Without a division of its axes, a tile's corners show whether it holds in all."""
     for call in calls_in(bound.index):
-        rest, divides = bound.index - call, call.function == "//" and axis in symbols_of(call.left)
-        if divides and isinstance(call.right, int) and axis not in symbols_of(rest):
+        rest, divided = bound.index - call, axes & symbols_of(call.left)
+        if (
+            call.function == "//"
+            and isinstance(call.right, int)
+            and divided
+            and not divided & symbols_of(rest)
+        ):
             return Bound(call.right * rest + call.left, call.right * bound.limit)
     return bound
 
 
 def over_steps(
-    b: Builder, ops: list[Op], moved: Mapping[Symbol, Index], within: Symbol, inside: Mask
+    b: Builder,
+    ops: list[Op],
+    moved: Mapping[Symbol, Index],
+    within: Symbol,
+    inside: Mask,
+    renamed: Mapping[Symbol, Symbol] = {},
 ) -> Value:
     """What the last op gives for several steps, along the axis `within`. Beyond `inside` any value will do.
 
-    `moved` gives the loop's counter in terms of that axis, and may put other axes in the place of old ones.
+    `moved` gives the loop's counter in terms of that axis, and old axes in terms of those `renamed`.
     """
-    values: dict[Value, Value] = {}
-    renamed = {old: new for old, new in moved.items() if isinstance(new, Symbol)}
+    values, tiled = dict[Value, Value](), {within, *renamed.values()}
     for op in ops:
-        fields = {name: substituted(getattr(op, name), moved) for name in op.indexing_fields}
+        fields = {
+            name: substituted(getattr(op, name), renamed if name == "type" else moved)
+            for name in op.indexing_fields
+        }
         operands = {name: values.get(x := getattr(op, name), x) for name in op.operand_fields}
         if "type" not in fields:
             values[op.result] = b.emit(op.clone(values))
             continue
         if "mask" in fields:
-            fields["mask"] = tuple(_undivided(bound, within) for bound in fields["mask"])
-        if isinstance(op, Load) and within in symbols_in(tuple(fields.values())):
-            fields["edges"] += inside
+            fields["mask"] = tuple(_undivided(bound, tiled) for bound in fields["mask"])
+        if isinstance(op, Load):
+            used = set(symbols_in(tuple(fields.values())))
+            edges = (Bound(recombine(edge.index), edge.limit) for edge in fields["edges"])
+            fields["edges"] = (*edges, *(edge for edge in inside if edge.symbols & tiled & used))
+            fields["offset"] = recombine(fields["offset"])
         is_varying = within in symbols_in(tuple(fields.values())) or any(
             within in getattr(x.type, "axes", ()) for x in operands.values()
         )

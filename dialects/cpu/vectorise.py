@@ -3,7 +3,7 @@
 from stepwell.dialects.core.index import minimum, stride_along, symbols_of
 from stepwell.dialects.core.ir import substituted
 from stepwell.dialects.tile.layout import lane_count, lanes, layout_of, registers
-from stepwell.dialects.tile.ops import Axis, Kernel, Load, width
+from stepwell.dialects.tile.ops import Axis, Kernel, Load, Store, width
 
 
 def assign_lanes(kernel: Kernel) -> None:
@@ -28,8 +28,10 @@ def clamp_edges(kernel: Kernel) -> None:
         ]
         for edge in load.edges:
             (axis,) = symbols_of(edge.index) & set(load.axes)
-            is_transposed = in_vectors and stride_along(load.offset, axis) == 1
-            if axis not in in_vectors and not is_transposed and stride_along(edge.index, axis) == 1:
+            # A transposition or a copy moves neighbours together, and must know that they are.
+            is_copied = all(isinstance(user, Store) for user in load.result.users)
+            is_run = (in_vectors or is_copied) and stride_along(load.offset, axis) == 1
+            if axis not in in_vectors and not is_run and stride_along(edge.index, axis) == 1:
                 clamped = {axis: minimum(axis, edge.limit - 1 - (edge.index - axis))}
                 load.offset, load.mask = substituted((load.offset, load.mask), clamped)
                 load.edges = tuple(other for other in load.edges if other != edge)

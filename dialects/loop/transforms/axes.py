@@ -41,6 +41,8 @@ TILE_UNIT = 64
 """The rows of a GPU's tile, and its step along K, are multiples of this."""
 FEWEST_ROWS = 4
 """With M or N below this, a CPU computes a product as several matrix-vector products."""
+LANES, SHORTEST_RUN, GATHERING = 16, 4, 64
+"""A CPU's widest vector, the shortest runs that it joins into one, and a gather's cost in multiply-adds."""
 
 
 class _Rule(Enum):
@@ -48,7 +50,7 @@ class _Rule(Enum):
 
     PARALLEL = auto()
     PACKED = auto()
-    """Also a product's last two reduce axes, if a CPU then packs longer runs."""
+    """Also a product's last two reduce axes, if a CPU packs them as well when they are one."""
     GPU = auto()
     """Also those two, however the factors lie."""
 
@@ -205,11 +207,29 @@ def _wastes_steps(contraction: Contraction) -> bool:
     return size < FULL_STEPS * taken
 
 
-def _lengthens_runs(found: Contraction, inner: Symbol, dividing: list[Access], program: Program) -> bool:
-    """Whether a CPU, which packs narrow factors, would copy the larger one in longer runs."""
-    load = largest_load(cone(found.stage, [factor.value.op for factor in found.factors]), program.hint)
-    is_narrow = all(factor.value.dtype.is_narrow for factor in found.factors)
-    return is_narrow and load is not None and load not in dividing and stride_along(load.offset, inner) == 1
+def _packs_as_well(found: Contraction, inner: Symbol, dividing: list[Access], program: Program) -> bool:
+    """Whether a CPU packs both factors anyway, and copies neither in shorter runs than before.
+
+    It packs those that lie across K, as in a filter's gradient, and those that are narrow.
+    """
+    ops = cone(found.stage, [factor.value.op for factor in found.factors])
+    offsets = (op.offset for op in ops if isinstance(op, Access))
+    if all(stride_along(offset, k) != 1 for offset in offsets for k in found.stage.reduce):
+        return found.is_product and program.hint(inner.size) < FILLS_VECTORS
+    load = largest_load(ops, program.hint)
+    is_longer = load is not None and load not in dividing and stride_along(load.offset, inner) == 1
+    return (
+        is_longer and all(factor.value.dtype.is_narrow for factor in found.factors) and _wastes_steps(found)
+    )
+
+
+def _gathers_too_much(found: Contraction, inner: Symbol, dividing: list[Access], program: Program) -> bool:
+    """Whether a CPU loses more by gathering a factor than by leaving the ends of its vectors empty."""
+    length, other = program.hint(inner.size), found.own_axes(inner in found.own_axes(0))
+    is_cut = any(isinstance(op, Load) and stride_along(op.offset, inner) == 1 for op in dividing)
+    reuse = program.hint(product(axis.size for axis in other))
+    gathering = GATHERING * (2 if found.factors[0].value.dtype.is_narrow else 1)
+    return is_cut and length % SHORTEST_RUN > 0 and gathering * length > reuse * (-length % LANES)
 
 
 def _is_worth_dividing(
@@ -219,10 +239,11 @@ def _is_worth_dividing(
     length = program.hint(inner.size)
     if contractions := reusing_contractions(stages):
         if (outer, inner) == contractions[0].stage.reduce[-2:]:
-            is_allowed = rule is _Rule.GPU or (
-                rule is _Rule.PACKED and _lengthens_runs(contractions[0], inner, dividing, program)
-            )
-            return is_allowed and len(contractions) == 1 and _wastes_steps(contractions[0])
+            if rule is _Rule.PACKED:
+                return len(contractions) == 1 and _packs_as_well(contractions[0], inner, dividing, program)
+            return rule is _Rule.GPU and len(contractions) == 1 and _wastes_steps(contractions[0])
+        if rule is _Rule.PACKED and _gathers_too_much(contractions[0], inner, dividing, program):
+            return False
         sides = (contraction.own_axes(side) for contraction in contractions for side in (0, 1))
         neighbours = any([outer, inner] == side[-2:] for side in sides)
         return len(contractions) == 1 and neighbours and length < FILLS_TILES
