@@ -30,6 +30,7 @@ from stepwell.dialects.core.index import (
     constant_part,
     highest,
     maximum,
+    round_up,
     stride_along,
     symbols_of,
 )
@@ -87,6 +88,15 @@ def _has_masks(op: tile.Access, address: "_Address") -> bool:
     return op.buffer.dtype.bytes >= host_cpu().narrowest_masked or isinstance(
         address.pointer.type, ir.VectorType
     )
+
+
+def _gaps(offset: Index, axis: Symbol, lanes: int) -> list[int] | None:
+    """How far each lane lies from the lowest, if a few vectors span them all."""
+    if isinstance(step := stride_along(offset, axis), int):
+        first = 0 if step > 0 else lanes - 1
+        return [(lane - first) * step for lane in range(lanes)] if step in SHORT_STEPS else None
+    _, gaps = window_of(offset, axis, lanes) or (0, [0])
+    return gaps if 0 < max(gaps) < max(SHORT_STEPS) * lanes else None
 
 
 def _widened_to(op: tile.Load) -> int | None:
@@ -282,46 +292,51 @@ class VectorAccesses(TileEmitter, ABC):
 
     def _load_one(self, op: tile.Load, point: Point, masked: bool) -> Register:
         across, lanes = self._across(op), self.lanes(op.axes)
-        step = across and not self._is_data(op, across) and stride_along(op.offset, across)
-        if across and step is None and not masked and (window := window_of(op.offset, across, lanes)):
-            gaps = window[1]
-            if 0 < max(gaps) < 2 * lanes:
-                least = self._address(op, point, {across: gaps.index(0)}, ())
-                if (size := _widened_to(op)) and (max(gaps) + 1) % size == 0:
-                    return self._bytes_of_words(least.pointer, gaps, size)
-                return self.code.picked(self._read(op, least, max(gaps) + 1), gaps)
-        if across and step is None and (run := self._longest_run(op, across)):
+
+        def as_addressed() -> Register:
+            addresses = self._addresses(op, point, masked)
+            return self.code.from_lanes([self._read(op, at, lanes // len(addresses)) for at in addresses])
+
+        if across is None:
+            if masked and op.buffer.dtype.bytes >= host_cpu().narrowest_masked:
+                return self._load_row(op, point, dict.fromkeys(op.axes, 0), self.at(op.bounds, point), lanes)
+            return as_addressed()
+        if self._is_data(op, across):
+            position = None if masked else self._gathered_position(op, across)
+            return self._load_nearby(op, point, position, as_addressed) if position else as_addressed()
+        gaps = _gaps(op.offset, across, lanes)
+        if gaps and not masked and max(gaps) < lanes:
+            least = self._address(op, point, {across: gaps.index(0)}, ())
+            if (size := _widened_to(op)) and (max(gaps) + 1) % size == 0:
+                return self._bytes_of_words(least.pointer, gaps, size)
+            return self.code.picked(self._read(op, least, max(gaps) + 1), gaps)
+        if run := self._longest_run(op, across):
             starts = range(0, lanes, run)
             return self.code.joined([self._load_run(op, point, across, n, run, masked) for n in starts])
-        if across is None and masked and op.buffer.dtype.bytes >= host_cpu().narrowest_masked:
-            return self._load_row(op, point, dict.fromkeys(op.axes, 0), self.at(op.bounds, point), lanes)
-        if across is None or step not in SHORT_STEPS:
+        if gaps and max(gaps) >= lanes - 1 and (not masked or len(set(gaps)) == lanes):
+            mask = self.at(op.bounds, point) if masked else ()
+            return self._load_span(op, self._address(op, point, {across: gaps.index(0)}, mask), gaps)
+        return as_addressed()
 
-            def as_addressed() -> Register:
-                addresses = self._addresses(op, point, masked)
-                return self.code.from_lanes([self._read(op, at, lanes // len(addresses)) for at in addresses])
-
-            position = self._gathered_position(op, across) if across and not masked else None
-            return self._load_nearby(op, point, position, as_addressed) if position else as_addressed()
-        assert isinstance(step, int)
-        code, first = self.code, 0 if step > 0 else lanes - 1
-        lanes_at = {(lane - first) * step: lane for lane in range(lanes)}
-        address = self._address(op, point, {across: first}, self.at(op.bounds, point) if masked else ())
+    def _load_span(self, op: tile.Load, address: _Address, gaps: list[int]) -> Register:
+        """Lanes that lie so far from the address are picked from one stretch of memory."""
+        code, lanes, span = self.code, len(gaps), max(gaps) + 1
         if address.taken is None:
-            return self._picked_from_span(op, address.pointer, list(lanes_at))
-        taken, span = code.splat(address.taken, lanes), abs(step) * lanes
+            return self._picked_from_span(op, address.pointer, gaps)
+        taken, element = code.splat(address.taken, lanes), memory_type(op.buffer.dtype)
 
         def whole() -> list[Register]:
-            loaded = self._picked_from_span(op, address.pointer, list(lanes_at))
+            loaded = self._picked_from_span(op, address.pointer, gaps)
             return [code.select(taken, loaded, loaded.type(None))]
 
         def at_an_end() -> list[Register]:
-            spread = code.picked(taken, [lanes_at.get(position, lanes) for position in range(span)])
-            nothing = ir.VectorType(memory_type(op.buffer.dtype), span)(None)
+            places = range(round_up(span, lanes))
+            spread = code.picked(taken, [gaps.index(n) if n in gaps else lanes for n in places])
+            nothing = ir.VectorType(element, len(places))(None)
             loaded = self._lane_by_lane("load", op, _Address(address.pointer, spread), nothing)
-            return [code.picked(loaded, list(lanes_at))]
+            return [code.picked(loaded, gaps)]
 
-        # Spreading a mask over the span takes an instruction or more for each lane.
+        # Spreading a mask over the span would take an instruction or more for each lane.
         return code.either(self._is_inside(op, address.pointer, span), whole, at_an_end)[0]
 
     def _is_inside(self, op: tile.Access, pointer: Register, count: int) -> Register:

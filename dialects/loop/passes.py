@@ -25,6 +25,7 @@ from stepwell.dialects.loop.transforms.axes import (
     merge_axes,
     merge_product_axes,
     merge_short_axes,
+    merge_summed_axes,
     order_images,
     order_sums,
     order_taps,
@@ -73,6 +74,7 @@ CPU_ONLY: list[Pass[Module]] = [
     Pass("align-scatters", on_each(Program, align_scatters), ("choose-strides",), ("merge-axes",)),
     Pass("stagger-rows", on_each(Program, stagger_rows), ("align-scatters",), ("merge-axes",)),
     Pass("merge-product-axes", on_each(Program, merge_product_axes), ("merge-axes",), ("hoist-frozen",)),
+    Pass("merge-summed-axes", on_each(Program, merge_summed_axes), ("rescale-sums",), ("split-reductions",)),
     Pass("order-sums", on_each(Program, order_sums), ("merge-product-axes",), ("outline-kernels",)),
 ]
 

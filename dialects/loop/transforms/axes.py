@@ -51,6 +51,8 @@ class _Rule(Enum):
     PARALLEL = auto()
     PACKED = auto()
     """Also a product's last two reduce axes, if a CPU packs them as well when they are one."""
+    SUMS = auto()
+    """Only the parallel axes of sums, if what divides is the same in each of their steps."""
     GPU = auto()
     """Also those two, however the factors lie."""
 
@@ -70,6 +72,14 @@ def merge_product_axes(program: Program) -> None:
         )
         if max(sides, default=0) >= FEWEST_ROWS:
             _merge(nest, program, _Rule.PACKED)
+
+
+def merge_summed_axes(program: Program) -> None:
+    """Fill a CPU's vectors with several short rows, such as groups of channels, that are summed apart."""
+    for nest in program.body.find(Nest):
+        stages = stages_of(nest.body)
+        if any(stage.reduce for stage in stages) and not reusing_contractions(stages):
+            _merge(nest, program, _Rule.SUMS)
 
 
 def merge_short_axes(program: Program) -> None:
@@ -247,8 +257,16 @@ def _is_worth_dividing(
         sides = (contraction.own_axes(side) for contraction in contractions for side in (0, 1))
         neighbours = any([outer, inner] == side[-2:] for side in sides)
         return len(contractions) == 1 and neighbours and length < FILLS_TILES
-    points = program.hint(product(axis.size for axis in stages[-1].declared))
+    measured = next(stage for stage in stages if stage.reduce) if rule is _Rule.SUMS else stages[-1]
+    points = program.hint(product(axis.size for axis in measured.declared))
     small = all(program.hint(access.buffer.tensor.numel) * FILLS_VECTORS <= points for access in dividing)
+    if rule is _Rule.SUMS:
+        reduced = {axis for stage in stages for axis in stage.reduce}
+        others = (op for stage in stages for op in stage.body.find(Access) if op not in dividing)
+        is_contiguous = any(stride_along(op.offset, inner) == 1 and op.symbols & reduced for op in others)
+        is_steady = all(isinstance(op, Load) and not op.symbols & reduced for op in dividing)
+        is_short = length < FILLS_VECTORS and length % LANES > 0 and inner not in reduced
+        return small and is_short and is_steady and is_contiguous
     return small and length < FILLS_VECTORS and not any(stage.combiner for stage in stages)
 
 

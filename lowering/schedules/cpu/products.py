@@ -15,7 +15,7 @@ from stepwell.dialects.scalar.ops import Bind
 from stepwell.dialects.targets.cpu import Cpu, MatrixInstruction
 from stepwell.dialects.tile.accesses import SHORT_STEPS
 from stepwell.dialects.tile.whole_numbers import is_exact_in
-from stepwell.lowering.schedules.shape import KernelShape, Product, Tiles
+from stepwell.lowering.schedules.shape import KernelShape, Product, Tiles, is_chain
 
 WIDEST_WHOLE_AXIS = 128
 MOST_ROWS = 264
@@ -204,10 +204,12 @@ def chained_products(
         options = [(vectors, strip) for vectors, strip in options if vectors.bit_count() == 1]
     is_causal = any(is_triangular(stage, axis) for stage in shape.stages for axis in stage.parallel)
     last, longest = products[-1].n, LONGEST_CAUSAL_LINK if is_causal else LONGEST_LINK
+    # Each tile of the last product's columns repeats the earlier products.
+    widest = LONGEST_WHOLE_K if is_chain(products) else WIDEST_WHOLE_AXIS
     flops = _step_flops(sum(shape.volume([p.n, *p.contraction.stage.reduce]) for p in products), lanes, cpu)
     for vectors, strip in cheapest_first(options, lambda option: time(*option), Unit.FLOPS, flops):
         unit = instruction.k if instruction else strip
-        tiles = {last: round_up(min(shape.size[last], WIDEST_WHOLE_AXIS), unit)}
+        tiles = {last: round_up(min(shape.size[last], widest), unit)}
         for link in (product.n for product in products if product.n is not last or last in shape.reduced):
             evenly = ceil_div(shape.size[link], shape.tile_count([link], {link: longest}))
             tiles[link] = (

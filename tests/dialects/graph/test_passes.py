@@ -13,9 +13,7 @@ from stepwell.dialects.graph.ops import concrete
 from stepwell.dialects.host.interpreter import TORCH
 from stepwell.lowering.pipeline import passes_of
 
-PASSES = PassManager(
-    "graph", [*passes_of("graph").passes.values(), passes_of("graph", "cpu").passes["store-scores"]]
-)
+PASSES = PassManager("graph", (passes_of("graph", "cpu").passes | passes_of("graph").passes).values())
 FILES = sorted(Path(__file__).parent.glob("*.sw"))
 on_each_file = pytest.mark.parametrize("path", FILES, ids=lambda path: path.stem)
 
