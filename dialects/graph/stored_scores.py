@@ -36,7 +36,8 @@ def _weights(op: AttentionGradient, b: GraphBuilder) -> Value:
 
 def _weighted(b: GraphBuilder, weights: Value, x: Value, transposes: bool) -> Value:
     """The weights are rounded where the fused gradients would round them."""
-    weights, x = (b.cast(weights, x.dtype), x) if host_cpu().multiplies(x.dtype) else (weights, b.widen(x))
+    rounds = host_cpu().multiplies(x.dtype, *x.shape[-2:])
+    weights, x = (b.cast(weights, x.dtype), x) if rounds else (weights, b.widen(x))
     return b.matmul(b.swap(weights) if transposes else weights, x)
 
 

@@ -8,6 +8,7 @@ from functools import cache
 
 import llvmlite.binding as llvm
 
+from stepwell.dialects.core.index import Index, highest
 from stepwell.dialects.core.types import DType
 
 _SYS_ARCH_PRCTL, _ARCH_REQ_XCOMP_PERM, _XFEATURE_XTILEDATA = 158, 0x1023, 18
@@ -95,9 +96,13 @@ class Cpu:
         found = (each for each in MATRIX_INSTRUCTIONS.values() if self.has(each.feature))
         return [each for each in found if 4 * each.lanes == self.vector_bytes]
 
-    def multiplies(self, dtype: DType) -> bool:
-        """Whether a matrix instruction takes such factors, so that rounding one to the dtype pays."""
-        return any(each.factors is dtype for each in self.matrix_instructions)
+    def multiplies(self, dtype: DType, *sides: Index) -> bool:
+        """Whether a matrix instruction takes such factors, so that rounding one to the dtype pays.
+
+        Each side must be able to fill a vector. A symbolic one's hint has no say.
+        """
+        shortest = min(map(highest, sides))
+        return any(each.factors is dtype and each.lanes <= shortest for each in self.matrix_instructions)
 
 
 def _may_use_tiles() -> bool:

@@ -338,9 +338,9 @@ def _after_dropout(op: Scored, b: Body, x: Value, pair: Shape) -> Value:
     return b.apply("select", b.element(op.kept, pair), x, 0) if op.kept else x
 
 
-def _weighted(b: Body, weight: Value, x: Value, index: Shape) -> Value:
+def _weighted(op: Attention | AttentionGradient, b: Body, weight: Value, x: Value, index: Shape) -> Value:
     """A matrix instruction needs the weight rounded to the dtype of `x`. Without one, it keeps its digits."""
-    rounds = b.nest.on_gpu or host_cpu().multiplies(x.dtype)
+    rounds = b.nest.on_gpu or host_cpu().multiplies(x.dtype, *op.query.shape[-2:], *op.value.shape[-2:])
     return b.times(b.cast(weight, x.dtype) if rounds else weight, b.element(x, index))
 
 
@@ -358,7 +358,7 @@ def _attention(op: Attention, nest: NestBuilder) -> Results:
 
     def weighted_value(b: Body) -> Value:
         weight = _after_dropout(op, b, b.read(softmax.weights), (*row, j))
-        return _weighted(b, weight, op.value, (*batch, j, e))
+        return _weighted(op, b, weight, op.value, (*batch, j, e))
 
     def peak(b: Body) -> Value:
         return softmax.unless_empty(b, b.apply("mul", b.read(softmax.peak), 1 / factor), zero)
@@ -428,7 +428,7 @@ def _attention_gradient(op: AttentionGradient, nest: NestBuilder) -> Results:
     index = (*batch, own, column)
 
     def term(b: Body) -> Value:
-        return _weighted(b, b.read(terms), factor, (*batch, over, column))
+        return _weighted(op, b, b.read(terms), factor, (*batch, over, column))
 
     total = nest.reduce(Combiner.ADD, index, [over], term, **visible)
     if op.of != "value":
