@@ -110,8 +110,9 @@ def mean(b: OpBuilder, x: Value, *, dim: Dims = None) -> Value:
 
 @lowers("var_mean.correction")
 def var_mean(b: OpBuilder, x: Value, dim: Dims, *, correction: Number | None) -> tuple[Value, Value]:
+    """On a CPU eager sums float32 in float64, and so rounds only once."""
     dims = _dims(x, dim)
-    center, variance = moments(b, x, dims)
+    center, variance = moments(b, b.cast(x, DType.F64) if b.on_cpu and x.dtype is DType.F32 else x, dims)
     if correction != 0:
         n = b.operand(count(x, dims), variance.dtype)
         freedom = b.apply("max", b.sub(n, 1 if correction is None else correction), 0)

@@ -353,3 +353,10 @@ def test_control_flow_that_torch_cannot_trace_is_not_drawn(updates):
     inputs = Input((3,), torch.float32), Input((3,), torch.float32), Input((), torch.bool)
     statements = "v0 = cond(x2, lambda: x0 - x1, lambda: x0 + x1)", "x1.mul_(2)" if updates else "pass"
     assert _torch_can_trace(Program(inputs, statements, ("v0",), by=(0,))) != updates
+
+
+def test_a_variance_is_rounded_once_on_a_cpu():
+    x = 30 * torch.randn(500, 7)
+    compiled, _ = compile_recording(lambda x: torch.var_mean(x, 1), "cpu")
+    for got, exact in zip(compiled(x), torch.var_mean(x.double(), 1), strict=True):
+        assert torch.equal(got, exact.float())
