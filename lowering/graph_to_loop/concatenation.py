@@ -1,6 +1,7 @@
 """Where the parts of a concatenation lie in its buffer, so that each can be stored there by itself.
 
-A part that follows from a product then becomes that product's epilogue, and is never copied.
+A part that follows from a product then becomes that product's epilogue, and is never copied. Likewise a part
+fuses with the values that are stored only for its sake, such as the corners of an interpolation.
 """
 
 from collections.abc import Callable, Container, Iterator
@@ -37,13 +38,13 @@ def parts_of(op: Concat, whole: Part | None = None) -> Iterator[Part]:
 
 
 def with_epilogues(value: Value, type: Tensor, stored: Container[Value]) -> list[Part] | None:
-    """The parts of a value that is to have this type, if it has several and products can store some."""
-    parts = _down_to_products(Part(value, tuple), stored)
+    """The parts of a value that is to have this type, if it has several and other nests can store some."""
+    parts = _down_to_nests(Part(value, tuple), stored)
     is_worthwhile = len(parts) > 1 and all(_has_contiguous_rows(part, type) for part in parts)
     return parts if is_worthwhile else None
 
 
-def _down_to_products(part: Part, stored: Container[Value]) -> list[Part]:
+def _down_to_nests(part: Part, stored: Container[Value]) -> list[Part]:
     """It looks through permutations and concatenations only as far as that finds an epilogue."""
     op = None if part.value in stored else part.value.op
     if isinstance(op, Concat):
@@ -51,12 +52,12 @@ def _down_to_products(part: Part, stored: Container[Value]) -> list[Part]:
     elif isinstance(op, Reshape | Transpose):
         inner = [part.within(op.x, op.result_index)]
     else:
-        return [part._replace(is_epilogue=_follows_a_product(part.value, stored))]
-    found = [leaf for each in inner for leaf in _down_to_products(each, stored)]
+        return [part._replace(is_epilogue=_follows_a_nest(part.value, stored))]
+    found = [leaf for each in inner for leaf in _down_to_nests(each, stored)]
     return found if any(leaf.is_epilogue for leaf in found) else [part]
 
 
-def _follows_a_product(value: Value, stored: Container[Value]) -> bool:
+def _follows_a_nest(value: Value, stored: Container[Value]) -> bool:
     pending, seen = [value], {value}
     for each in pending:
         if each.op is None or (each in stored and len(each.users) > 1):
@@ -66,7 +67,8 @@ def _follows_a_product(value: Value, stored: Container[Value]) -> bool:
         if isinstance(each.op, Elementwise | Reshape):
             pending += [x for x in each.op.operands if x not in seen]
             seen.update(each.op.operands)
-    return False
+    own = {each.op for each in seen}
+    return any(x in stored and x.shape == value.shape and own.issuperset(x.users) for x in seen - {value})
 
 
 def _has_contiguous_rows(part: Part, type: Tensor) -> bool:

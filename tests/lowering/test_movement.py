@@ -138,3 +138,13 @@ def test_a_product_stores_its_part_of_a_concatenation():
     shapes = (2, 200, 64), (64, 96), (2, 200, 32), (128, 512)
     record = run_and_check(joined, [torch.randn(shape).half() / 4 for shape in shapes], "emulator")
     assert "96]" not in "".join(line for line in record.text["loop"].splitlines() if "host.alloc" in line)
+
+
+@pytest.mark.parametrize("target", GPU_TARGETS[:2])
+def test_interpolated_parts_of_a_concatenation_store_no_corners(target):
+    def pyramid(small, large):
+        grown = (F.interpolate(x, (16, 24), mode="bilinear") for x in (small, large))
+        return torch.cat([*grown], 1)
+
+    record = run_and_check(pyramid, [torch.randn(2, 8, 4, 6), torch.randn(2, 8, 8, 12)], target)
+    assert not re.search(r"host.alloc.* f32\[2, 8, 16, 24\]", record.text["loop"])
