@@ -54,6 +54,21 @@ def logistic(op: Apply, b: ScalarBuilder) -> Value | None:
 
 
 @relax.rule(Apply)
+def by_a_constant(op: Apply, b: ScalarBuilder) -> Value | None:
+    """A quotient of two bfloat16s is far from any tie, so a product with the reciprocal rounds the same."""
+    if op.function != "div" or not (widened := op.inputs[0].defined_by(Cast)):
+        return None
+    divisor, casts = (
+        constant_of(op.inputs[1]) or 0,
+        (isinstance(u, Cast) and u.dtype for u in op.result.users),
+    )
+    is_short = 2**-100 < abs(divisor) < 2**100 and (math.frexp(divisor)[0] * 2**8).is_integer()
+    if is_short and op.result.dtype is DType.F32 and {widened.x.dtype, *casts} == {DType.BF16}:
+        return b.apply("mul", widened.result, 1 / divisor)
+    return None
+
+
+@relax.rule(Apply)
 def tanh(op: Apply, b: ScalarBuilder) -> Value | None:
     return short_tanh(b, op.inputs[0]) if op.function == "tanh" and _is_rounded_soon(op.result) else None
 

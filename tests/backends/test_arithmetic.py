@@ -131,3 +131,15 @@ def test_the_slopes_of_activations_are_within_a_rounding_for_every_16_bit_input(
         torch.testing.assert_close(
             got.double(), exact, rtol=torch.finfo(dtype).eps, atol=2e-6, equal_nan=True
         )
+
+
+@pytest.mark.parametrize("target", NATIVE)
+def test_bfloat16_is_divided_by_a_constant_without_dividing(target):
+    def quotients(x):
+        return [x / torch.full_like(x, divisor) for divisor in (3, -13.875, 255, 0.1)]
+
+    x = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(torch.bfloat16).to(device_of(target))
+    x = x[~(x.abs() < 1e-30)]  # a subnormal quotient can be a tie
+    compiled, record = compile_recording(quotients, target)
+    torch.testing.assert_close(compiled(x), quotients(x), rtol=0, atol=0, equal_nan=True)
+    assert "div" not in record.text["loop"].replace("_div", "")
