@@ -112,7 +112,7 @@ class ProductSize:
     """In 16-bit elements."""
     batch: int
     count: int
-    """How many products share the M x K factor, and so one loop."""
+    """How many products share a factor, and so one loop."""
     gpu: Gpu
     precise: bool = False
     """Whether each accumulator has a second, for partial sums."""
@@ -130,6 +130,16 @@ class ProductSize:
     """What the kernel reads and writes in memory."""
     can_hand_over: bool = False
     """Whether its epilogue could have warps of its own."""
+    shares_right: bool = False
+    """Whether the factor that they share is K x N, and not M x K."""
+
+    @property
+    def factors(self) -> tuple[int, int]:
+        """How many left factors there are, and how many right ones."""
+        return (self.count, 1) if self.shares_right else (1, self.count)
+
+    def _fetched_rows(self, tiling: Tiling) -> int:
+        return tiling.height * self.factors[0] + tiling.width * self.factors[1]
 
     def tilings(self) -> Iterator[Tiling]:
         can_pair = self.gpu.has(Feature.CLUSTERS) and self.m.is_boxed and self.n.is_boxed
@@ -173,7 +183,7 @@ class ProductSize:
     def _fits(self, tiling: Tiling) -> bool:
         """One instruction must fit in the registers that a thread starts with."""
         one, every = tiling.width // 2 + SPARE_REGISTERS, self.accumulators(tiling.width) + SPARE_REGISTERS
-        slot = 2 * STEP * (tiling.height + tiling.width * self.count)
+        slot = 2 * STEP * self._fetched_rows(tiling)
         staged = 2 * tiling.height * tiling.width * self.count if tiling.epilogue_warps else 0
         has_room = 3 * slot + staged < self.gpu.shared_bytes
         return has_room and one <= self.entry_registers(tiling) and every <= self.most_registers(tiling)
@@ -187,14 +197,14 @@ class ProductSize:
     def _main_loop(self, tiling: Tiling, rates: Rates) -> float:
         columns, warpgroups = tiling.width * self.count, tiling.height // WGMMA.m
         fetches = [
-            self.m.fetch_cycles(tiling.height, rates),
-            self.n.fetch_cycles(tiling.width, rates) * self.count,
+            self.m.fetch_cycles(tiling.height, rates) * self.factors[0],
+            self.n.fetch_cycles(tiling.width, rates) * self.factors[1],
         ]
         if tiling.paired is not None:
             fetches[1 - tiling.paired] *= rates.multicast
         return rates.tile + self.k * _slowest(
             tiling.height * columns / rates.multiply_adds,
-            (2 * warpgroups * (WGMMA.m * self.count + columns) + tiling.height + columns)
+            (2 * warpgroups * (WGMMA.m * self.count + columns) + self._fetched_rows(tiling))
             / rates.shared_bytes,
             sum(fetches),
             rates.step / STEP,

@@ -44,6 +44,10 @@ def product_size(kernel: ProductKernel) -> ProductSize:
     k = shape.tile_count(contraction.stage.reduce, k_tiles) * k_tiles[first.k]
     k = k * contraction.factors[0].value.dtype.bytes // 2
     m, n = (Side.of(contraction, axis, shape.size[axis]) for axis in sides)
+    left_buffers = [
+        {load.buffer for load in each.contraction.stage.body.find(Load) if kernel.m in load.symbols}
+        for each in kernel.products
+    ]
     return ProductSize(
         m,
         n,
@@ -58,6 +62,7 @@ def product_size(kernel: ProductKernel) -> ProductSize:
         result_bytes=sum(store.x.dtype.bytes for store in stores),
         vectors=sum(first.n in axes and kernel.m not in axes for axes in loads.values()),
         bytes=shape.bytes,
+        shares_right=len(set.union(*left_buffers)) > len(left_buffers[0]),
         can_hand_over=not has_two_sums and _rounds_before_storing(kernel),
     )
 
