@@ -87,7 +87,11 @@ class Interpreter:
                 return spread(operands[0], op.type.axes)
             case tile.Reduce(combiner, _, over):
                 dims = tuple(self.space.dims[axis] for axis in over)
-                return combiner.ufunc.reduce(operands[0], dims, NUMPY[op.result.dtype], keepdims=True)
+                # A machine combines in a tree. NumPy does so only along what is contiguous.
+                last = tuple(range(-len(dims), 0))
+                rows = np.ascontiguousarray(np.moveaxis(operands[0], dims, last))
+                totals = combiner.ufunc.reduce(rows, last, NUMPY[op.result.dtype], keepdims=True)
+                return np.moveaxis(totals, last, dims)
             case tile.Accumulate(combiner):
                 return combiner.ufunc(*operands)
             case tile.Scan(combiner, _, along):
