@@ -6,6 +6,8 @@ have only a dozen or so misses outstanding.
 
 import itertools
 import math
+from functools import partial
+from operator import is_not
 
 from stepwell.dialects.core.index import (
     Index,
@@ -108,8 +110,15 @@ def _is_streamed(kernel: Kernel, access: Access) -> bool:
 
 
 def _insert(access: Access, starts: list[Index], before: Op) -> None:
+    """An access may depend on a loop or a position that comes only after the product."""
+    known = set(access.axes)
+    for owner in (before, *before.ancestors()):
+        earlier = itertools.takewhile(partial(is_not, owner), owner.parent or ())
+        known.update(symbol for op in earlier if not isinstance(op, For) for symbol in op.declared)
+        known.update(() if owner is before else owner.declared)
     for start in starts:
-        Builder.ahead_of(before).insert(Prefetch(access.buffer, start))
+        if symbols_of(start) <= known:
+            Builder.ahead_of(before).insert(Prefetch(access.buffer, start))
 
 
 def _prefetch(kernel: Kernel, load: Load, packing: For, using: For) -> None:

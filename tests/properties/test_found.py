@@ -360,3 +360,12 @@ def test_a_variance_is_rounded_once_on_a_cpu():
     compiled, _ = compile_recording(lambda x: torch.var_mean(x, 1), "cpu")
     for got, exact in zip(compiled(x), torch.var_mean(x.double(), 1), strict=True):
         assert torch.equal(got, exact.float())
+
+
+def test_an_epilogue_that_scatters_by_a_later_position_is_not_prefetched():
+    inputs = (
+        Input((3, 16, 33), torch.bfloat16),
+        Input((3, 33, 17), torch.bfloat16),
+        Input((3,), torch.int64, below=3),
+    )
+    check_levels(Program(inputs, ("v0 = x0 @ x1[x2]",), ("v0",), by=(0, 1)), ())
