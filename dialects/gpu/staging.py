@@ -10,7 +10,15 @@ from functools import partial
 from itertools import takewhile
 from operator import is_not
 
-from stepwell.dialects.core.index import Index, fresh_symbol, is_multiple, lowest, stride_along, substitute
+from stepwell.dialects.core.index import (
+    Index,
+    fresh_symbol,
+    highest,
+    is_multiple,
+    lowest,
+    stride_along,
+    substitute,
+)
 from stepwell.dialects.core.ir import Block, Builder, Op
 from stepwell.dialects.gpu import ops as gpu
 from stepwell.dialects.gpu.allocation import shared_budget
@@ -25,6 +33,10 @@ from stepwell.dialects.tile.passes import simplify
 
 EPILOGUE_SLOTS = 2
 """One output tile is finished while the next one's loads arrive."""
+MOST_LOADS = 8
+"""Each takes a tensor map among the kernel's parameters, whose size is limited."""
+LONG_LOOP = 16
+"""Over more steps than this, one more slot of operands is worth more than a short epilogue."""
 
 
 def stage_loads(kernel: Kernel) -> None:
@@ -40,7 +52,7 @@ def stage_loads(kernel: Kernel) -> None:
         loads.sort(key=lambda load: len(load.axes))  # Vectors gain most for their room.
         fetches = loop.body.find(gpu.Fetch)
         if loads and fetches and schedule.stages > 1:
-            (_stage_in_step if loop.initial else _stage_in_epilogue)(kernel, loop.body, loads)
+            (_stage_in_step if loop.initial else _stage_in_epilogue)(kernel, loop.body, loads[:MOST_LOADS])
     simplify(kernel)
 
 
@@ -50,7 +62,7 @@ def _stage_in_step(kernel: Kernel, block: Block, loads: list[Load]) -> None:
     operands = twins_among([op for op in block if isinstance(op, gpu.Fetch)])
     if any(isinstance(op, For) and op.body.find(gpu.Fetch) for op in block):
         return
-    reads = [read for load in loads if (read := _through_shared(kernel, load, [None]))]
+    reads = [read for load in loads if (read := _through_shared(kernel, load, [None], FEWEST_STAGES))]
     ops, uses = list(block), [(users_in_block(twins)[0], end_of_use(twins)) for twins in operands]
     spans = [range(ops.index(start), ops.index(end)) for start, end in uses]
     places = map(ops.index, reads)
@@ -61,10 +73,12 @@ def _stage_in_step(kernel: Kernel, block: Block, loads: list[Load]) -> None:
 def _stage_in_epilogue(kernel: Kernel, block: Block, loads: list[Load]) -> None:
     """The producer fetches these after the last operands, so they may be read only after those."""
     main_loops = [op for op in block if isinstance(op, For) and op.body.find(gpu.Fetch)]
-    reads = []
+    is_long = any(highest(loop.counter.size) > LONG_LOOP for loop in main_loops)
+    reads, slots = [], range(EPILOGUE_SLOTS, 0, -1)
     for load in loads:
         early = _ahead_of(main_loops[-1], load) if main_loops else []
-        if early is not None and (read := _through_shared(kernel, load, range(EPILOGUE_SLOTS, 0, -1))):
+        stages = FEWEST_STAGES + (is_long and len(load.axes) == 2)
+        if early is not None and (read := _through_shared(kernel, load, slots, stages)):
             reads.append(read)
             assert read.matrix.op is not None
             for op in reversed([read.matrix.op, read, *early[1:]] if early else []):
@@ -87,15 +101,14 @@ def _ahead_of(loop: For, load: Load) -> list[Op] | None:
     return found if is_free else None
 
 
-def _through_shared(kernel: Kernel, load: Load, slots: Iterable[int | None]) -> gpu.Read | None:
-    """Replaces the load by a read of shared memory, with the first count of `slots` that has room, if any."""
+def _through_shared(kernel: Kernel, load: Load, slots: Iterable[int | None], stages: int) -> gpu.Read | None:
+    """Replaces the load by a read of shared memory, if a count of `slots` fits beside the `stages`."""
     with suppress(Declined):
         fetch, row, column = (_vector if len(load.axes) == 1 else _matrix)(kernel, load)
         b = Builder.ahead_of(load)
         b.insert(fetch)
-        stages = min(kernel.schedule.stages, FEWEST_STAGES)
         for fetch.slots in slots:
-            if operand_bytes(kernel, stages) <= shared_budget(kernel):
+            if operand_bytes(kernel, min(kernel.schedule.stages, stages)) <= shared_budget(kernel):
                 read = b.insert(gpu.Read(fetch.result, row, column, load.type))
                 load.replace_with(read.result)
                 return read
