@@ -172,6 +172,7 @@ class Trial:
     def check(self) -> None:
         if self.job.family != STEPWELL and not self.workload.checks_peers:
             return
+        torch.backends.cudnn.benchmark = False  # Trying every algorithm in float64 takes seconds a layer.
         checked, results = self.workload.repeatable(), self.results
         if checked is not self.workload:
             results = _warm_results(checked.make_step(self.wrap))
