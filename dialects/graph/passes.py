@@ -89,4 +89,4 @@ def passes_for(gpu: Gpu | None) -> list[Pass[Module]]:
     images = Pass[Module]("unfold-images", on_each(Func, unfold_images), ("fold-positions",), ("cse",))
     sparse = Pass[Module]("sum-sparse-rows", _on_functions(sum_sparse_rows), ("fold-positions",), ("cse",))
     axes = Pass[Module]("follow-axes", _on_functions(follow_axes), ("fold-positions",), ("cse",))
-    return [widening, sorts, *((scans, heads, images) if on_gpu else (scores, sparse, axes))]
+    return [widening, sorts, axes, *((scans, heads, images) if on_gpu else (scores, sparse))]

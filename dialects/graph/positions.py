@@ -2,9 +2,10 @@
 
 Models build masks and indices from `arange`. Each such tensor gets a formula: its element as an index
 expression of its axes. The ranges of the axes then show which comparisons always hold, which gathers are
-only views, and which masks are causal.
+only views, which scatters are only reductions, and which masks are causal.
 """
 
+import math
 from collections.abc import Iterator, Sequence
 from functools import partial, reduce
 
@@ -25,12 +26,13 @@ from stepwell.dialects.core.ir import Block, Op, Value
 from stepwell.dialects.core.types import DType, Shape, index_over
 from stepwell.dialects.graph.algebra import Attention, Scan, Scored
 from stepwell.dialects.graph.builder import GraphBuilder
-from stepwell.dialects.graph.movement import Broadcast, Concat, Gather, Iota, Slice, View
+from stepwell.dialects.graph.movement import Broadcast, Concat, Gather, Indexing, Iota, Scatter, Slice, View
 from stepwell.dialects.scalar.functions import Combiner
 from stepwell.dialects.scalar.ops import Apply, Cast, Constant, Elementwise, IndexValue, applied
 
 _LARGEST_COEFFICIENT = 2**24
 """A tensor's integers wrap around and a formula's do not, so formulas stay far from overflowing."""
+_EXACT_FLOATS = 2**24
 
 
 def _axes(shape: Shape) -> Shape:
@@ -48,6 +50,8 @@ class _Formulas:
     def __init__(self, through_clamps: bool = False) -> None:
         self._known: dict[Value, Index] = {}
         self._through_clamps = through_clamps
+        self._denominators: dict[Value, int] = {}
+        """A float's formula is so many times its value."""
 
     def at(self, value: Value, index: Sequence[Index]) -> Index | None:
         """The element of `value`, once broadcast, at `index`."""
@@ -57,7 +61,10 @@ class _Formulas:
         return substitute(self._known[value], {axis: i for axis, i in pairs if isinstance(axis, Symbol)})
 
     def learn(self, op: Op) -> Index | None:
-        if op.result.dtype not in (DType.I64, DType.BOOL) or 0 in op.result.shape:
+        if op.result.dtype not in (DType.I64, DType.BOOL, DType.F32) or 0 in op.result.shape:
+            return None
+        if op.result.dtype is DType.F32:
+            self._learn_fraction(op, _axes(op.result.shape))
             return None
         formula = self._derive(op, _axes(op.result.shape))
         if formula is None or is_too_long_to_follow(formula):
@@ -67,10 +74,31 @@ class _Formulas:
         self._known[op.result] = formula
         return formula
 
+    def _learn_fraction(self, op: Op, axes: Shape) -> None:
+        """Resampling scales positions by floats, which is exact for a power of two."""
+        formula: Index | None = None
+        operands = [(self.at(x, axes), self._denominators.get(x, 1)) for x in op.operands]
+        match op, operands:
+            case Constant(), _ if math.isfinite(op.value):
+                formula, denominator = float(op.value).as_integer_ratio()
+            case Cast(), [(x, denominator)] if op.x.dtype is DType.I64:
+                formula = x
+            case Apply(function="add"), [(x, a), (y, b)] if x is not None and y is not None:
+                denominator = max(a, b)
+                formula = x * (denominator // a) + y * (denominator // b)
+            case Apply(function="mul"), [(x, a), (int(y), b)] if x is not None:
+                formula, denominator = x * y, a * b
+        if formula is not None and is_within(formula, _EXACT_FLOATS) and denominator <= _EXACT_FLOATS:
+            self._known[op.result], self._denominators[op.result] = formula, denominator
+
+    def picked(self, op: Indexing) -> list[Index | None]:
+        """For each dimension of the source, the position that a point of the domain takes."""
+        axes, indices = _axes(op.domain), iter(op.indices)
+        return [self.at(next(indices), axes) if dim is None else axes[dim] for dim in op.dims]
+
     def source_index(self, op: Gather) -> list[Index] | None:
         """The element that the gather reads, if that is certain to exist."""
-        axes, indices = _axes(op.result.shape), iter(op.indices)
-        picked = [self.at(next(indices), axes) if dim is None else axes[dim] for dim in op.dims]
+        picked = self.picked(op)
         inside = [
             i for i, size in zip(picked, op.x.shape, strict=True) if i is not None and is_within(i, size)
         ]
@@ -90,6 +118,8 @@ class _Formulas:
                 return self.at(op.x, index)
             case Cast() if op.x.dtype is DType.BOOL and (truth := _truth(self.at(op.x, axes))) is not None:
                 return 1 if truth else 0
+            case Cast() if op.result.dtype is DType.I64 and op.x in self._denominators:
+                return (self.at(op.x, axes) or 0) // self._denominators[op.x]
             case Scan(Combiner.ADD) if op.x.dtype is DType.I64 and isinstance(
                 step := self.at(op.x, axes), int
             ):
@@ -103,7 +133,7 @@ class _Formulas:
                 x, y = (self.at(each, axes) for each in inputs)
                 if x is not None and y is not None and op.result.dtype is DType.I64:
                     return (minimum if function == "min" else maximum)(x, y)
-            case Apply(inputs, function):
+            case Apply(inputs, function) if inputs[0].dtype is not DType.F32:
                 return _arithmetic(function, inputs[0].dtype, [self.at(x, axes) for x in inputs])
         return None
 
@@ -168,6 +198,20 @@ def _as_view(op: Gather, index: Sequence[Index], b: GraphBuilder) -> Value | Non
     return b.broadcast(b.reshape(x, shape), op.result.shape)
 
 
+def _as_reduction(op: Scatter, picked: Sequence[Index | None], b: GraphBuilder) -> Value | None:
+    """Possible when each element takes one block of the updates, as in the gradient of an upsampling."""
+    if op.combiner is None or not op.x.dtype.is_float or op.x.rank != op.updates.rank:
+        return None
+    shape: list[Index] = []
+    for size, whole, axis, position in zip(op.x.shape, op.domain, _axes(op.domain), picked, strict=True):
+        count = whole // size if isinstance(size, int) and size else 1
+        if not isinstance(count, int) or count * size != whole or position != axis // count:
+            return None
+        shape += [size, count]
+    blocks = b.reduce(op.combiner, b.reshape(op.updates, shape), range(1, len(shape), 2))
+    return b.apply(op.combiner.value, op.x, b.reshape(blocks, op.x.shape))
+
+
 def _conjuncts(mask: Value) -> Iterator[Value]:
     broadcast = mask.defined_by(Broadcast)
     if parts := (broadcast.x,) if broadcast else applied(mask, "and"):
@@ -203,13 +247,15 @@ def _simplified(op: Op, formula: Index | None, formulas: _Formulas, b: GraphBuil
         return b.emit(Constant(constant, op.result.tensor.with_shape(op.result.shape)))
     if isinstance(op, Gather) and 0 not in op.result.shape and (index := formulas.source_index(op)):
         return _as_view(op, index, b)
+    if isinstance(op, Scatter) and 0 not in op.domain:
+        return _as_reduction(op, formulas.picked(op), b)
     return None
 
 
 def fold_positions(block: Block) -> None:
     """Values are replaced last to first, so that each op still has the operands whose formulas were found."""
     formulas = _Formulas()
-    candidates = [op for op in block if isinstance(op, View | Iota | Gather | Scan | Concat | Elementwise)]
+    candidates = [op for op in block if isinstance(op, View | Iota | Indexing | Scan | Concat | Elementwise)]
     learned = {op: formulas.learn(op) for op in candidates}
     for attention in block.find(Scored):
         if attention.mask is not None:
@@ -225,7 +271,7 @@ def fold_positions(block: Block) -> None:
 def follow_axes(block: Block) -> None:
     """Where a gather's index only counts along an axis, though it is clamped, the gather follows that axis.
 
-    A CPU then loads whole vectors along it.
+    Whole vectors can then be loaded along it.
     """
     formulas = _Formulas(through_clamps=True)
     for op in block:

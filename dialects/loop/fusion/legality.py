@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import pairwise
 
 from stepwell.dialects.core.function import Function
 from stepwell.dialects.core.index import (
@@ -11,6 +12,8 @@ from stepwell.dialects.core.index import (
     Symbol,
     constant_part,
     fresh_symbol,
+    highest,
+    is_less,
     lowest,
     product,
     recombine,
@@ -78,6 +81,10 @@ class Summary:
         """Whether it reduces, and all that it stores are single numbers."""
         return bool(self.axes) and not any(stage.parallel for stage in self.stages)
 
+    @property
+    def scans(self) -> bool:
+        return any(stage.scan for stage in self.stages)
+
     @cached_property
     def contracts(self) -> bool:
         return bool(reusing_contractions(self.stages))
@@ -129,15 +136,15 @@ Plan = Callable[[Summary, Summary, Function], Move]
 """Says how a first nest and a later one can share a kernel. Raises `Refusal` if they should not."""
 
 
-def _check_limits(first: Summary, second: Summary) -> None:
+def _check_limits(first: Summary, second: Summary, first_may_scan: bool = False) -> None:
     if len(first.ops) + len(second.ops) > MOST_OPS:
         raise Refusal("the kernel would be too long")
     if len(first.reads | first.writes | second.reads | second.writes) > MOST_BUFFERS:
         raise Refusal("the kernel would take too many buffers")
     if any(stage.stop for stage in second.stages) and first.writes & second.reads:
         raise Refusal("a span is read before the loop that it limits")
-    if any(stage.scan for stage in first.stages + second.stages):
-        raise Refusal("a scan has a kernel to itself")
+    if second.scans or (first.scans and not first_may_scan):
+        raise Refusal("a scan shares its kernel only with its epilogue")
     if len({buffer.tensor.on_host for nest in (first, second) for buffer in nest.reads | nest.writes}) > 1:
         raise Refusal("they run on different devices")
     if first.writes & second.writes:
@@ -185,7 +192,23 @@ def plan_products(first: Summary, second: Summary, program: Function) -> Move:
     return move
 
 
+def _plan_scan_epilogue(first: Summary, second: Summary) -> Move:
+    """Pointwise work on a scan's result. A scan in parts has padded that, so it may be read in part."""
+    _check_limits(first, second, first_may_scan=True)
+    links = _links(first, second)
+    if any(stage.sorts for stage in first.stages) or not (links and second.is_pointwise):
+        raise Refusal("a scan shares its kernel only with its epilogue")
+    store, load = links[0]
+    move = _adopting(second, load, store) or _adopting_a_box(second, load, store)
+    if not move or any(move.offset(store) != move.offset(load) for store, load in links):
+        raise Refusal("the consumer reads elements that other blocks produce")
+    _check_overwrites(first, second, move)
+    return move
+
+
 def plan_merge(first: Summary, second: Summary, program: Function) -> Move:
+    if first.scans:
+        return _plan_scan_epilogue(first, second)
     _check_limits(first, second)
     if not second.streams:
         raise Refusal("a contraction would compute its operand many times over")
@@ -395,6 +418,21 @@ def _adopting_a_slice(mover: Summary, load: Load, store: Store) -> Move | None:
     return within(mover, axes, store.offset - start, _stage_of(store).parallel)
 
 
+def _adopting_a_box(mover: Summary, load: Load, store: Store) -> Move | None:
+    """The mover reads the start of each of the buffer's rows, forwards or backwards."""
+    mirrored = {a: a.size - 1 - a for a in mover.axes if highest(stride_along(load.offset, a) or 0) < 0}
+    strides = {axis: stride_along(substitute(load.offset, mirrored), axis) or 0 for axis in mover.axes}
+    axes, rest, digits = sorted(mover.axes, key=lambda axis: -lowest(strides[axis])), store.offset, {}
+    are_apart = all(is_less(b.size * strides[b], strides[a] + 1) for a, b in pairwise(axes))
+    if mover.nest.body.find(Check) or not are_apart or min(map(lowest, strides.values()), default=0) < 1:
+        return None
+    for axis in axes:
+        digits[axis], rest = rest // strides[axis], rest % strides[axis]
+    mask = needed(Bound(digit, axis.size) for axis, digit in digits.items())
+    moved = {axis: substitute(mirrored.get(axis, axis), digits) for axis in axes}
+    return Move(mover, moved, _stage_of(store).parallel, mask=mask)
+
+
 def within(mover: Summary, axes: Sequence[Symbol], position: Index, domain: tuple[Symbol, ...]) -> Move:
     """The axes become the digits of a position in the domain, wherever they reach that."""
     return Move(mover, digits_in(position, axes), domain, mask=needed([Bound(position, volume(axes))]))
@@ -437,7 +475,12 @@ def _check_rows(first: Summary, second: Summary, move: Move, program: Function) 
         waiting = _waiting_for([stage for stage in stages if stage.combiner], first, second)
         sinks = [stage for stage in stages if stage.effects and shapes[stage][0] != rows]
         is_split = row_length >= 2 * LONG_ROW and move.domain is None
-        if any(not is_split or stage in waiting or stage.body.find(Check) for stage in sinks):
+        # Once the rows are passed over again anyway, storing them in fewer bytes only gains.
+        written, read = (sum(x.buffer.dtype.bytes for x in xs) for xs in (second.stores, second.loads[:1]))
+        is_passed_again = second.is_pointwise and written <= read
+        is_passed_again &= any(stage in waiting and stage in sinks for stage in first.stages)
+        late = (stage for stage in sinks if not is_split or stage in waiting or stage.body.find(Check))
+        if next(late, None) and not is_passed_again:
             raise Refusal("there are too few rows to keep the machine busy")
 
 
