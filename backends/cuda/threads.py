@@ -190,37 +190,37 @@ class ThreadEmitter(TileEmitter):
         for bit in (bit for bit in bits if bit < WARP):
             pairs = ([x, ptx.shuffle(self.code, "bfly", x, op.x.dtype, I32(bit))] for x in partial)
             partial = [self.combined(op.combiner, op.x.dtype, pair) for pair in pairs]
-        return (
-            self.across_warps(op, partial, [bit for bit in bits if bit >= WARP]) if used >= WARP else partial
-        )
+        return self.across_warps(op, partial, bits) if used >= WARP else partial
 
-    def across_warps(self, op: tile.Reduce, partial: list[Register], bits: list[int]) -> list[Register]:
-        code, dtype = self.code, op.x.dtype
+    def across_warps(self, op: tile.Reduce, partial: list[Register], used: list[int]) -> list[Register]:
+        """The lanes of a warp that the shuffles have made equal share a place in the exchange."""
+        code, dtype, place = self.code, op.x.dtype, self.thread_number
+        lanes, warps = [bit for bit in used if bit < WARP], [bit for bit in used if bit >= WARP]
+        for bit in reversed(lanes):
+            place = code.or_(code.and_(code.lshr(place, I32(1)), I32(-bit)), code.and_(place, I32(bit - 1)))
+        places, bits = self.thread_count >> len(lanes), [bit >> len(lanes) for bit in warps]
         op.require(op.exchange is not None, "spans warps, and has no shared memory")
         stored = DType.U8 if dtype is DType.BOOL else dtype
         type, exchange = memory_type(dtype), code.element_at(self.shared, op.exchange, I8)
         if any(isinstance(owner, tile.For) and highest(owner.counter.size) > 1 for owner in op.ancestors()):
             self.barrier()  # the last iteration may still be reading
-        own = code.element_at(exchange, self.thread_number, type)
-        for n, x in enumerate(partial):
-            code.store(
-                self.arithmetic.cast(x, dtype, stored), code.element_at(own, n * self.thread_count, type)
-            )
+        own = code.element_at(exchange, place, type)
+        with code.when(self.has_no_bits(sum(lanes))):
+            for n, x in enumerate(partial):
+                code.store(self.arithmetic.cast(x, dtype, stored), code.element_at(own, n * places, type))
         self.barrier()
-        first = code.element_at(exchange, code.and_(self.thread_number, I32(~sum(bits))), type)
+        first = code.element_at(exchange, code.and_(place, I32(~sum(bits))), type)
         partners = sorted(map(sum, itertools.product(*((0, bit) for bit in bits))))
 
         def total(n: int) -> Register:
-            parts = (
-                code.load(code.element_at(first, n * self.thread_count + p, type), typ=type) for p in partners
-            )
+            parts = (code.load(code.element_at(first, n * places + p, type), typ=type) for p in partners)
             return self.combined(op.combiner, dtype, [self.arithmetic.cast(x, stored, dtype) for x in parts])
 
         def totals() -> list[Register]:
             return list(map(total, range(len(partial))))
 
         if len(partial) > 1 and _is_only_stored(op.result):
-            return code.either(self.has_no_bits(sum(bits)), totals, lambda: partial)
+            return code.either(self.has_no_bits(sum(warps)), totals, lambda: partial)
         return totals()
 
     def scan(self, op: tile.Scan, x: Register) -> Register:

@@ -21,9 +21,10 @@ def _bytes_needed(op: Op, kernel: Kernel) -> int:
             return 8 * count
         case Reduce(_, x, over):
             layouts = kernel.layouts
-            if thread_bits(layouts[axis] or () for axis in over) >= WARP:
+            if (used := thread_bits(layouts[axis] or () for axis in over)) >= WARP:
                 held = math.prod(len(register_positions(layouts[axis] or ())) for axis in op.result.axes)
-                return held * WARP * gpu.warps_running(op) * x.dtype.bytes
+                lanes = WARP >> (used % WARP).bit_count()
+                return round_up(held * lanes * gpu.warps_running(op) * x.dtype.bytes, 8)
         case Sort(x):
             volume = math.prod(map(width, x.axes))
             return round_up(volume + volume // SORT_PADDING_PERIOD, 2) * x.dtype.bytes
