@@ -28,7 +28,7 @@ from stepwell.lowering import extensions
 from stepwell.lowering.graph_to_loop.function import lower_function
 from stepwell.lowering.loop_to_tile.tiling import tile_kernel
 from stepwell.lowering.schedules.choose import schedule_kernels
-from stepwell.lowering.schedules.gpu.streaming import streaming_bounds
+from stepwell.lowering.schedules.gpu.scheduler import nest_bounds
 from stepwell.lowering.schedules.overrides import pin_schedules
 from stepwell.lowering.settings import LEVELS, Observer, Settings, gpu_of
 
@@ -36,7 +36,7 @@ from stepwell.lowering.settings import LEVELS, Observer, Settings, gpu_of
 def loop_passes(target: str, gpu: Gpu | None = None) -> PassManager[Module]:
     """The loop dialect's own passes, then those that need to know the machine."""
     gpu = None if target == "cpu" else gpu or gpu_of(target)
-    specific = gpu_only(gpu, partial(streaming_bounds, gpu=gpu)) if gpu else CPU_ONLY
+    specific = gpu_only(gpu, partial(nest_bounds, gpu=gpu)) if gpu else CPU_ONLY
     own = [*LOOP_PASSES.passes.values(), *specific]
     schedule = partial(schedule_kernels, gpu=gpu)
     last = [

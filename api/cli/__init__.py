@@ -364,6 +364,26 @@ def bench(
     raise typer.Exit(0 if passed else 1)
 
 
+@app.command("fit")
+def fit_command(
+    timings: Annotated[Path, typer.Argument(dir_okay=False, help="A .jsonl.xz file of timings.")],
+    sweep: Annotated[
+        int | None,
+        typer.Option(
+            min=1, max=10_000, help="First time the kernels of this many blocks, and add them to it."
+        ),
+    ] = None,
+    seed: Annotated[int, typer.Option(help="The sweep's seed.")] = 0,
+) -> None:
+    """Fit the cost model of memory-bound GPU kernels to timings, and print its constants."""
+    with _plain_errors():
+        from stepwell.cli import fit
+
+        if sweep:
+            fit.record_sweep(timings, sweep, seed, _resolve(Device.cuda))
+        fit.print_constants(timings)
+
+
 @app.command("doctor")
 def doctor_command() -> None:
     """Check the versions, the devices, the assembler and the cache, and run a kernel on each device."""

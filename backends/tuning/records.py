@@ -38,9 +38,9 @@ class Record:
 
 
 def key_of(kernel: Kernel, device: str) -> str:
-    """Neither size hints nor the name count, so a new length tunes nothing."""
+    """Neither size hints, the direction nor the name count, so a new length tunes nothing."""
     bare = kernel.clone({})
-    bare.label, bare.size_hints, bare.schedule = "kernel", {}, None
+    bare.label, bare.size_hints, bare.schedule, bare.backwards = "kernel", {}, None, False
     return TUNING.key_of(print_ops([bare]).partition("\n")[2], device)
 
 

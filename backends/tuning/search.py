@@ -40,7 +40,7 @@ def tune(module: Module, settings: Settings, compile_kernels: Callable[[Module],
             if record := records.read(key):
                 kernel.schedule = record.schedule
             else:
-                untuned[kernel] = key, [each for each in schedules if _fits(each, settings)]
+                untuned[kernel] = key, [each for each in schedules if fits(each, settings)]
     every = Module(*(variant for _, variants in untuned.values() for variant in variants))
     binaries = compile_kernels(every)
     console = Console(stderr=True)
@@ -59,7 +59,7 @@ def tune(module: Module, settings: Settings, compile_kernels: Callable[[Module],
             records.write(key, records.Record(kernel.label, hardware, best.schedule, microseconds))
 
 
-def candidates(kernel: Kernel, settings: Settings) -> list[Kernel]:
+def candidates(kernel: Kernel, settings: Settings, most: int = MOST_CANDIDATES) -> list[Kernel]:
     """Copies of the kernel with a schedule each, its own first. Empty if it is not to be tuned."""
     shape, own = KernelShape(kernel), kernel.schedule
     # Made-up data could fail a check.
@@ -77,13 +77,13 @@ def candidates(kernel: Kernel, settings: Settings) -> list[Kernel]:
     if own != next(iter(schedules.values())):
         return []  # a user wrote it
     copies = []
-    for n, schedule in enumerate(islice(schedules.values(), MOST_CANDIDATES)):
+    for n, schedule in enumerate(islice(schedules.values(), most)):
         copies.append(copy := kernel.clone({}))
         copy.label, copy.schedule = f"{kernel.label}_{n}" if n else kernel.label, schedule
     return copies
 
 
-def _fits(variant: Kernel, settings: Settings) -> bool:
+def fits(variant: Kernel, settings: Settings) -> bool:
     """A candidate may ask for more shared memory than there is, or for a tile that has no layout."""
     try:
         Pipeline(settings).to_tiles(Module(variant.clone({})))

@@ -37,7 +37,16 @@ def _shared_limit(kernel: Kernel) -> int:
 
 def shared_budget(kernel: Kernel) -> int:
     """The bytes that matrices may take. The driver keeps some for each block, and barriers need some."""
-    return (_shared_limit(kernel) + 1024) // kernel.schedule.occupancy - 2048
+    return (_shared_limit(kernel) + 1024) // kernel.schedule.occupancy - 2048 - _column_sum_bytes(kernel)
+
+
+def _column_sum_bytes(kernel: Kernel) -> int:
+    """A product's rows lie in all its warps, so each warp hands over a row of each sum down the columns."""
+    schedule = kernel.schedule
+    rows = schedule.rows, f"{schedule.rows}_out"
+    sums = (op.result for op in kernel.body.find(Reduce) if any(axis.name in rows for axis in op.over))
+    row_bytes = sum(math.prod(map(width, x.axes)) * x.dtype.bytes for x in sums)
+    return row_bytes * max(schedule.warps, schedule.finishing_warps)
 
 
 def shared_bytes(kernel: Kernel) -> int:

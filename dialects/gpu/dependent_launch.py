@@ -21,6 +21,8 @@ def allow_dependent_launch(kernel: Kernel) -> None:
         return
     start = Builder(kernel.body, gpu.first_op_of_work(kernel))
     start.insert(gpu.StartNext())
+    if kernel.schedule.starts_late:
+        return
     for b in [Builder(role.body, role.body.first) for role in kernel.body.find(gpu.Role)] or [start]:
         b.insert(gpu.AwaitPrevious())
 

@@ -7,7 +7,7 @@ on to their next output tile. The epilogue warps (`finishing_warps`) do the rest
 import math
 
 from stepwell.dialects.core.index import Symbol, fresh_symbol, minimum, stride_along
-from stepwell.dialects.core.ir import Block, Builder, Value, Yield, substituted
+from stepwell.dialects.core.ir import Block, Builder, Value, Yield, substituted, yielded
 from stepwell.dialects.core.slicing import backward_slice
 from stepwell.dialects.core.types import Tile
 from stepwell.dialects.gpu import ops as gpu
@@ -16,12 +16,25 @@ from stepwell.dialects.gpu.pipeline import operand_bytes
 from stepwell.dialects.gpu.registers import registers_of
 from stepwell.dialects.gpu.swizzle import slot_bytes
 from stepwell.dialects.loop.product_costs import LOADED_AHEAD, SPARE_REGISTERS
-from stepwell.dialects.scalar.ops import Bind, Cast, Elementwise
+from stepwell.dialects.scalar.ops import Bind, Cast, Constant, Elementwise
 from stepwell.dialects.targets.gpu import WARPGROUP
 from stepwell.dialects.tile.accesses import gathered_axes
 from stepwell.dialects.tile.declining import Declined, declining
 from stepwell.dialects.tile.layout import WARP
-from stepwell.dialects.tile.ops import Axis, Broadcast, Copy, For, Kernel, Let, Load, Shared, Store, width
+from stepwell.dialects.tile.ops import (
+    Accumulate,
+    Axis,
+    Broadcast,
+    Copy,
+    For,
+    Kernel,
+    Let,
+    Load,
+    Reduce,
+    Shared,
+    Store,
+    width,
+)
 from stepwell.dialects.tile.passes import hoist_invariants, simplify
 
 FEWEST_ROWS = 16
@@ -45,9 +58,15 @@ def _rounded_products(kernel: Kernel) -> list[Value]:
 
 def separate_epilogue(kernel: Kernel) -> None:
     """Turn what follows the rounding into a loop over rows of shared memory, which any warps can run."""
-    if kernel.schedule.finishing_warps:
+    if kernel.schedule.finishing_warps or (kernel.body.find(gpu.Wgmma) and _column_sums(kernel)):
         with declining(kernel, "finishing_warps"):
             _separate(kernel)
+
+
+def _column_sums(kernel: Kernel) -> dict[Store, Reduce]:
+    """The stores of sums down a tile's columns, which cost little once a thread holds many of its rows."""
+    sums = ((store, store.x.defined_by(Reduce)) for store in kernel.body if isinstance(store, Store))
+    return {store: x for store, x in sums if x and [axis.name for axis in x.over] == [kernel.schedule.rows]}
 
 
 def _require_room(kernel: Kernel, matrices: list[Shared]) -> None:
@@ -63,7 +82,7 @@ def _require_room(kernel: Kernel, matrices: list[Shared]) -> None:
 
 def _step_height(kernel: Kernel, rows: Symbol, columns: Symbol, loaded_bytes: int) -> int:
     """Enough rows to give every thread eight neighbouring elements, and to keep many loads under way."""
-    threads = WARP * kernel.schedule.finishing_warps
+    threads = WARP * (kernel.schedule.finishing_warps or kernel.schedule.warps)
     height = math.gcd(max(threads // math.gcd(width(columns) // 8, WARP), FEWEST_ROWS), width(rows))
     most_elements = LOADED_AHEAD * threads // max(loaded_bytes, 2) if loaded_bytes else 0
     while width(rows) % (2 * height) == 0 and 2 * height * width(columns) <= most_elements:
@@ -79,7 +98,10 @@ def _separate(kernel: Kernel) -> None:
     bound = {bind.symbol for bind in kernel.body.find(Bind)}
     if gathered_axes(kernel) or any(op.symbols & bound for op in epilogue):
         raise Declined("the kernel gathers or scatters")
-    if len(axes) != 2 or any(x.axes != axes for x in (*rounded, *(store.x for store in stores))):
+    sums = _column_sums(kernel)
+    epilogue -= {*sums, *sums.values()}
+    stored = [sums[store].x if store in sums else store.x for store in stores]
+    if len(axes) != 2 or any(x.axes != axes for x in (*rounded, *stored)):
         raise Declined("not every stored tile has the shape of the product")
     if not all(
         isinstance(op, Elementwise | Broadcast | Load | Store) and op.parent is kernel.body for op in epilogue
@@ -96,7 +118,8 @@ def _separate(kernel: Kernel) -> None:
     for axis in (row, column):
         gpu.declare(kernel, Axis(axis))
     step, end = fresh_symbol(f"{rows}_step", width(rows) // height, names), Builder(kernel.body)
-    b, values = Builder(Block()), dict[Value, Value]()
+    totals = [Tile(total.x.dtype, (row, column)) for total in sums.values()]
+    b, values = Builder(Block(totals)), dict[Value, Value]()
     for x, matrix in zip(rounded, matrices, strict=True):
         in_shared = end.emit(Copy(x, rows, columns, matrix))
         values[x] = b.emit(gpu.Read(in_shared, height * step + row, column, Tile(x.dtype, (row, column))))
@@ -108,7 +131,16 @@ def _separate(kernel: Kernel) -> None:
                 setattr(
                     copy, name, substituted(getattr(op, name), {rows: height * step + row, columns: column})
                 )
-    end.insert(For(step, b.block))
+    # Each thread sums its own rows in the loop, and the threads meet once after it.
+    zeros, running = [], []
+    for total, type, held in zip(sums.values(), totals, b.block.arguments, strict=True):
+        zeros.append(end.emit(Constant(total.combiner.identity(type.dtype), type)))
+        running.append(b.emit(Accumulate(total.combiner, held, values[total.x], (row,))))
+    if running:
+        b.insert(Yield(tuple(running)))
+    loop = end.insert(For(step, b.block, tuple(zeros)))
+    for (store, total), held in zip(sums.items(), loop.results, strict=True):
+        end.insert(store.clone({store.x: end.emit(Reduce(total.combiner, held, (row,)))}, {columns: column}))
     for store in stores:
         store.erase()
     hoist_invariants(kernel)
@@ -119,17 +151,17 @@ def _loading_ahead(loop: For) -> For:
     """A loop in this one's place that loads for each step during the step before. So few warps could not
     hide the wait otherwise."""
     loads, step, b = loop.body.find(Load), loop.counter, Builder.ahead_of(loop)
-    body = Block(load.type for load in loads)
+    body = Block(x.type for x in (*(load.result for load in loads), *loop.initial))
     following = [body.insert(load.clone({}, {step: minimum(step + 1, step.size - 1)})) for load in loads]
     first = tuple(b.emit(load.clone({}, {step: 0})) for load in loads)
-    for load, loaded in zip(loads, body.arguments, strict=True):
-        load.replace_with(loaded)
+    values = dict(zip((*(load.result for load in loads), *loop.body.arguments), body.arguments, strict=True))
     for op in loop.body:
-        body.insert(op)
-    if loads:
-        body.insert(Yield(tuple(load.result for load in following)))
-    replacement = b.insert(For(step, body, first))
-    loop.erase()
+        if not isinstance(op, Load | Yield):
+            body.insert(op.clone(values))
+    if carried := (*(load.result for load in following), *(values[x] for x in yielded(loop.body))):
+        body.insert(Yield(carried))
+    replacement = b.insert(For(step, body, first + loop.initial))
+    loop.replace_with(*replacement.results[len(loads) :])
     return replacement
 
 
@@ -145,8 +177,12 @@ def _hand_over(kernel: Kernel) -> None:
     if not roles:
         raise Declined("the kernel has no producer and consumer warps")
     visits = roles[-1].body.last
-    epilogue = visits.body.last if isinstance(visits, For) else None
-    if not isinstance(visits, For) or not isinstance(epilogue, For) or not epilogue.body.find(gpu.Read):
+    ops = list(visits.body) if isinstance(visits, For) else []
+    epilogue = next((op for op in reversed(ops) if isinstance(op, For)), None)
+    if not isinstance(visits, For) or not epilogue or not epilogue.body.find(Store):
+        raise Declined("no loop over output tiles ends in a separate epilogue")
+    sums = ops[ops.index(epilogue) + 1 :]
+    if not epilogue.body.find(gpu.Read) or not all(isinstance(op, Reduce | Store) for op in sums):
         raise Declined("no loop over output tiles ends in a separate epilogue")
     (producer, consumer), warps, names = roles, kernel.schedule.finishing_warps, kernel.names
     full, free = (gpu.declare(kernel, gpu.MBarriers(1, WARP * n)).result for n in (consumer.warps, warps))
@@ -160,20 +196,24 @@ def _hand_over(kernel: Kernel) -> None:
     top = Block()
     b = Builder(top.insert(For(visits.counter, Block())).body)
     wait = gpu.Wait(full, 0, take_turn(b, top))
-    needed, values = backward_slice(epilogue.body, short_of=matrices), dict[Value, Value]()
+    needed = backward_slice([*epilogue.body, *(x.op for x in epilogue.initial)], short_of=matrices)
+    values: dict[Value, Value] = {}
     for op in (*consumer.body, *visits.body):
         if isinstance(op, Let) or op in needed:
             b.insert(op.clone(values))
-    steps = _loading_ahead(b.insert(epilogue.clone(values)))
-    Builder.ahead_of(steps).insert(wait)
+    steps = b.insert(epilogue.clone(values))
     b.insert(gpu.Arrive(free, 0, each_thread=True))
+    for op in sums:
+        b.insert(op.clone(values))
+    Builder.ahead_of(_loading_ahead(steps)).insert(wait)
     kernel.body.insert(gpu.Role(top, consumer.warps, warps), consumer)
     producer.first_warp += warps
 
     b = Builder.ahead_of(writes[0])
     b.insert(gpu.Wait(free, 0, 1 - take_turn(b, consumer.body)))
     Builder.ahead_of(epilogue).insert(gpu.Arrive(full, 0, each_thread=True))
-    epilogue.erase()
+    for op in reversed([epilogue, *sums]):
+        op.erase()
     for access in (*writes, *top.find(gpu.Read)):  # `place_barriers` leaves slots to their mbarriers
         access.update(matrix=Builder.ahead_of(access).emit(gpu.Slot(access.matrix, 0)))
     simplify(kernel)

@@ -7,33 +7,20 @@ from stepwell.dialects.loop.ops import Nest
 
 LAUNCH_CYCLES = 3200
 """What one more kernel adds to a chain: its launch, and the way of its input through the L2 cache."""
+CLEAR_GAIN = 1.2
+"""Estimates are off by about this factor, so only a larger one overrules the usual choice."""
 
 
 @dataclass(frozen=True)
 class Bounds:
-    """The cycles that a memory-bound kernel would take if only one thing held it back."""
+    """The time of a kernel."""
 
+    cycles: float
+    cycles_if_spread: float
+    """If the same work were divided among enough blocks, whose tiles waste nothing."""
     memory: float
-    cache: float
-    issue: float
-    latency: float
-    busy: float
-    """The share of the multiprocessors that have a block, on average."""
-
-    @property
-    def cycles(self) -> float:
-        return _together(self.memory, self.cache, self.issue, self.latency)
-
-    @property
-    def cycles_if_spread(self) -> float:
-        """If the same work were divided among enough blocks, whose tiles waste nothing."""
-        return _together(self.memory, self.issue * self.busy)
-
-
-def _together(*bounds: float) -> float:
-    """Two bounds that are close hinder each other a little."""
-    return float(sum(bound**4 for bound in bounds) ** 0.25)
+    """If only memory held it back."""
 
 
 Timing = Callable[[Nest], Bounds]
-"""The bounds of a memory-bound nest, under the schedule that it would get."""
+"""The bounds of a nest, under the schedule that it would get."""

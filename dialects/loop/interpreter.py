@@ -44,6 +44,8 @@ def interpret(body: Block, sizes: Mapping[Symbol, int], memory: Mapping[Value, A
                             evaluate(op.offset, symbols),
                             everywhere & holds(op.mask, symbols),
                         )
+                        if combiner and op.over:
+                            stores.append((*destination, combiner.identity(x.dtype)))
                         stores.append((*destination, values[x], combiner and combiner.ufunc))
                     case Yield((x,)):
                         terms = space.spread(values[x], stage.declared)

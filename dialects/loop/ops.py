@@ -27,6 +27,8 @@ class Kernel(Function):
     settled: tuple[int, ...] = ()
     """The read-only buffers, by position: no kernel writes them in any segment where this one runs."""
     schedule: Schedule | None = None
+    backwards: bool = False
+    """Whether the blocks take the grid from its end."""
 
     def verify(self) -> None:
         _verify_stages(self, self.body)
@@ -207,12 +209,20 @@ class Load(Access):
         return Tile(self.buffer.dtype)
 
 
-@op("loop.store", "$buffer[$index], $x", "with $combiner", "if $mask", effect=Effect.WRITE)
+@op("loop.store", "$buffer[$index], $x", "with $combiner", "over $over", "if $mask", effect=Effect.WRITE)
 class Store(Access):
+    """With a `combiner`, it combines `x` into the element.
+
+    With `over` too, the points that share an element differ only along that axis, and their combination
+    replaces the element. A schedule must give that axis tiles that are just so many points.
+    """
+
     x: Value
     combiner: Combiner | None = None
+    over: Symbol | None = None
 
     def infer(self) -> tuple[()]:
+        self.require(self.combiner or not self.over, "needs a combiner to store over an axis")
         self.require(self.x.dtype is self.buffer.dtype, f"cannot store {self.x.dtype} in {self.buffer.type}")
         return ()
 

@@ -8,6 +8,7 @@ from stepwell.dialects.core.passes import Pass, PassManager, on_each
 from stepwell.dialects.host.ops import Program
 from stepwell.dialects.loop.costs import Timing
 from stepwell.dialects.loop.dead_code import remove_dead_stores
+from stepwell.dialects.loop.fusion.columns import sum_columns_in_epilogues
 from stepwell.dialects.loop.fusion.driver import (
     fuse_chains,
     fuse_producers,
@@ -31,9 +32,11 @@ from stepwell.dialects.loop.transforms.axes import (
     order_taps,
 )
 from stepwell.dialects.loop.transforms.bf16x3 import multiply_as_bf16x3
+from stepwell.dialects.loop.transforms.directions import alternate_directions
 from stepwell.dialects.loop.transforms.freezing import hoist_frozen
 from stepwell.dialects.loop.transforms.online_softmax import rescale_sums
 from stepwell.dialects.loop.transforms.outline import outline_kernels
+from stepwell.dialects.loop.transforms.recomputing import recompute_in_readers
 from stepwell.dialects.loop.transforms.split_k import split_products
 from stepwell.dialects.loop.transforms.split_reductions import split_reductions, sum_columns_beside_rows
 from stepwell.dialects.loop.transforms.strides import (
@@ -95,6 +98,10 @@ def gpu_only(gpu: Gpu, timing: Timing) -> list[Pass[Module]]:
     bf16x3 = Pass[Module](
         "multiply-in-pieces", on_each(Program, multiply_as_bf16x3), before=("fuse-producers",)
     )
+    alternate = partial(alternate_directions, cache_bytes=gpu.cache_bytes)
+    recompute = partial(recompute_in_readers, timing=timing)
+    in_epilogues = partial(sum_columns_in_epilogues, gpu=gpu, timing=timing)
+    for_wgmma = [bf16x3, between("fuse-columns", "fuse-epilogue-sums", in_epilogues, "split-reductions")]
     return [
         between("fuse-producers", "fuse-products", fuse_products, "remove-dead-stores"),
         between("fuse-products", "fuse-chains", fuse_chains, "remove-dead-stores"),
@@ -103,6 +110,7 @@ def gpu_only(gpu: Gpu, timing: Timing) -> list[Pass[Module]]:
         between("choose-strides", "repack-filters", repack_filters, "merge-axes"),
         between("rescale-sums", "split-windows", split_taps, "split-reductions"),
         between("merge-axes", "merge-short-axes", merge_short_axes, "hoist-frozen"),
+        between("fuse-reductions", "recompute", recompute, "fuse-siblings"),
         between("rescale-sums", "fuse-columns", columns, "split-reductions"),
         between(
             "rescale-sums", "split-reductions", partial(split_reductions, timing=timing), "split-products"
@@ -116,5 +124,6 @@ def gpu_only(gpu: Gpu, timing: Timing) -> list[Pass[Module]]:
             if gpu.has(Feature.TMA)
             else []
         ),
-        *([bf16x3] if WGMMA in gpu.matrix_instructions else []),
+        Pass("alternate-directions", alternate, after=("outline-kernels",)),
+        *(for_wgmma if WGMMA in gpu.matrix_instructions else []),
     ]

@@ -33,6 +33,8 @@ LOADED_AHEAD = 96
 """The bytes that each thread of the epilogue warps has under way."""
 STEP = 64
 """Of K, in 16-bit elements."""
+SUMMED_ROWS = 128
+"""The height of a tile whose epilogue sums its columns."""
 
 
 class Rates(NamedTuple):
@@ -58,6 +60,7 @@ class Rates(NamedTuple):
     spilled_bytes: float = 18
     hand_over: float = 1000
     load_latency: float = 1000
+    column_sum: float = 400
 
 
 RATES = Rates()
@@ -130,6 +133,8 @@ class ProductSize:
     """What the kernel reads and writes in memory."""
     can_hand_over: bool = False
     """Whether its epilogue could have warps of its own."""
+    column_sums: int = 0
+    """How many sums down the columns of each tile its epilogue stores."""
     shares_right: bool = False
     """Whether the factor that they share is K x N, and not M x K."""
 
@@ -185,6 +190,10 @@ class ProductSize:
         one, every = tiling.width // 2 + SPARE_REGISTERS, self.accumulators(tiling.width) + SPARE_REGISTERS
         slot = 2 * STEP * self._fetched_rows(tiling)
         staged = 2 * tiling.height * tiling.width * self.count if tiling.epilogue_warps else 0
+        if self.column_sums:
+            if tiling.height != SUMMED_ROWS or tiling.width.bit_count() > 1:
+                return False
+            staged = (2 * tiling.height + 64 * self.column_sums) * tiling.width
         has_room = 3 * slot + staged < self.gpu.shared_bytes
         return has_room and one <= self.entry_registers(tiling) and every <= self.most_registers(tiling)
 
@@ -225,7 +234,7 @@ class ProductSize:
 
     def cycles(self, tiling: Tiling, rates: Rates = RATES) -> float:
         loop, waves, area = self._main_loop(tiling, rates), self.waves(tiling), tiling.height * tiling.width
-        stores = area * self.stored_bytes / rates.stored_bytes
+        stores = area * self.stored_bytes / rates.stored_bytes + self.column_sums * rates.column_sum
         if tiling.epilogue_warps:
             # A thread holds eight columns of each vector, or more where its warps cannot share a row evenly.
             held = self.vectors * 8 * (tiling.width // (tiling.width & -tiling.width))

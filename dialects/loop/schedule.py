@@ -58,6 +58,8 @@ class Schedule:
     """GPU: whether the consumer warps compute the factor that has the `rows`, and multiply it from there."""
     prefetch: int = 0
     """GPU: how many steps ahead a memory-bound loop asks the L2 cache for its tiles."""
+    starts_late: bool = False
+    """GPU: whether it starts only once the previous kernel has ended, so that its blocks spread evenly."""
     rolled: dict[str, int] = field(default_factory=dict)
     """CPU: the axes to strip-mine, as their tiles outgrow the registers, and each one's strip length."""
     instruction: str | None = None

@@ -42,3 +42,17 @@ def open_norms(joint: fx.Graph, whole: Collection[Any]) -> None:
             mean.meta, rstd.meta = ({**old.meta, "val": each} for each in statistics)
             old.target = torch.ops.stepwell.normalize.default
             old.args = (x, mean, rstd, given["weight"], given["bias"], _KINDS[node.target])
+            _mask_by_input(old)
+
+
+def _mask_by_input(normalized: fx.Node) -> None:
+    """A ReLU's gradient asks where its result is zero. Its input tells as well, and follows from the norm's
+    input, which the norm's gradient reads anyway."""
+    for x in (normalized, *(user for user in normalized.users if user.target is aten._to_copy.default)):
+        results = [user for user in x.users if user.target is aten.relu.default]
+        for result in results:
+            for user in list(result.users):
+                if user.target in (aten.alias.default, aten.detach.default):
+                    results.append(user)
+                elif user.target is aten.le.Scalar and user.args[1] == 0:
+                    user.update_arg(0, x)

@@ -83,11 +83,16 @@ class BodyEmitter:
             scope.b.insert(Check(self.masked(values[op.condition], edges, True, scope), op.fault))
             return
         x = self.spread(values[op.x], scope.tile_axes(stage.parallel), scope)
-        offset, mask = (
-            recombine(substituted(op.offset, symbols)),
-            substituted(op.mask, symbols) + edges + guard,
-        )
-        scope.b.insert(tile.Store(values[op.buffer], offset, x, op.combiner, mask=needed(mask)))
+        offset, combiner = recombine(substituted(op.offset, symbols)), op.combiner
+        if combiner and op.over:
+            over = scope.tile_axes([op.over])
+            is_one_tile = over and op.over // over[0].size in op.index and not op.mask
+            op.require(is_one_tile, f"a tile of {op.over} must be the points that share an element")
+            terms = self.masked(x, scope.edges([op.over]), combiner.identity(x.dtype), scope)
+            x, combiner = scope.b.emit(tile.Reduce(combiner, terms, over)), None
+            edges = scope.edges(axis for axis in stage.parallel if axis is not op.over)
+        mask = needed(substituted(op.mask, symbols) + edges + guard)
+        scope.b.insert(tile.Store(values[op.buffer], offset, x, combiner, mask=mask))
 
     def axes_in(self, *attributes: object) -> tuple[Symbol, ...]:
         return tuple(axis for symbol in symbols_in(attributes) for axis in self.varies_along.get(symbol, ()))

@@ -96,9 +96,10 @@ class _Tiler:
                 self.store_all(self.reduce_and_store(sinks, spread, scope), spread, scope)
                 return ()
             block: Index = grid.get(axes[0], 0)
-            if axes[0] in grid and any(is_triangular(stage, axes[0]) for stage in self.stages):
-                longest_first = fresh_symbol(f"{axes[0]}_block", grid[axes[0]].size, self.names)
-                block = scope.b.insert(tile.Let(longest_first, longest_first.size - 1 - block)).symbol
+            longest_last = any(is_triangular(stage, axes[0]) for stage in self.stages)
+            if axes[0] in grid and (longest_last or self.kernel.backwards):
+                mirrored = fresh_symbol(f"{axes[0]}_block", grid[axes[0]].size, self.names)
+                block = scope.b.insert(tile.Let(mirrored, mirrored.size - 1 - block)).symbol
             start = block * self.block(axes[0])
             length = minimum(self.block(axes[0]), axes[0].size - start)
             return self.tiles(

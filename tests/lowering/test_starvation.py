@@ -1,13 +1,17 @@
 """By the cost model, no large memory-bound kernel is far from the speed of memory."""
 
+from unittest.mock import patch
+
 import pytest
 import torch
 import torch.nn.functional as F
 from support.eager import check_gradients
 from support.lowered import GPU_TARGETS, device_of, lowered_kernels, run_and_check
 
+from stepwell.dialects.loop.transforms import directions
 from stepwell.dialects.targets.gpu import GPUS
-from stepwell.lowering.schedules.gpu.streaming_cost import Work
+from stepwell.lowering.schedules.gpu import streaming
+from stepwell.lowering.schedules.gpu.streaming_work import Work
 from stepwell.lowering.schedules.shape import KernelShape
 
 
@@ -58,3 +62,32 @@ def test_a_total_is_finished_by_its_reader(target, dynamic):
         return F.rms_norm(x / scale, x.shape[1:]), scale
 
     assert run_and_check(function, [torch.randn(130, 700)], target, dynamic=dynamic).launches == 2
+
+
+def test_a_large_sum_down_columns_reads_whole_lines_and_spreads_its_blocks():
+    x = torch.empty(32768, 1536, dtype=torch.bfloat16)
+    first, last = lowered_kernels(lambda x: x.sum(0), x, level="loop")
+    (columns,) = KernelShape(first).streamed()
+    assert first.schedule.extent(columns.name) >= 64
+    assert (first.schedule.starts_late, last.schedule.starts_late) == (True, False)
+
+
+def test_two_blocks_of_a_norms_gradient_share_a_multiprocessor():
+    x, w = (torch.empty(shape, dtype=torch.bfloat16, requires_grad=True) for shape in ((32768, 1024), 1024))
+    kernels = lowered_kernels(lambda x, w: F.layer_norm(x, w.shape, w, w), x, w, level="loop")
+    assert [kernel.schedule.occupancy for kernel in kernels][:2] == [1, 2]
+
+
+@pytest.mark.parametrize("target", GPU_TARGETS)
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_kernels_that_run_backwards_and_start_late(target, dynamic):
+    def function(x):
+        return (x - x.mean(0)).softmax(1).T.contiguous()
+
+    with (
+        patch.object(directions, "_bytes", return_value=1 << 30),
+        patch.object(streaming, "_would_crowd", return_value=True),
+    ):
+        record = run_and_check(function, [torch.randn(300, 70)], target, dynamic=dynamic)
+    assert "backwards = true" in record.text["loop"]
+    assert "gpu.await_previous" not in record.text["gpu"]

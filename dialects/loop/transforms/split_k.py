@@ -16,7 +16,7 @@ from stepwell.dialects.loop.compressed import DECODED_COLUMNS, DECODING_WARPGROU
 from stepwell.dialects.loop.costs import LAUNCH_CYCLES
 from stepwell.dialects.loop.dead_code import remove_dead_stages
 from stepwell.dialects.loop.fusion.driver import fuse_with_readers
-from stepwell.dialects.loop.ops import Load, Nest, Stage, stages_of
+from stepwell.dialects.loop.ops import Load, Nest, Stage, Store, stages_of
 from stepwell.dialects.loop.product_costs import ProductSize, Side, least_cycles
 from stepwell.dialects.loop.transforms.parts import PART_ALIGNMENT, Parts, split_in_parts
 from stepwell.dialects.loop.windows import as_window
@@ -43,7 +43,7 @@ def split_products(program: Program, gpu: Gpu) -> None:
         first = as_contraction(group[0]) if group else None
         if not first or not first.is_product or group[0].mask or sharing_a_loop(group[0], group) != group:
             continue
-        if as_window(stages_of(nest.body), program.hint):
+        if as_window(stages_of(nest.body), program.hint) or any(s.over for s in nest.body.find(Store)):
             continue
         stage = first.stage
         axis, parts = _finest_split(first, program, multiprocessors)

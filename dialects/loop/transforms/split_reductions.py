@@ -16,11 +16,12 @@ from stepwell.dialects.loop.analysis import (
     sharing_a_loop,
     stages_behind,
 )
-from stepwell.dialects.loop.costs import LAUNCH_CYCLES, Bounds, Timing
+from stepwell.dialects.loop.costs import CLEAR_GAIN, LAUNCH_CYCLES, Bounds, Timing
 from stepwell.dialects.loop.dead_code import remove_dead_stages, remove_dead_stores
 from stepwell.dialects.loop.fusion.driver import fuse_columns
 from stepwell.dialects.loop.ops import Access, Load, Nest, Read, Stage, Store, stages_of
 from stepwell.dialects.loop.transforms.parts import PART_ALIGNMENT, Parts, outer_parts, split_in_parts
+from stepwell.dialects.targets.gpu import CACHE_LINE_BYTES
 
 ENOUGH_BLOCKS, FEWEST_PARTS = 512, 4
 FEWEST_PARTS_OF_A_SPAN = 16
@@ -28,6 +29,7 @@ FEWEST_PARTS_OF_A_SPAN = 16
 WORTH_SPLITTING, POINTS_IN_A_PART = 32768, 2048
 ROWS_IN_A_BLOCK = 32
 """If rows are neighbours in memory, a block must take about this many to load whole sectors."""
+BYTES_FOR_A_LINE = 16 << 20
 ELEMENTS_IN_A_BLOCK = 4096
 REPEATED_BYTES = 4 << 20
 """The L2 cache delivers about so many in the time of a launch."""
@@ -63,7 +65,11 @@ def _split_if_narrow(nest: Nest, group: list[Stage], program: Program, timing: T
     # A short contiguous axis is better reduced last, as it can then join the rows that it lies between.
     kept = [a for a in contiguous if a in stage.reduce and a is not axis and size([a]) < 4 * ROWS_IN_A_BLOCK]
     rows = size([*stage.parallel, *kept])
-    blocks = ceil_div(rows, ROWS_IN_A_BLOCK) if set(contiguous) & {*stage.parallel, *kept} else rows
+    blocks, width = rows, ROWS_IN_A_BLOCK
+    if largest and set(contiguous) & {*stage.parallel, *kept}:
+        if timing and not reusing_contractions(group):
+            width = _columns_in_a_block(largest.buffer, program)
+        blocks = ceil_div(rows, width)
     points = max(size(member.declared) for member in group) // blocks
     fewest = FEWEST_PARTS_OF_A_SPAN if stage.stop else FEWEST_PARTS
     wanted = min(max(ENOUGH_BLOCKS // blocks, fewest), points // POINTS_IN_A_PART)
@@ -76,7 +82,7 @@ def _split_if_narrow(nest: Nest, group: list[Stage], program: Program, timing: T
         return
     estimates = _estimates(timing(nest), nest, stage) if timing else {}
     if estimates:
-        is_worth_it = estimates["in parts"] < estimates["whole"]
+        is_worth_it = CLEAR_GAIN * estimates["in parts"].amount < estimates["whole"].amount
     else:
         is_worth_it = blocks * FEWEST_PARTS <= ENOUGH_BLOCKS and points >= WORTH_SPLITTING
     verdict = "is split" if is_worth_it else "stays whole"
@@ -86,6 +92,14 @@ def _split_if_narrow(nest: Nest, group: list[Stage], program: Program, timing: T
         split_in_parts(nest, group, axis, kept, parts, program)
         remove_dead_stages(nest.body)
         _finish_apart(nest, axis, program)
+
+
+def _columns_in_a_block(buffer: Value, program: Program) -> int:
+    """A GPU reads whole cache lines much faster than parts of them. That needs more parts, whose adding up
+    only a large input repays."""
+    size = program.hint(buffer.tensor.numel) * buffer.dtype.bytes
+    lines = min(size // BYTES_FOR_A_LINE, 2)
+    return max(lines * CACHE_LINE_BYTES // buffer.dtype.bytes, ROWS_IN_A_BLOCK)
 
 
 def _estimates(bounds: Bounds, nest: Nest, reduction: Stage) -> dict[str, Estimate]:

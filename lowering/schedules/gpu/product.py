@@ -39,7 +39,8 @@ def product_size(kernel: ProductKernel) -> ProductSize:
     contraction, sides = first.contraction, (kernel.m, first.n)
     has_two_sums = contraction.stage.precise or kernel.sums_blocks
     epilogue = [stage for stage in shape.stages if not stage.reduce]
-    stores = [store for stage in shape.stages for store in stage.body.find(Store)]
+    every_store = [store for stage in shape.stages for store in stage.body.find(Store)]
+    stores = [store for store in every_store if not store.over]
     loads = {load.buffer: axes_behind(stage, load) for stage in epilogue for load in stage.body.find(Load)}
     k = shape.tile_count(contraction.stage.reduce, k_tiles) * k_tiles[first.k]
     k = k * contraction.factors[0].value.dtype.bytes // 2
@@ -64,6 +65,7 @@ def product_size(kernel: ProductKernel) -> ProductSize:
         bytes=shape.bytes,
         shares_right=len(set.union(*left_buffers)) > len(left_buffers[0]),
         can_hand_over=not has_two_sums and _rounds_before_storing(kernel),
+        column_sums=len(every_store) - len(stores),
     )
 
 

@@ -1,17 +1,22 @@
 """GPU schedules for memory-bound kernels: elementwise work, reductions, scans and matrix-vector products."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from itertools import chain
 
 from stepwell.dialects.core.index import Symbol, round_up
 from stepwell.dialects.core.remarks import Estimate, Unit, cheapest_first, remark
+from stepwell.dialects.gpu.layouts import LONGEST_RUN
 from stepwell.dialects.loop.analysis import reusing_contractions
-from stepwell.dialects.loop.costs import LAUNCH_CYCLES, Bounds
-from stepwell.dialects.loop.ops import Load, Nest
+from stepwell.dialects.loop.costs import CLEAR_GAIN, LAUNCH_CYCLES, Bounds
+from stepwell.dialects.loop.ops import Load
 from stepwell.dialects.loop.schedule import Schedule
 from stepwell.dialects.scalar.functions import Combiner
-from stepwell.dialects.targets.gpu import Gpu
+from stepwell.dialects.targets.gpu import CACHE_LINE_BYTES, Gpu
 from stepwell.dialects.tile.layout import WARP
-from stepwell.lowering.schedules.gpu.streaming_cost import Work
+from stepwell.lowering.schedules.gpu.streaming_cost import MOST_WARPS, REGISTERS, Counts, registers
+from stepwell.lowering.schedules.gpu.streaming_cost import bounds as bounds_of
+from stepwell.lowering.schedules.gpu.streaming_work import Work
 from stepwell.lowering.schedules.shape import (
     KernelShape,
     Tiles,
@@ -31,7 +36,11 @@ SYMBOLIC_RUN = 128
 MANY_STREAMS = 8
 MOST_POINTS = 96
 """Of a tile, for each thread."""
-CLEAR_GAIN, NEAR_ITS_BOUND = 1.2, 1.05
+NEAR_ITS_BOUND = 1.05
+SAFE_REGISTERS = 128
+"""A thread that is estimated to need no more will not spill."""
+LINE_CYCLES = 3
+"""What a multiprocessor takes for each cache line that it asks for, however little of it."""
 MANY_WAVES = 32
 """With so many blocks for each multiprocessor, larger ones cost little at the end of the launch."""
 
@@ -41,25 +50,77 @@ def streaming_candidates(shape: KernelShape, gpu: Gpu) -> Iterator[Schedule]:
     work = Work(shape)
     best, bounds = _best(work, gpu)
     remark("estimated", estimates={"": Estimate(bounds.cycles, Unit.CYCLES)})
-    yield best
-    yield from cheapest_first(_neighbours(shape, best), lambda s: work.bounds(s, gpu).cycles, Unit.CYCLES)
+    others = cheapest_first(_neighbours(shape, best), lambda s: work.bounds(s, gpu).cycles, Unit.CYCLES)
+    prefetching = [replace(best, prefetch=1)] if best.deferred else []
+    for schedule in chain([best], prefetching, others):
+        yield replace(schedule, starts_late=_would_crowd(work, schedule, gpu))
 
 
-def streaming_bounds(nest: Nest, gpu: Gpu) -> Bounds:
-    return _best(Work(KernelShape(nest)), gpu)[1]
+def _would_crowd(work: Work, schedule: Schedule, gpu: Gpu) -> bool:
+    """Blocks that start early all go to the first multiprocessors that have room, and then share those.
+
+    That matters if they are few and long. A product of a vector gains more by loading its weights early.
+    """
+    counts = work.counts(schedule)
+    is_one_wave = counts.blocks * schedule.warps < MOST_WARPS * gpu.multiprocessors
+    is_long = min(counts.lines * LINE_CYCLES, counts.memory / gpu.memory_bytes / 2) > LAUNCH_CYCLES
+    return is_one_wave and is_long and not work.reads_weights
+
+
+def streaming_bounds(shape: KernelShape, gpu: Gpu) -> Bounds:
+    return _best(Work(shape), gpu)[1]
 
 
 def _best(work: Work, gpu: Gpu) -> tuple[Schedule, Bounds]:
     """Walks downhill from the usual schedule. As the model is coarse, only a clear gain counts."""
-    usual = schedule = _coalesced(work.shape, gpu)
-    first = bounds = work.bounds(usual, gpu)
+    usual = _coalesced(work.shape, gpu)
+    first = work.bounds(usual, gpu)
+    if work.reads_weights:  # Their loads start early and may have spans, which the model does not know.
+        return usual, first
+    if (shorter := _two_at_once(work, usual, gpu)) and work.bounds(shorter, gpu).cycles < first.cycles:
+        usual, first = shorter, work.bounds(shorter, gpu)
+    schedule, bounds = usual, first
+    is_known = _like_those_timed(work, usual)
     while _is_clear_gain(first.cycles, bounds.memory) and bounds.cycles > NEAR_ITS_BOUND * bounds.memory:
-        options = ((each, work.bounds(each, gpu)) for each in _neighbours(work.shape, schedule))
+        nearby = ((each, work.counts(each)) for each in _neighbours(work.shape, schedule))
+        options = ((each, bounds_of(n, gpu)) for each, n in nearby if is_known(each, n))
         best = min(options, key=lambda option: option[1].cycles, default=None)
         if best is None or NEAR_ITS_BOUND * best[1].cycles > bounds.cycles:
             break
         schedule, bounds = best
     return (schedule, bounds) if _is_clear_gain(first.cycles, bounds.cycles) else (usual, first)
+
+
+def _like_those_timed(work: Work, usual: Schedule) -> Callable[[Schedule, Counts], bool]:
+    """Few of the timed kernels spill, have narrow tiles or short accesses. The model cannot judge those."""
+    counts, contiguous = work.counts(usual), [axis.name for axis in work.shape.streamed()[:1]]
+    most_registers, fewest_points = max(registers(counts), SAFE_REGISTERS), min(counts.widest, LONGEST_RUN)
+
+    def is_known(schedule: Schedule, n: Counts) -> bool:
+        is_wide = all(schedule.extent(axis) >= min(usual.extent(axis), WARP) for axis in contiguous)
+        return is_wide and n.widest >= fewest_points and registers(n) <= most_registers
+
+    return is_known
+
+
+def _two_at_once(work: Work, schedule: Schedule, gpu: Gpu) -> Schedule | None:
+    """A block that has a multiprocessor to itself leaves memory idle while it computes. This gives its loop
+    shorter steps, so that the registers of two blocks fit."""
+    shape, room = work.shape, REGISTERS // (2 * WARP * schedule.warps)
+    looped = [axis for axis in shape.reduced if axis.name in schedule.deferred]
+    counts = work.counts(schedule)
+    if not looped or counts.blocks <= gpu.multiprocessors or registers(counts) <= room:
+        return None
+    tiles, contiguous = {axis: schedule.extent(axis.name) for axis in shape.axes}, shape.streamed()[:1]
+    while shape.tile_volume(tiles) >= 2 * LONGEST_RUN * WARP * schedule.warps:
+        others = [axis for axis in shape.reduced if axis not in (*looped, *contiguous)]
+        if not (axis := next((a for a in (*looped, *others) if tiles[a] % 2 == 0), None)):
+            break
+        tiles[axis] //= 2
+        shorter = streaming_schedule(shape, schedule.target, tiles, schedule.warps)
+        if registers(work.counts(shorter)) <= room:
+            return replace(shorter, occupancy=2)
+    return None
 
 
 def _is_clear_gain(before: float, after: float) -> bool:
@@ -97,6 +158,7 @@ def _coalesced(shape: KernelShape, gpu: Gpu) -> Schedule:
     loaded = {load.buffer for stage in shape.stages for load in stage.body.find(Load)}
     points = max(shape.volume(stage.declared) for stage in shape.stages)
     streams = {buffer for buffer in loaded if 2 * shape.hint(buffer.tensor.numel) > points}
+    line = CACHE_LINE_BYTES // min((buffer.dtype.bytes for buffer in streams), default=4)
     largest = LARGEST_TILE // scale // (max(len(streams), 1) if inner[1:] else 1)
     tiles: Tiles = {axis: WARP if axis in streamed else 1 for axis in shape.scanned}
 
@@ -117,7 +179,10 @@ def _coalesced(shape: KernelShape, gpu: Gpu) -> Schedule:
 
     # Whole sectors first, as a tile that is too narrow wastes most of what it fetches.
     for axis in (a for a in streamed if a in shape.rows):
-        for most, fewest_blocks in ((8, 0), (16, gpu.multiprocessors // 3), (32, gpu.multiprocessors // 2)):
+        widths = [(8, 0), (16, gpu.multiprocessors // 3), (32, gpu.multiprocessors // 2)]
+        if inner and not reusing_contractions(shape.stages):
+            widths.append((2 * line, 3 * gpu.multiprocessors))
+        for most, fewest_blocks in widths:
             while tiles.get(axis, 1) < most and widen(axis, widest, fewest_blocks):
                 pass
     for axis in (a for a in inner if a not in shape.scanned):

@@ -1,185 +1,204 @@
-"""The time of a memory-bound kernel on a GPU, from its bytes, its instructions and the blocks that it has.
+"""The time of a memory-bound kernel on a GPU, from counts of what its blocks do.
 
-The model is coarse. It is meant to tell a kernel that is near the memory's speed from one that starves the
-machine of blocks, wastes most of each sector, or repeats its work.
+The constants are fitted to timings by `stepwell fit`. The formulas take arrays as well as numbers, for that.
 """
 
-import math
-from collections import Counter
-from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
 
-from stepwell.dialects.core.index import Symbol, ceil_div, round_up, substitute, symbols_of
-from stepwell.dialects.core.ir import Op, Value, Yield
-from stepwell.dialects.loop.analysis import sharing_a_loop, symbols_used
 from stepwell.dialects.loop.costs import Bounds
-from stepwell.dialects.loop.ops import Access, Load, Read, Stage, Store
-from stepwell.dialects.loop.schedule import Schedule
-from stepwell.dialects.scalar.ops import Apply, Bind, Constant
-from stepwell.dialects.targets.gpu import WARPGROUP, Gpu, registers_per_thread
+from stepwell.dialects.targets.gpu import WARPGROUP, Gpu
 from stepwell.dialects.tile.layout import WARP
-from stepwell.lowering.schedules.shape import KernelShape
 
-SECTOR_BYTES, VECTOR_BYTES, L1_BYTES = 32, 16, 64 << 10
-LATENCY, BLOCK_START = 800, 200
-"""The cycles of a load from memory, and of starting a block."""
-ALONE_BYTES, TOGETHER_BYTES = 48, 24
-"""What a multiprocessor gets from the L2 cache in a cycle: by itself, and while all the others ask too."""
-MOST_WARPS, MOST_BLOCKS, REGISTERS = 64, 32, 1 << 16
-"""What one multiprocessor holds."""
-SPARE_REGISTERS = 24
-MOST_PIECES = 8
-ACCESS, ATOMIC, LIBRARY_CALL = 4, 16, 20
-"""In instructions."""
-INSTRUCTIONS = {"div": 10, "sqrt": 10, "rem": 20, "exp": 8, "philox": 50, "pow": 60, "lgamma": 60}
-INSTRUCTIONS |= dict.fromkeys(("rsqrt", "exp2", "exp2_flush", "recip_flush"), 4)
-INSTRUCTIONS |= dict.fromkeys(("erf", "erfc", "tanh", "log", "log1p", "expm1", "sin", "cos"), LIBRARY_CALL)
+MOST_WARPS, MOST_BLOCKS, REGISTERS, MOST_REGISTERS = 64, 32, 1 << 16, 255
+"""What one multiprocessor holds, and one thread."""
 
 
-class Work:
-    """What a kernel does, whatever its schedule."""
+@dataclass(slots=True)
+class Counts:
+    blocks: float
+    warps: float
+    occupancy: float
+    memory: float = 0
+    """The bytes that the whole kernel moves."""
+    stored: float = 0
+    """Those of them that it stores."""
+    reads_weights: float = 0
+    """Whether they are a matrix of weights, which no cache holds."""
 
-    def __init__(self, shape: KernelShape) -> None:
-        self.shape = shape
-        self.axes: dict[Op, frozenset[Symbol]] = {}
-        """Along which each op varies."""
-        self.strides: dict[Access, dict[Symbol, float]] = {}
-        """In bytes. One that depends on data is infinite."""
-        for stage in shape.stages:
-            self._analyse(stage)
-        sinks = [stage for stage in shape.stages if stage.effects]
-        groups = [tuple(sharing_a_loop(s, shape.combining)) for s in shape.combining]
-        groups += [tuple(s for s in sinks if set(s.parallel) == set(sink.parallel)) for sink in sinks]
-        self.loops = {group: _ops_in(group) for group in groups}
-        """The stages that share a loop, and the ops that it runs for them."""
+    # For each block.
+    loaded_sectors: float = 0
+    stored_sectors: float = 0
+    lines: float = 0
+    requests: float = 0
+    """The cache lines that its warps' instructions name, each time again."""
+    shared: float = 0
+    steps: float = 1
+    """Of its longest loop."""
+    waits: float = 0
+    """How often it waits for loads, one after another."""
+    prefetched: float = 0
+    """Those waits whose data was asked for ahead."""
+    barriers: float = 0
 
-    def _analyse(self, stage: Stage) -> None:
-        own, binds, from_data = frozenset(stage.declared), dict[Symbol, Bind](), set[Op]()
-        for op in stage.body:
-            used = symbols_used(op)
-            sources = [
-                *(x.op for x in op.operands if x.op in self.axes),
-                *map(binds.get, used & binds.keys()),
-            ]
-            inherited = (self.axes[source] for source in sources if source)
-            self.axes[op] = own if isinstance(op, Yield) else (own & used).union(*inherited)
-            if isinstance(op, Load | Read) or from_data.intersection(sources):
-                from_data.add(op)
-            if isinstance(op, Bind):
-                binds[op.symbol] = op
-            elif isinstance(op, Access):
-                self.strides[op] = {axis: self._stride(op, axis) for axis in own & used}
-                # A position that is computed, as in resampling, moves in small steps.
-                for bind in (binds[symbol] for symbol in sorted(used & binds.keys(), key=str)):
-                    step = math.inf if bind in from_data else self._stride(op, bind.symbol)
-                    self.strides[op] |= dict.fromkeys(self.axes[bind], step)
-
-    def _stride(self, access: Access, axis: Symbol) -> float:
-        """The first step, or one element where several points share each."""
-        origin = {symbol: 0 for symbol in symbols_of(access.offset) if symbol.limit is not None}
-        step = substitute(access.offset, origin | {axis: 1}) - substitute(access.offset, origin)
-        return max(abs(self.shape.hint(step)), 1) * access.buffer.dtype.bytes
-
-    def bytes_moved(self, access: Access, tiles: dict[Symbol, int]) -> int:
-        """Those of all the sectors that a tile touches, on average."""
-        span, count = float(access.buffer.dtype.bytes), 1
-        for axis, stride in sorted(self.strides[access].items(), key=lambda pair: pair[1]):
-            if stride <= max(span, SECTOR_BYTES):
-                span += (tiles[axis] - 1) * stride
-            else:
-                count *= tiles[axis]
-        # A part of a concatenation, or what lies inside a padding, is read at only some of the points.
-        points, elements = self.shape.volume(self.axes[access]), self.shape.hint(access.buffer.tensor.numel)
-        share = elements / points if access.mask and elements < points < MOST_PIECES * elements else 1
-        # A run whose length is no multiple of a sector's may start anywhere in one.
-        return int(share * count * (span + SECTOR_BYTES - math.gcd(int(span), SECTOR_BYTES)))
-
-    def buffer_bytes(self, buffer: Value) -> int:
-        return self.shape.hint(buffer.tensor.numel) * buffer.dtype.bytes
-
-    def bounds(self, schedule: Schedule, gpu: Gpu) -> Bounds:
-        return _Block(self, schedule).bounds(gpu)
+    # For each thread.
+    arithmetic: float = 0
+    accesses: float = 0
+    exchanges: float = 0
+    """Shuffles, and accesses of shared memory."""
+    serial_exchanges: float = 0
+    """Those that wait for one another."""
+    loaded_words: float = 0
+    small_words: float = 0
+    """Of the tensors that stay in the L1 cache."""
+    accumulators: float = 0
+    widest: float = 1
+    """Its elements of the largest tile."""
+    kept: float = 0
+    """The elements that it loads before a reduction, and needs again after it."""
+    gathered: float = 0
+    """The partial results of other warps that it loads at once."""
 
 
-def _ops_in(group: Iterable[Stage]) -> list[Op]:
-    """A stage that combines has a loop of its own. Any other is computed wherever it is read."""
-    stages, seen = list(group), set[Stage]()
-    for stage in stages:
-        sources = [read.stage for read in stage.body.find(Read) if not read.stage.combiner]
-        stages += [source for source in dict.fromkeys(sources) if source not in seen]
-        seen.update(sources)
-    return [op for stage in stages for op in stage.body]
+@dataclass(frozen=True)
+class Constants:
+    """Times are in cycles."""
+
+    launch: float = 1520
+    block_start: float = 148
+    block_dispatch: float = 9.96
+    """What a multiprocessor needs between the starts of two blocks."""
+    tail: float = 0.325
+    """The share of a block's own time during which the last blocks leave the machine idle."""
+    sharpness: float = 4.41
+    """Bounds that are close hinder each other. They join in a norm with this exponent."""
+
+    loading: float = 0.962
+    storing: float = 0.818
+    """The time of memory's bytes, as a multiple of the nominal one."""
+    partial_lines: float = 0.228
+    """What memory loses if a block uses only part of each cache line."""
+    held_share: float = 0.394
+    """The share of the L2 cache that keeps data from one kernel to the next."""
+    loaded_sector: float = 0.9
+    stored_sector: float = 0.777
+    line: float = 0.678
+    request: float = 1.29
+    alone: float = 1.06
+    """The time of the L2 cache for one multiprocessor by itself, as a share of that while all ask."""
+
+    memory_latency: float = 1700
+    cache_latency: float = 175
+    prefetched: float = 0.5
+    """The share of a wait that is left after a prefetch."""
+    prefetching: float = 0.5
+    """The share by which prefetches add to the requests."""
+    unrolled: float = 76.1
+    """The instructions to which the assembler unrolls a loop without barriers, so that its loads overlap."""
+    own_sector: float = 1.16
+    locked_sector: float = 0.387
+    locked_issue: float = 0.264
+    """With barriers in its loop, a block does not load and compute at the same time."""
+    barrier: float = 75.5
+    serial_exchange: float = 11.9
+    serial_instruction: float = 0.895
+    first_instruction: float = 2.41
+    """For code that a multiprocessor has yet to fetch."""
+
+    arithmetic: float = 0.843
+    access: float = 2.73
+    exchange: float = 2.02
+    thread_start: float = 28.4
+    spill: float = 10
+    """In issue slots."""
+
+    spare_registers: float = 8.64
+    per_loaded_word: float = 0.762
+    per_small_word: float = 0.786
+    per_accumulator: float = 2.49
+    per_element: float = 0.218
+    per_kept: float = 0.321
+    per_access: float = 0.179
+    per_gathered: float = 0.943
+    per_root_of_instructions: float = 0.937
+    needed_share: float = 0.8
+    """The assembler takes more registers than it needs, if it may."""
 
 
-class _Block:
-    """What one block does under a schedule."""
+FITTED = Constants()
+MISJUDGED = 0.87, 1.0, 1.15, 1.3
+"""The assembler's registers are about so many times the estimate. A schedule should be good for them all."""
 
-    def __init__(self, work: Work, schedule: Schedule) -> None:
-        shape, self.work, self.warps = work.shape, work, schedule.warps
-        self.tiles = {axis: min(schedule.extent(axis.name), shape.size[axis]) for axis in shape.axes}
-        self.padded = {axis: schedule.extent(axis.name) for axis in shape.axes}
-        grid = {axis for axis in shape.axes if axis.name in schedule.grid}
-        self.count = shape.tile_count(grid, self.tiles)
-        self.steps = 0
-        """Those that wait for memory, one after another."""
-        self.instructions, self.registers = 0.0, 0.0
-        self.moved = Counter[tuple[Value, bool]]()
-        """Bytes, by buffer and by whether they are stored."""
-        done = set[Op]()
-        for group, ops in work.loops.items():
-            looped = {axis for axis in set(group[0].declared) - grid if self.tiles[axis] < shape.size[axis]}
-            steps = shape.tile_count(looped, self.tiles)
-            # What does not vary along a loop stays in registers.
-            fresh = [op for op in ops if op not in done or work.axes[op] & looped]
-            done.update(ops)
-            for op in fresh:
-                self._count(op, steps if work.axes[op] & looped else 1)
-            loads = [op for op in fresh if isinstance(op, Load)]
-            sums = [stage.body.last for stage in group if stage.combiner and looped and stage.body.last]
-            held = sum(self._share(op) * op.buffer.dtype.bytes / 4 for op in loads)
-            self.registers = max(self.registers, held + sum(map(self._share, sums)))
-            if loads:
-                self.steps += steps
 
-    def _share(self, op: Op) -> float:
-        """The elements of the op's tile that one thread has."""
-        return max(math.prod(self.padded[axis] for axis in self.work.axes[op]) / (WARP * self.warps), 1)
+def _least(a: Any, b: Any) -> Any:
+    return (a + b - abs(a - b)) / 2
 
-    def _count(self, op: Op, times: int) -> None:
-        if isinstance(op, Access):
-            self.moved[op.buffer, isinstance(op, Store)] += times * self.work.bytes_moved(op, self.tiles)
-        self.instructions += times * self._share(op) * self._instructions(op)
 
-    def _instructions(self, op: Op) -> float:
-        """For each element."""
-        if isinstance(op, Access):
-            element, shape = op.buffer.dtype.bytes, self.work.shape
-            along = (axis for axis, stride in self.work.strides[op].items() if stride == element)
-            run = max(
-                (math.gcd(self.padded[a], shape.size[a], VECTOR_BYTES // element) for a in along), default=1
-            )
-            return (ATOMIC if isinstance(op, Store) and op.combiner else ACCESS) / run
-        if isinstance(op, Apply):
-            return INSTRUCTIONS.get(op.function, 1)
-        return 0 if isinstance(op, Constant | Read) else 1
+def _most(a: Any, b: Any) -> Any:
+    return (a + b + abs(a - b)) / 2
 
-    def bounds(self, gpu: Gpu) -> Bounds:
-        work, turns = self.work, ceil_div(self.count, gpu.multiprocessors)
-        from_memory = fetched = 0.0
-        for (buffer, is_store), moved in self.moved.items():
-            whole = round_up(work.buffer_bytes(buffer), SECTOR_BYTES)
-            from_memory += min(self.count * moved, whole)
-            fetched += moved if is_store or whole > L1_BYTES else min(moved, whole / turns)
-        registers = SPARE_REGISTERS + self.registers
-        most = registers_per_thread(self.warps)
-        # A spilled register is stored and loaded again at each step.
-        instructions = self.instructions + 2 * ACCESS * self.steps * max(registers - most, 0)
-        fitting = REGISTERS // (min(registers, most) * WARP * self.warps)
-        resident = max(min(fitting, MOST_WARPS // self.warps, MOST_BLOCKS), 1)
-        alone = BLOCK_START + self.steps * LATENCY + instructions * max(self.warps / WARPGROUP, 2)
-        return Bounds(
-            memory=from_memory / gpu.memory_bytes,
-            cache=fetched * max(turns / ALONE_BYTES, self.count / gpu.multiprocessors / TOGETHER_BYTES),
-            issue=turns * instructions * self.warps / WARPGROUP,
-            latency=max(turns / resident, 1) * alone,
-            busy=min(self.count / gpu.multiprocessors / turns, 1),
+
+def _allowed_registers(n: Counts) -> Any:
+    return _least(REGISTERS / (WARP * n.warps * n.occupancy), MOST_REGISTERS)
+
+
+def _wanted_registers(n: Counts, c: Constants) -> Any:
+    words = c.per_loaded_word * n.loaded_words + c.per_small_word * n.small_words + c.per_kept * n.kept
+    code = c.per_access * n.accesses / n.steps + c.per_root_of_instructions * (n.arithmetic / n.steps) ** 0.5
+    return c.spare_registers + words + code + c.per_accumulator * n.accumulators + c.per_element * n.widest
+
+
+def registers(n: Counts, c: Constants = FITTED, factor: float = 1) -> Any:
+    """Those that the assembler gives each thread."""
+    gathering = c.spare_registers + c.per_gathered * _least(n.gathered, MOST_REGISTERS)
+    return _least(factor * _most(_wanted_registers(n, c), gathering), _allowed_registers(n))
+
+
+def bounds(n: Counts, gpu: Gpu, c: Constants = FITTED, known_registers: Any = None) -> Bounds:
+    hits = (1 - n.reads_weights) / (1 + (n.memory / (c.held_share * gpu.cache_bytes)) ** 4)
+    prefetched, locked = n.prefetched / _most(n.waits, 1), _least(n.barriers // n.steps, 1)
+
+    # What one block asks of its multiprocessor's share of each resource.
+    sectors = n.loaded_sectors + n.stored_sectors
+    waste = 1 + c.partial_lines * (4 * n.lines / _most(sectors, 1) - 1)
+    whole = (c.loading * (n.memory - n.stored) + c.storing * n.stored) / gpu.memory_bytes
+    memory = whole * waste * (1 - hits) * gpu.multiprocessors / n.blocks
+    cache = c.loaded_sector * n.loaded_sectors + c.stored_sector * n.stored_sectors + c.line * n.lines
+    requests = _most(c.request * n.requests, c.alone * cache) * (1 + c.prefetching * prefetched)
+    spilled = _most(c.needed_share * _wanted_registers(n, c) - _allowed_registers(n), 0)
+    instructions = c.thread_start + c.arithmetic * n.arithmetic + c.access * n.accesses
+    instructions = instructions + c.exchange * n.exchanges + c.spill * spilled * n.steps
+    issue = instructions * n.warps / WARPGROUP + c.block_dispatch
+
+    # How long it takes by itself.
+    overlap = _least(_most(c.unrolled * (1 - locked) * n.steps / instructions, 1), n.steps)
+    waiting = n.waits / overlap * (hits * c.cache_latency + (1 - hits) * c.memory_latency)
+    waiting = waiting + (c.own_sector + locked * c.locked_sector) * sectors
+    alone = c.block_start + waiting * (1 - prefetched * (1 - c.prefetched)) + locked * c.locked_issue * issue
+    alone = alone + c.barrier * n.barriers + c.serial_exchange * n.serial_exchanges
+    alone = alone + c.serial_instruction * instructions
+
+    def joined(*limits: Any) -> Any:
+        return sum(limit**c.sharpness for limit in limits) ** (1 / c.sharpness)
+
+    def wave(blocks: Any) -> Any:
+        """With so many blocks on a multiprocessor, on average."""
+        most = -(-blocks // 1)
+        return joined(blocks * memory, blocks * cache, most * requests, most * issue, _least(most, 1) * alone)
+
+    def all_waves(held: Any) -> Any:
+        fitting = _least(
+            REGISTERS // (-(-held // 8) * 8 * WARP * n.warps), gpu.shared_bytes // (n.shared + 1024)
         )
+        resident = _most(_least(fitting, _least(MOST_WARPS // n.warps, MOST_BLOCKS)), 1)
+        return each // resident * wave(resident) + wave(each % resident)
+
+    each = n.blocks / gpu.multiprocessors
+    guesses = [registers(n, c, f) for f in MISJUDGED] if known_registers is None else [known_registers]
+    fixed = c.launch + c.tail * alone + c.first_instruction * instructions / n.steps
+    spread = joined(whole * (1 - hits), each * issue, whole / 2)
+    return Bounds(
+        cycles=fixed + sum(map(all_waves, guesses)) / len(guesses),
+        cycles_if_spread=c.launch + 2 * c.memory_latency + spread,
+        memory=whole,
+    )

@@ -37,7 +37,7 @@ def _bytes(tensors: Iterable[Tensor]) -> int:
     return sum(x.nbytes for x in tensors)
 
 
-class _Step:
+class Step:
     """Gives the block's result, then any gradients. `ignored` masks elements of the result out of both."""
 
     def __init__(
@@ -129,14 +129,14 @@ class BlockTrial:
                 gc.collect()
             torch.cuda.empty_cache()
 
-    def _step(self, function: Callable[..., Any], seed: int = 0, ignored: Tensor | None = None) -> _Step:
+    def _step(self, function: Callable[..., Any], seed: int = 0, ignored: Tensor | None = None) -> Step:
         block = self.spec.build(self.device, seed)
         for x, dimensions in zip(leaves(block.operands), self.symbolic, strict=False):
             if dimensions:
                 mark_likely_dynamic(x, dimensions)
-        return _Step(self.spec, block, function, ignored)
+        return Step(self.spec, block, function, ignored)
 
-    def _count_work(self, step: _Step, results: list[Tensor], shared: BlockFigures) -> None:
+    def _count_work(self, step: Step, results: list[Tensor], shared: BlockFigures) -> None:
         """Each operand is read once and each result written once. Training also reads a gradient."""
         block = step.block
         written = [*results, *leaves(block.operands[: block.updated])]
@@ -149,8 +149,8 @@ class BlockTrial:
         wide = replace(block, operands=in_float64(block.operands))
         ignored = block.ambiguous(*wide.operands) if block.ambiguous else None
         eager = block.eager or block.function
-        exact = _Step(self.spec, wide, block.reference or eager, ignored).results()
+        exact = Step(self.spec, wide, block.reference or eager, ignored).results()
         del wide
-        expected = _Step(self.spec, block, eager, ignored).results()
+        expected = Step(self.spec, block, eager, ignored).results()
         got = self._step(function, seed, ignored).results()
         return {n: Sample(*each) for n, each in enumerate(zip(got, expected, exact, strict=True))}
