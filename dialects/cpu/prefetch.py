@@ -26,7 +26,7 @@ from stepwell.dialects.core.types import row_major_strides, unflatten
 from stepwell.dialects.cpu.cache_blocking import most_steps
 from stepwell.dialects.loop.transforms.strides import CACHE_LINE_BYTES
 from stepwell.dialects.scalar.ops import Bind
-from stepwell.dialects.tile.accesses import gathered_axes
+from stepwell.dialects.tile.accesses import gathered_axes, repeats_along
 from stepwell.dialects.tile.ops import (
     Access,
     Dot,
@@ -53,8 +53,12 @@ def prefetch_panels(kernel: Kernel) -> None:
     for packing in kernel.body.find(For):
         loads = [op for op in packing.body if isinstance(op, Load) and not op.buffer.defined_by(Scratch)]
         packs = any(isinstance(op, Store) and op.buffer.defined_by(Scratch) for op in packing.body)
-        if packs and len(loads) == 1 and isinstance(packing.next, For) and not gathered_axes(kernel):
-            _prefetch(kernel, loads[0], packing, packing.next)
+        if packs and loads and isinstance(packing.next, For) and not gathered_axes(kernel):
+            _prefetch(kernel, max(loads, key=_size), packing, packing.next)
+
+
+def _size(load: Load) -> int:
+    return highest(load.buffer.tensor.numel)
 
 
 def _prefetch_weights(kernel: Kernel, dot: Dot) -> None:
@@ -62,7 +66,7 @@ def _prefetch_weights(kernel: Kernel, dot: Dot) -> None:
     loads = (op for op in backward_slice([dot.a.op, dot.b.op]) if isinstance(op, Load))
     given = {op for op in loads if op.parent is dot.parent and not op.buffer.defined_by(Scratch)}
     in_order = (op for op in dot.parent or () if op in given and isinstance(op, Load))
-    load = max(in_order, key=lambda op: highest(op.buffer.tensor.numel), default=None)
+    load = max(in_order, key=_size, default=None)
     if not load or load.symbols & gathered_axes(kernel).keys():
         return
     rows = (axis for axis in load.axes if axis.name not in kernel.schedule.deferred)
@@ -130,9 +134,10 @@ def _prefetch(kernel: Kernel, load: Load, packing: For, using: For) -> None:
     limits = [most_steps(loop.counter) for loop in loops]
     if not isinstance(steps, int) or not following or not all(isinstance(n, int) and n for n in limits):
         return
-    if any(stride_along(load.offset, axis) is None for axis in load.axes):
+    axes = [axis for axis in load.axes if repeats_along(load.offset, axis) in (None, 1)]
+    if any(stride_along(load.offset, axis) is None for axis in axes):
         return  # Working out each lane's address again would take longer than the product.
-    lines = _lines(load, {packing.counter: steps} | {axis: width(axis) for axis in load.axes})
+    lines = _lines(load, {packing.counter: steps} | {axis: width(axis) for axis in axes})
     counts = [count for count, _ in lines.values()]
     counters = [loop.counter for loop in loops]
     sizes = [highest(limit or 0) for limit in limits]
@@ -142,8 +147,9 @@ def _prefetch(kernel: Kernel, load: Load, packing: For, using: For) -> None:
     number = linear_offset(counters, row_major_strides([*sizes, share.size]))
     positions = unflatten(number % math.prod(counts), counts)
     within = {symbol: n * lines[symbol][1] for symbol, n in zip(lines, positions, strict=True)}
+    first = dict.fromkeys(load.axes, 0)
     loop = Builder(loops[-1].body, loops[-1].body.first).insert(For(share, Block()))
-    loop.body.insert(Prefetch(load.buffer, substitute(load.offset, within | following)))
+    loop.body.insert(Prefetch(load.buffer, substitute(load.offset, first | within | following)))
 
 
 def _following(packing: For) -> dict[Symbol, Index]:
