@@ -51,6 +51,14 @@ def _gains(kernel: Kernel, x: Value, k: Symbol) -> bool:
     return is_lone and not (load and stride_along(load.offset, k) == 1)
 
 
+def _may_be_innermost(counter: Symbol, counters: list[Symbol], ops: list[Op]) -> bool:
+    """Not if each step would divide, as where the rows are an image's pixels."""
+    loads = [op for op in ops if isinstance(op, Load)]
+    indices = [index for op in loads for index in (op.offset, *(bound.index for bound in op.mask))]
+    is_even = all(stride_along(index, counter) is not None for index in indices)
+    return is_even and not any(counter in symbols_of(each.size) for each in counters)
+
+
 def _pack(kernel: Kernel, x: Value, loops: list[For], repeating: For) -> bool:
     counters, outermost = [loop.counter for loop in loops], repeating
     ops: list[Op] = []
@@ -78,9 +86,7 @@ def _pack(kernel: Kernel, x: Value, loops: list[For], repeating: For) -> bool:
         packed, packed_at = over_steps(b, ops, moved, within, inside), substitute(offset, moved)
     else:
         # A broadcast factor is read along its rows, which are then what is contiguous.
-        swaps = (
-            is_broadcast and outer and outer[0] not in set().union(*(symbols_of(c.size) for c in counters))
-        )
+        swaps = is_broadcast and outer and _may_be_innermost(outer[0], counters, ops)
         b, packed_at, inside = inside_loops(b, [*counters[1:], outer[0]] if swaps else counters), offset, ()
         values: dict[Value, Value] = {}
         packed = [b.emit(op.clone(values)) for op in ops][-1]

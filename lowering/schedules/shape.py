@@ -109,13 +109,13 @@ class KernelShape:
         last = contractions[-1]
         candidates = [max(last.own_axes(side), key=self.size.__getitem__) for side in (0, 1)]
         # Accumulators hold neighbours along N, so N should be the axis along which stores are contiguous.
-        for m in [wanted] if wanted else sorted(candidates, key=self._stored_contiguously):
+        for m in [wanted] if wanted else sorted(candidates, key=self.stored_contiguously):
             found = [self._as_product(contraction, m) for contraction in contractions]
             if m in self.free and all(m in stage.parallel for stage in self.combining) and all(found):
                 return m, [product for product in found if product]
         return None
 
-    def _stored_contiguously(self, axis: Symbol) -> bool:
+    def stored_contiguously(self, axis: Symbol) -> bool:
         stores = (store for stage in self.stages for store in stage.body.find(Store))
         return any(stride_along(store.offset, axis) == 1 for store in stores)
 

@@ -123,7 +123,11 @@ def _completed(shape: KernelShape, tiling: _Tiling) -> Schedule:
         """A panel, or the result of a reduction."""
         return axis is rows if rows else bool(shape.reduced) and not _is_combined_along(shape, axis)
 
-    grid = sorted(_shared_out(shape, tiles), key=lambda axis: (reuses(axis), axis in vectors))
+    def is_written_along(axis: Symbol) -> bool:
+        """A transposition loses more by scattering its writes than its reads."""
+        return not shape.combining and tiles.get(axis, 1) > 1 and shape.stored_contiguously(axis)
+
+    grid = sorted(_shared_out(shape, tiles), key=lambda a: (reuses(a), is_written_along(a), a in vectors))
     if tiling.blocks is None:
         blocks = _tasks(shape, grid, tiles)
     else:
