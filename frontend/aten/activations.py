@@ -59,25 +59,37 @@ def silu_backward(b: OpBuilder, grad: Value, x: Value) -> Value:
 
 
 def _twice_the_cubic(b: OpBuilder, x: Value) -> Value:
+    """`(1 + tanh(u)) / 2` is the logistic function of `2 * u`. That is shorter, and enough for 16 bits."""
     return b.mul(x, b.apply("fma", b.mul(x, x), 2 * _GELU_CUBIC * _GELU_SLOPE, 2 * _GELU_SLOPE))
+
+
+def _tanh_of_cubic(b: OpBuilder, x: Value) -> Value:
+    return b.apply("tanh", b.mul(b.add(x, b.mul(b.mul(b.mul(x, x), x), _GELU_CUBIC)), _GELU_SLOPE))
 
 
 @lowers("gelu")
 def gelu(b: OpBuilder, x: Value, *, approximate: str) -> Value:
     x = b.widen(x)
-    if approximate == "tanh":  # (1 + tanh(u)) / 2 is the logistic function of 2u.
+    if approximate == "tanh" and b.dtype.is_half:
         return b.mul(x, _logistic(b, _twice_the_cubic(b, x)))
-    return b.mul(b.mul(x, 0.5), b.add(b.apply("erf", b.mul(x, math.sqrt(0.5))), 1))
+    step = _tanh_of_cubic(b, x) if approximate == "tanh" else b.apply("erf", b.mul(x, math.sqrt(0.5)))
+    return b.mul(b.mul(x, 0.5), b.add(step, 1))
 
 
 @lowers("gelu_backward")
 def gelu_backward(b: OpBuilder, grad: Value, x: Value, *, approximate: str) -> Value:
+    """GELU is `x * step`, so its slope is the step plus `x` times the step's own slope."""
     x, is_short = b.opmath(x), b.dtype.is_half
     square = b.mul(x, x)
     if approximate == "tanh":
-        step = _logistic(b, _twice_the_cubic(b, x))
-        inner_slope = b.apply("fma", square, 6 * _GELU_CUBIC * _GELU_SLOPE, 2 * _GELU_SLOPE)
-        factors = b.mul(x, b.mul(step, b.sub(1, step))), inner_slope
+        if is_short:
+            step = _logistic(b, _twice_the_cubic(b, x))
+            bell, gain = b.mul(step, b.sub(1, step)), 2 * _GELU_SLOPE
+        else:
+            tanh = _tanh_of_cubic(b, x)
+            step = b.apply("fma", tanh, 0.5, 0.5)
+            bell, gain = b.apply("fma", b.apply("neg", tanh), tanh, 1), _GELU_SLOPE / 2
+        factors = b.mul(x, bell), b.apply("fma", square, 3 * _GELU_CUBIC * gain, gain)
     else:
         scaled = b.mul(x, math.sqrt(0.5))
         step = b.apply("fma", short_erf(b, scaled) if is_short else b.apply("erf", scaled), 0.5, 0.5)

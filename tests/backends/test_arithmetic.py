@@ -115,14 +115,15 @@ def test_relaxed_activations_are_within_a_rounding_for_every_input(dtype, target
     assert "recip_flush" in record.text["loop"]
 
 
+def slopes(x):
+    backward, ones = torch.ops.aten, torch.ones_like(x)
+    of_gelu = (backward.gelu_backward(ones, x, approximate=form) for form in ("none", "tanh"))
+    return backward.silu_backward(ones, x), *of_gelu
+
+
 @pytest.mark.parametrize("target", NATIVE)
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32], ids=str)
 def test_the_slopes_of_activations_are_within_a_rounding_for_every_16_bit_input(dtype, target):
-    def slopes(x):
-        backward, ones = torch.ops.aten, torch.ones_like(x)
-        of_gelu = (backward.gelu_backward(ones, x, approximate=form) for form in ("none", "tanh"))
-        return backward.silu_backward(ones, x), *of_gelu
-
     x = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(dtype if dtype.itemsize == 2 else torch.float16)
     x = x[~(x.abs() > 1e18) | x.isinf()].to(device_of(target), dtype)  # past that, a square overflows
     compiled, _ = compile_recording(slopes, target)
@@ -143,3 +144,12 @@ def test_bfloat16_is_divided_by_a_constant_without_dividing(target):
     compiled, record = compile_recording(quotients, target)
     torch.testing.assert_close(compiled(x), quotients(x), rtol=0, atol=0, equal_nan=True)
     assert "div" not in record.text["loop"].replace("_div", "")
+
+
+@pytest.mark.parametrize("target", NATIVE)
+def test_the_slopes_of_activations_in_float32_err_no_more_than_eagers(target):
+    x = torch.linspace(-12, 12, 20_001, device=device_of(target))
+    for got, eager, exact in zip(
+        compile_recording(slopes, target)[0](x), slopes(x), slopes(x.double()), strict=True
+    ):
+        assert (got - exact).norm() <= 1.5 * (eager - exact).norm()
