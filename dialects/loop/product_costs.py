@@ -52,15 +52,15 @@ class Rates(NamedTuple):
     tile: float = 420
     start: float = 2600
     cluster_start: float = 660
-    ops: float = 176
-    vector_ops: float = 4
-    handed_over_ops: float = 145
+    ops: float = 125
+    vector_ops: float = 7.5
+    handed_over_ops: float = 120
     stored_bytes: float = 15
     loaded_bytes: float = 25
     spilled_bytes: float = 18
-    hand_over: float = 1000
-    load_latency: float = 1000
-    column_sum: float = 400
+    hand_over: float = 580
+    load_latency: float = 1200
+    column_sum: float = 850
 
 
 RATES = Rates()

@@ -64,7 +64,7 @@ def product_size(kernel: ProductKernel) -> ProductSize:
         vectors=sum(first.n in axes and kernel.m not in axes for axes in loads.values()),
         bytes=shape.bytes,
         shares_right=len(set.union(*left_buffers)) > len(left_buffers[0]),
-        can_hand_over=not has_two_sums and _rounds_before_storing(kernel),
+        can_hand_over=not has_two_sums and stores == every_store and _rounds_before_storing(kernel),
         column_sums=len(every_store) - len(stores),
     )
 
