@@ -6,6 +6,7 @@ kernels only want their buffers to agree. So choices flow backwards, from each b
 
 from stepwell.dialects.core.index import (
     Symbol,
+    calls_in,
     highest,
     is_multiple,
     product,
@@ -94,7 +95,9 @@ def choose_strides(program: Program) -> None:
         return FACTOR_WEIGHT if access in factors else 1 if isinstance(access, Load) else WRITER_WEIGHT
 
     def is_result(access: Access) -> bool:
-        return isinstance(access, Store) and not products.isdisjoint(access.ancestors())
+        """A divided index has no stride, so only a transposition would seem to suit it."""
+        is_plain = not any(call for position in access.index for call in calls_in(position))
+        return isinstance(access, Store) and is_plain and not products.isdisjoint(access.ancestors())
 
     def suits(type: Tensor, access: Access, axis: Symbol | None) -> bool:
         if isinstance(access, Load) and access in factors:
