@@ -123,7 +123,8 @@ def test_decoding_reads_the_filled_part_of_a_cache_for_all_layers(target, fewest
     monkeypatch.setattr(shared_heads, "FEWEST_GROUPS", fewest_groups)
     mask = (torch.arange(1100) < 300).view(1, 1, 1, -1)
     record = run_and_check(layers, [*heads((1, 4, 1, 64), *[(1, 2, 1100, 64)] * 2), mask], target)
-    assert record.text["graph"].count("graph.reduce") == 3
+    # One summary serves both layers. On a GPU torch makes the mask a bias, whose summary takes a step more.
+    assert record.text["graph"].count("graph.reduce") == (3 if device_of(target) == "cpu" else 4)
     assert " until %" in record.text["loop"]
     if target != "cpu":
         assert ("mma" in record.text["gpu"]) == (fewest_groups == 1)

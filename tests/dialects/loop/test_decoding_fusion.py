@@ -45,6 +45,7 @@ def test_a_slice_of_a_projection_goes_straight_to_its_cache(target):
         return q, *caches
 
     arguments = [*operands(1, 6 * HEAD), torch.tensor([3]), torch.zeros(2, 5, HEAD), torch.zeros(2, 5, HEAD)]
+    arguments = [x.to(device_of(target)) for x in arguments]
     assert run_and_check(project, arguments, target).launches == 1
     assert arguments[-1].abs().sum((0, 2)).nonzero().tolist() == [[3]]
 
