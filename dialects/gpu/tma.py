@@ -96,15 +96,6 @@ def _without(minor: Symbol, bound: Bound) -> Bound:
     return bound
 
 
-def _undivided(bound: Bound, columns: Symbol) -> Bound:
-    """Where the columns are taps times channels, a bound on the tap is one on the column."""
-    for call in calls_in(bound.index):
-        is_tap = call.function == "//" and call.left is columns and isinstance(call.right, int)
-        if is_tap and columns not in symbols_of(rest := bound.index - call):
-            return Bound(call.right * rest + columns, call.right * bound.limit)
-    return bound
-
-
 def _digits(access: _Pattern, rows: Symbol) -> tuple[list[Symbol], _Pattern]:
     """The rows as digits, minor first, that the access does not divide. Pixels have two or three."""
     digits: list[Symbol] = []
@@ -146,7 +137,7 @@ def _dimensions(
     column, pitch = found[columns][0], pitches[rows[0]]
     rest = access.offset - (column.coordinate if column else columns)
     rest -= total((row.coordinate if (row := found[digit][0]) else digit) * pitches[digit] for digit in rows)
-    rest = recombine(rest - total(each.coordinate * each.stride for each in guarded))
+    rest -= total(each.coordinate * each.stride for each in guarded)
     fixed = from_terms({m: c for m, c in terms_of(rest).items() if all(map(_is_size, m))})
     rest -= fixed
     along_rows: list[_Dimension] = []
@@ -199,8 +190,7 @@ def declare_map(
     }
     if isinstance(access, Store) and any(not {rows, columns} & b.symbols for b in access.bounds):
         raise Declined("a whole tile may be left out")
-    masks = (tuple(_undivided(bound, columns) for bound in mask) for mask in (access.mask, access.bounds))
-    digits, pattern = _digits(_Pattern(substitute(access.offset, mirrored), *masks), rows)
+    digits, pattern = _digits(_Pattern(substitute(access.offset, mirrored), access.mask, access.bounds), rows)
     if not (found := _dimensions(pattern, digits, columns)):
         raise Declined("a tile is not a strided box with contiguous rows")
     dimensions, offset = found

@@ -53,7 +53,10 @@ def unfold_images(func: Func) -> None:
         b, result, filters = GraphBuilder.ahead_of(op), op.result.shape, op.weight.shape
         if windows := _to_unfold(op, 1, result, op.stride, filters, op.dilation, func):
             op.replace_with(_convolve(b, op, windows))
-        elif windows := _to_unfold(op, 0, filters, op.dilation, result, op.stride, func):
+            continue
+        # With taps left over, the gradient gains less than the copy costs.
+        windows = _to_unfold(op, 0, filters, op.dilation, result, op.stride, func)
+        if len(windows) == len(op.stride):
             op.replace_with(_filter_gradient(b, op, windows))
 
 
@@ -120,11 +123,8 @@ def _convolve(b: GraphBuilder, op: Convolution, windows: list[_Window]) -> Value
 
 def _filter_gradient(b: GraphBuilder, op: Convolution, windows: list[_Window]) -> Value:
     count, (channels, filters, *taps) = len(windows), op.result.shape
-    kept, moved = taps[:-count], taps[-count:]
     image = b.swap(_unfolded(b, b.swap(op.x, 0, 1), windows), 0, 1)
-    type = op.type.with_shape((image.shape[0], filters, *kept, *[1] * count))
-    found = b.slice(
-        b.emit(_with_single_taps(op, count, image, op.weight, type)), 0, 0, product((*moved, channels))
-    )
-    found = b.reshape(found, (*moved, channels, filters, *kept))
-    return b.transpose(found, [*range(count, found.rank), *range(count)])
+    type = op.type.with_shape((image.shape[0], filters, *[1] * count))
+    padded = b.emit(_with_single_taps(op, count, image, op.weight, type))
+    found = b.reshape(b.slice(padded, 0, 0, product((*taps, channels))), (*taps, channels, filters))
+    return b.transpose(found, [count, count + 1, *range(count)])

@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from support.eager import check_gradients
-from support.lowered import GPU_TARGETS, TARGETS, check_training, device_of, lowered_kernels, run_and_check
+from support.lowered import GPU_TARGETS, TARGETS, device_of, lowered_kernels, run_and_check
 
 from stepwell.dialects.gpu import ops as gpu
 from stepwell.dialects.tile.ops import Load
@@ -118,11 +118,9 @@ def test_the_phases_of_a_transposed_convolution_store_straight_into_its_result(w
 
 
 @pytest.mark.parametrize("target", GPU_TARGETS[:2])
-@pytest.mark.parametrize(("batch", "height", "width", "channels"), [(64, 3, 5, 64), (32, 4, 10, 256)])
-def test_tma_moves_every_tile_of_small_padded_images(batch, height, width, channels, target):
-    image, upstream = (
-        torch.randn(batch, height, width, n).half().permute(0, 3, 1, 2) for n in (channels, 64)
+def test_tma_moves_the_tiles_of_padded_images_whose_width_divides_none(target):
+    image, filters = (
+        torch.randn(shape).half().permute(0, 3, 1, 2) for shape in ((16, 15, 18, 64), (64, 3, 3, 64))
     )
-    filters = torch.randn(64, 3, 3, channels).half().permute(0, 3, 1, 2)
-    record = check_training(partial(F.conv2d, padding=1), [image, filters, upstream], target)
+    record = run_and_check(partial(F.conv2d, padding=1), [image, filters], target)
     assert "gpu.wgmma" in record.text["gpu"] and "gpu.copy_async" not in record.text["gpu"]

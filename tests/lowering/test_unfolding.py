@@ -1,6 +1,7 @@
 """Images of a few channels are stored with a window's taps as channels, for a GPU to copy whole rows."""
 
 from functools import partial
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -33,8 +34,9 @@ def test_results_and_gradients_match_eager(case, dynamic, target, monkeypatch):
         return convolve(image.detach(), filters) + image.mean()
 
     (upstream,) = halves(convolve(image.float(), filters.float()).shape)
-    record = check_training(function, [image, filters, upstream], target, dynamic)
-    assert "graph.slice" in record.text["graph"]
+    with patch.object(unfolding, "_unfolded", wraps=unfolding._unfolded) as unfolded:
+        check_training(function, [image, filters, upstream], target, dynamic)
+    assert unfolded.call_count == (1 if case in ("overlapping", "video") else 2)
 
 
 @pytest.mark.parametrize(("batch", "gathers"), [(1, True), (32, False)])

@@ -72,7 +72,11 @@ def convolutions(draw):
     def convolve(image, filters):
         return F.conv2d(image.permute(0, 3, 1, 2), filters.permute(0, 3, 1, 2), None, stride, taps // 2)
 
-    return f"stride {stride}", convolve, [(batch, 4, side, channels), (64, taps, taps, channels)]
+    return (
+        f"stride {stride}",
+        convolve,
+        [(batch, 32 if batch == 32 else 4, side, channels), (64, taps, taps, channels)],
+    )
 
 
 def candidate(shape, gpu, multiprocessors, rank):

@@ -1,9 +1,7 @@
 """Rearranging a nest's axes: two that always run together become one, and those of a sum are ordered."""
 
 from enum import Enum, auto
-from functools import partial
 from itertools import permutations
-from operator import is_
 
 from stepwell.dialects.core.index import (
     Index,
@@ -129,44 +127,43 @@ def order_images(program: Program) -> None:
         found = reusing_contractions(stages)
         if len(found) != 1 or not found[0].is_product or as_window(stages, program.hint):
             continue
-        stage = found[0].stage
         for side, factor in enumerate(found[0].factors):
-            image = largest_load(cone(stage, [factor.value.op]), program.hint)
-            sums_pixels = bool(taps_in(found[0], side, program.hint))
-            pixels = list(stage.reduce) if sums_pixels else found[0].own_axes(side)
-            if not image or not (batch := _batch_among(pixels, image, program)):
+            image, pixels = (
+                largest_load(cone(found[0].stage, [factor.value.op]), program.hint),
+                found[0].own_axes(side),
+            )
+            if (
+                not image
+                or taps_in(found[0], side, program.hint)
+                or not _batch_suits_tiles(pixels, image, program)
+            ):
                 continue
-            if sums_pixels:
-                stage.update(reduce=tuple(sorted(stage.reduce, key=partial(is_, batch))))
-            for each in stages if not sums_pixels else ():
-                others = [axis for axis in each.parallel if axis is not batch]
-                if batch in each.parallel and pixels[-1] in others:
-                    others.insert(others.index(pixels[-1]) + 1, batch)
-                    each.run_over(tuple(others))
+            for stage in stages:
+                others = [axis for axis in stage.parallel if axis is not pixels[0]]
+                if pixels[0] in stage.parallel and pixels[-1] in others:
+                    others.insert(others.index(pixels[-1]) + 1, pixels[0])
+                    stage.run_over(tuple(others))
 
 
-def _batch_among(pixels: list[Symbol], image: Load, program: Program) -> Symbol | None:
-    """The axis that counts images, if it suits tiles better than the last, along which windows slide."""
+def _batch_suits_tiles(pixels: list[Symbol], image: Load, program: Program) -> bool:
+    """Whether the first axis counts images, and suits tiles better than the last, along which windows slide.
 
-    def suits_tiles(axis: Symbol) -> bool:
-        return (
-            isinstance(axis.size, int)
-            and axis.size > 0
-            and (TILE_UNIT % axis.size == 0 or axis.size % TILE_UNIT == 0)
-        )
+    Small images are all merged into one axis, which wastes nothing either.
+    """
+
+    def suits(axis: Symbol) -> bool:
+        size = axis.size
+        return isinstance(size, int) and size > 0 and (TILE_UNIT % size == 0 or size % TILE_UNIT == 0)
 
     if len(pixels) < 2 or any(stride_along(image.offset, axis) == 1 for axis in pixels):
-        return None
+        return False
     batch, last = pixels[0], pixels[-1]
-    slides = any(
-        last in symbols_of(position) and symbols_of(position) - set(pixels) for position in image.index
+    slides = any(last in symbols_of(at) and symbols_of(at) - set(pixels) for at in image.index)
+    shortest = min(
+        program.hint(batch.size * last.size), program.hint(product(axis.size for axis in pixels[1:]))
     )
-    is_long = program.hint(last.size) < FILLS_TILES <= program.hint(batch.size * last.size)
-    return (
-        batch
-        if slides and is_long and batch in image.index and suits_tiles(batch) and not suits_tiles(last)
-        else None
-    )
+    is_long = program.hint(last.size) < FILLS_TILES <= shortest
+    return slides and is_long and batch in image.index and suits(batch) and not suits(last)
 
 
 def _merge(nest: Nest, program: Program, rule: _Rule | None) -> None:

@@ -50,7 +50,7 @@ def split_products(program: Program, gpu: Gpu) -> None:
         if (rows := compressed_axis(group, program.hint)) and stage.reduce == (axis,):
             parts = _parts_to_decode(first, rows, len(group), program, multiprocessors)
         else:
-            number = _best_parts(first, len(group), axis, parts.number, program, gpu)
+            number = _best_parts(first, len(group), parts.number, program, gpu)
             parts = parts._replace(number=number)
         if parts.number > 1:
             split_in_parts(nest, group, axis, [], parts, program)
@@ -90,9 +90,7 @@ def _parts_to_decode(
     return Parts(next(even, most), step)
 
 
-def _best_parts(
-    contraction: Contraction, count: int, axis: Symbol, most: int, program: Program, gpu: Gpu
-) -> int:
+def _best_parts(contraction: Contraction, count: int, most: int, program: Program, gpu: Gpu) -> int:
     stage, own = contraction.stage, (contraction.own_axes(0), contraction.own_axes(1))
     shared = [axis for axis in stage.parallel if axis not in own[0] + own[1]]
     m, n, k, batch = (
@@ -130,12 +128,8 @@ def _best_parts(
         min(multiprocessors // tiles, most, k // LONG_PART)
         for tiles in range(1, multiprocessors // MOST_PARTS)
     }
-    counts = {*few, *(n for n in many if n > MOST_PARTS)}
-    if axis is not contraction.k_axis(program.hint) and any(load.mask for load in stage.body.find(Load)):
-        # Unequal parts need a mask, and TMA cannot apply it beside that of an image's padding.
-        counts = {n for n in range(1, min(most, k // SHORTEST_K) + 1) if program.hint(axis.size) % n == 0}
     costs = {1: cycles(1)}
-    for parts in sorted(counts - {1}):
+    for parts in (*few[1:], *sorted(n for n in many if n > MOST_PARTS)):
         if parts == 2 or whole.multiplying_cycles + adding_up(parts) < min(costs.values()):
             costs[parts] = cycles(parts)
     best = min(costs, key=costs.__getitem__)
