@@ -124,3 +124,9 @@ def test_a_sparse_gradient_needs_no_table_of_float32():
     torch.manual_seed(0)
     rows, tokens = torch.randint(-9, 9, (4, 20, 19)).bfloat16(), torch.randint(12, (4, 20)) ** 2 + 3
     assert "f32[500, 19]" not in assert_equal_to_eager(gradient, rows, tokens).text["loop"]
+
+
+def test_a_result_on_huge_pages_is_an_ordinary_tensor():
+    x = torch.arange(3 << 19, dtype=torch.int32)
+    got = torch.compile(lambda x: x + 1, backend="stepwell")(x)
+    assert torch.equal(got, x + 1) and got.resize_(2 * len(x))[len(x) - 1] == len(x)
