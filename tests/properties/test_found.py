@@ -358,7 +358,7 @@ def test_control_flow_that_torch_cannot_trace_is_not_drawn(updates):
 def test_a_variance_is_rounded_once_on_a_cpu():
     x = 30 * torch.randn(500, 7)
     compiled, _ = compile_recording(lambda x: torch.var_mean(x, 1), "cpu")
-    for got, exact in zip(compiled(x), torch.var_mean(x.double(), 1), strict=True):
+    for got, exact in zip(compiled(x), (x.double().var(1), x.double().sum(1) / 7), strict=True):
         assert torch.equal(got, exact.float())
 
 
