@@ -369,3 +369,13 @@ def test_an_epilogue_that_scatters_by_a_later_position_is_not_prefetched():
         Input((3,), torch.int64, below=3),
     )
     check_levels(Program(inputs, ("v0 = x0 @ x1[x2]",), ("v0",), by=(0, 1)), ())
+
+
+def test_the_interpreter_sums_a_tall_tile_as_accurately_as_a_machine():
+    shapes = (130, 16), (16,), (16,), (2,), (2,)
+    inputs = tuple(Input(shape, torch.float32, values="fine") for shape in shapes)
+    statements = (
+        "v0 = torch.view_as_real(torch.complex(x0, x0.flip(0)) * torch.complex(x1, x2).conj()) * 1",
+        "v1 = torch.view_as_real(torch.complex(v0, v0.flip(0)) * torch.complex(x3, x4)) * 1",
+    )
+    check_levels(Program(inputs, statements, ("v1",), by=(0, 1, 2, 4)), ("emulator",))
