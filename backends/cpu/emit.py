@@ -1,7 +1,7 @@
 """A tile kernel as a native function.
 
 It is `status kernel(i64 *arguments, i32 threads)`, where the arguments are its sizes and then its
-buffers. Threads take one block after another until none is left.
+buffers.
 """
 
 from llvmlite import ir
@@ -9,6 +9,7 @@ from llvmlite import ir
 from stepwell.backends.cpu import matrix
 from stepwell.backends.cpu.accesses import VectorAccesses
 from stepwell.backends.cpu.arithmetic import CpuArithmetic, has_short_nans, looked_up
+from stepwell.backends.cpu.sharing import Team
 from stepwell.backends.llvm.code import (
     I1,
     I16,
@@ -37,8 +38,6 @@ FAULTS = list(Fault)
 """A status of n stands for the nth of these, counting from 1."""
 OUT_OF_MEMORY = len(FAULTS) + 1
 
-# What the threads share: the arguments, the next block and the status, each on a cache line of its own.
-_ARGUMENTS, _NEXT_BLOCK, _STATUS, _SHARED_WORDS = 0, 8, 16, 24
 _READ_DATA_INTO_L2 = 0, 2, 1
 INTERLEAVED = 4
 
@@ -48,20 +47,10 @@ def emit_kernel(kernel: tile.Kernel) -> ir.Module:
     worker = _Worker(kernel, module).emit()
     code = Code(module, kernel.label, I32, [POINTER, I32])
     arguments, threads = code.function.args
-    shared = code.stack(I64, _SHARED_WORDS)
-    code.store(arguments, code.element_at(shared, _ARGUMENTS, I64))
-    for word in (_NEXT_BLOCK, _STATUS):
-        code.store(I64(0), code.element_at(shared, word, I64))
     indices = Indices(code)
     _bind_sizes(kernel, indices, arguments)
     blocks = indices.value(product(axis.size for axis in kernel.grid))
-    alone = code.or_(code.icmp_signed("<=", blocks, I64(1)), code.icmp_signed("<=", threads, I32(1)))
-    with code.if_else(alone) as (serial, parallel):
-        with serial:
-            code.call(worker, [shared])
-        with parallel:
-            code.external("GOMP_parallel", VOID, worker, shared, threads, I32(0))
-    code.ret(code.trunc(code.load(code.element_at(shared, _STATUS, I64), typ=I64), I32))
+    code.ret(Team.of(code, arguments, blocks, threads).run(worker, threads))
     return module
 
 
@@ -79,12 +68,12 @@ class _Worker(VectorAccesses):
         code.function.linkage = "internal"
         code.function.attributes.add("noinline")
         code.function.attributes.alignstack = CACHE_LINE_BYTES  # or spilled vectors straddle two lines
-        (self.shared,) = code.function.args
+        self.team = Team(code, *code.function.args)
         self.end = code.append_basic_block()
 
     def emit(self) -> ir.Function:
         code, kernel = self.code, self.kernel
-        arguments = code.load(code.element_at(self.shared, _ARGUMENTS, I64), typ=POINTER)
+        arguments = self.team.arguments()
         _bind_sizes(kernel, self.indices, arguments)
         for n, buffer in enumerate(kernel.body.arguments, len(kernel.sizes)):
             self.handles[buffer] = code.load(code.element_at(arguments, n, I64), typ=POINTER)
@@ -110,22 +99,12 @@ class _Worker(VectorAccesses):
         return code.function
 
     def take_blocks(self) -> None:
-        code, sizes = self.code, [axis.size for axis in self.kernel.grid]
-        count, again, work = (
-            self.indices.value(product(sizes)),
-            code.append_basic_block(),
-            code.append_basic_block(),
-        )
-        code.branch(again)
-        code.position_at_end(again)
-        taken = code.atomic_rmw("add", code.element_at(self.shared, _NEXT_BLOCK, I64), I64(1), "monotonic")
-        code.cbranch(code.icmp_signed("<", taken, count), work, self.end)
-        code.position_at_end(work)
-        self.indices.bind(block := Symbol("block number", product(sizes)), taken)
-        for axis, index in zip(self.kernel.grid, unflatten(block, sizes), strict=True):
-            self.indices.bind(axis, self.indices.value(index))
-        self.region(self.kernel.body)
-        code.branch(again)
+        sizes = [axis.size for axis in self.kernel.grid]
+        with self.team.blocks(self.end) as number:
+            self.indices.bind(block := Symbol("block number", product(sizes)), number)
+            for axis, index in zip(self.kernel.grid, unflatten(block, sizes), strict=True):
+                self.indices.bind(axis, self.indices.value(index))
+            self.region(self.kernel.body)
 
     def op(self, op: Op) -> None:
         if isinstance(op, tile.Prefetch):
@@ -230,9 +209,7 @@ class _Worker(VectorAccesses):
         self.leave(FAULTS.index(fault) + 1)
 
     def leave(self, status: int) -> None:
-        self.code.atomic_rmw(
-            "xchg", self.code.element_at(self.shared, _STATUS, I64), I64(status), "monotonic"
-        )
+        self.team.report(status)
         self.code.branch(self.end)
 
     def across(self, op: tile.Reduce, partial: list[Register]) -> list[Register]:

@@ -12,6 +12,7 @@ from llvmlite import ir
 from stepwell.backends.cpu.arenas import shared_arenas
 from stepwell.backends.cpu.arithmetic import SLEEF_PREFIX
 from stepwell.backends.cpu.emit import FAULTS, OUT_OF_MEMORY
+from stepwell.backends.cpu.sharing import OPENMP_FUNCTIONS
 from stepwell.backends.llvm import machine
 from stepwell.backends.llvm.code import F32, F64, I32, POINTER, Code
 from stepwell.backends.runtime.addresses import segment_runner
@@ -41,8 +42,8 @@ def _imports(kernels: Sequence[bytes]) -> dict[str, int]:
     names = {name.decode() for kernel in kernels for name in _SLEEF_FUNCTION.findall(kernel)}
     if missing := sorted(name for name in names if not _in_torch(name)):
         raise StepwellError(f"this build of torch lacks {', '.join(missing)}; the wheels from PyPI have them")
-    # Without OpenMP there is one thread, and the stand-in address is never called.
-    return {name: _in_torch(name) for name in names} | {"GOMP_parallel": _parallel_region() or 1}
+    # Without OpenMP there is one thread, and the stand-in addresses are never called.
+    return {name: _in_torch(name) or 1 for name in (*names, *OPENMP_FUNCTIONS)}
 
 
 def emit_narrowing(module: ir.Module) -> None:

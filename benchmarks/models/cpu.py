@@ -1,6 +1,7 @@
-"""Whole models on one thread of a CPU, by their least CPU time, which other processes disturb little.
+"""Whole models on a CPU, by their least time, which other processes disturb little.
 
 Its arguments name the models, and the default is all. Those with torchao's weights need torchao.
+`OMP_NUM_THREADS` sets the number of threads.
 """
 
 import sys
@@ -86,9 +87,9 @@ MODELS = {
 
 
 def seconds(step):
-    start = time.thread_time()
+    start = time.perf_counter()
     step()
-    return time.thread_time() - start
+    return time.perf_counter() - start
 
 
 def measure(name):
@@ -104,7 +105,6 @@ def measure(name):
 
 
 if __name__ == "__main__":
-    torch.set_num_threads(1)
     print(f"{'ms':22}", *(f"{label:>9}" for label in COMPILERS), " speed-up")
     for name in sys.argv[1:] or MODELS:
         measure(name)
