@@ -24,6 +24,7 @@ from stepwell.dialects.core.ir import Block, Builder, Op
 from stepwell.dialects.core.slicing import backward_slice
 from stepwell.dialects.core.types import row_major_strides, unflatten
 from stepwell.dialects.cpu.cache_blocking import most_steps
+from stepwell.dialects.cpu.prologues import packs
 from stepwell.dialects.loop.transforms.strides import CACHE_LINE_BYTES
 from stepwell.dialects.scalar.ops import Bind
 from stepwell.dialects.tile.accesses import gathered_axes, repeats_along
@@ -37,7 +38,6 @@ from stepwell.dialects.tile.ops import (
     MultiplyPanels,
     Prefetch,
     Scratch,
-    Store,
     width,
 )
 
@@ -52,8 +52,7 @@ def prefetch_panels(kernel: Kernel) -> None:
         return
     for packing in kernel.body.find(For):
         loads = [op for op in packing.body if isinstance(op, Load) and not op.buffer.defined_by(Scratch)]
-        packs = any(isinstance(op, Store) and op.buffer.defined_by(Scratch) for op in packing.body)
-        if packs and loads and isinstance(packing.next, For) and not gathered_axes(kernel):
+        if packs(packing) and loads and isinstance(packing.next, For) and not gathered_axes(kernel):
             _prefetch(kernel, max(loads, key=_size), packing, packing.next)
 
 

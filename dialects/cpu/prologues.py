@@ -19,7 +19,7 @@ from stepwell.dialects.core.slicing import backward_slice
 from stepwell.dialects.core.types import Tile
 from stepwell.dialects.scalar.ops import Elementwise, ScalarBuilder
 from stepwell.dialects.tile.layout import Digit, extent, layout_of
-from stepwell.dialects.tile.ops import Axis, Broadcast, For, Kernel, Load, Scratch
+from stepwell.dialects.tile.ops import Axis, Broadcast, For, Kernel, Load, Scratch, Store
 
 
 def prologue_of(x: Value, loop: For | Kernel) -> list[Op] | None:
@@ -38,6 +38,11 @@ def prologue_of(x: Value, loop: For | Kernel) -> list[Op] | None:
         for op in ops
     )
     return ops if is_pure and not any(carried.intersection(op.operands) for op in ops) else None
+
+
+def packs(loop: For) -> bool:
+    """Whether it fills a panel. A reduction's loop may write scratch too."""
+    return not loop.initial and any(store.buffer.defined_by(Scratch) for store in loop.body.find(Store))
 
 
 def reads_along(ops: Iterable[Op], counter: Symbol) -> bool:

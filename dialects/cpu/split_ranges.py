@@ -24,9 +24,10 @@ from stepwell.dialects.core.ir import Block, Builder, Op, Value, substituted
 from stepwell.dialects.core.masks import Bound, Mask
 from stepwell.dialects.core.rewriter import Rules, remove_dead_code
 from stepwell.dialects.core.types import Tile
+from stepwell.dialects.cpu.prologues import packs
 from stepwell.dialects.scalar.ops import Bind, Constant, Masked, ScalarBuilder
 from stepwell.dialects.tile.accesses import gathered_axes
-from stepwell.dialects.tile.ops import Access, Broadcast, For, Kernel, Load, Scratch, Store, width
+from stepwell.dialects.tile.ops import Access, Broadcast, For, Kernel, Load, Store, width
 
 FEWEST_STEPS, MOST_STEPS, MOST_PIECES = 8, 1024, 8
 SHORT_BODY = 24
@@ -66,7 +67,7 @@ def drop_idle_broadcast(op: Broadcast, b: ScalarBuilder) -> Value | None:
 def split_ranges(kernel: Kernel) -> None:
     for loop in kernel.body.find(For):
         # The loop that packs a panel stays whole, so that the next panel can be prefetched.
-        if loop.body.find(For) or any(store.buffer.defined_by(Scratch) for store in loop.body.find(Store)):
+        if loop.body.find(For) or packs(loop):
             continue
         if lengths := _pieces(loop):
             _split(kernel, loop, lengths)

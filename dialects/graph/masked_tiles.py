@@ -18,7 +18,7 @@ from stepwell.dialects.graph.ops import Func
 from stepwell.dialects.scalar.functions import Combiner
 
 WORTH_SUMMARISING = 1024
-"""A sum over no more keys or rows than this gains less than the summary's launches cost."""
+"""On a GPU, a sum over no more keys or rows than this gains less than the summary's launches cost."""
 MANY_SCORES = 1 << 26
 """Unless there are so many such sums, and each has several blocks."""
 HIDING_GAP = 2.0**126
@@ -27,14 +27,14 @@ STAND_IN_GAP = 60000.0
 """The same, where the bias is known to come from a mask."""
 
 
-def skip_masked_tiles(func: Func) -> None:
+def skip_masked_tiles(func: Func, on_gpu: bool) -> None:
     for op in func.body.find(Scored):
         hiding = _hiding_operand(op, func)
         if hiding is None or op.stop or (isinstance(op, AttentionGradient) and op.of == "bias"):
             continue
         b, core = GraphBuilder.ahead_of(op), before_broadcast(hiding)
         shape = with_rank(core.shape, hiding.rank)
-        is_large = func.hint(hiding.tensor.numel) >= MANY_SCORES
+        is_large = not on_gpu or func.hint(hiding.tensor.numel) >= MANY_SCORES
         if func.hint(shape[-2 if op.sums_rows else -1]) <= (
             2 * SPAN_BLOCK if is_large else WORTH_SUMMARISING
         ):

@@ -57,7 +57,6 @@ PASSES: PassManager[Module] = PassManager(
         Pass(
             "fold-positions", _on_functions(fold_positions, canonicalize, find_masks), after=("find-masks",)
         ),
-        Pass("skip-masked-tiles", on_each(Func, skip_masked_tiles), ("fold-positions",), ("cse",)),
         Pass("cse", _on_functions(merge_common_subexpressions), after=("fold-positions",)),
         Pass("dead-code", _on_functions(remove_dead_code), after=("cse",)),
         Pass(
@@ -81,6 +80,8 @@ def passes_for(gpu: Gpu | None) -> list[Pass[Module]]:
     expand = on_each(Func, partial(expand_sorts, on_gpu=on_gpu))
     sorts = Pass[Module]("expand-sorts", expand, ("fold-positions",), ("cse",), required=True)
     scans = Pass[Module]("split-scans", on_each(Func, split_scans), ("expand-sorts",), ("cse",))
+    skip = on_each(Func, partial(skip_masked_tiles, on_gpu=on_gpu))
+    spans = Pass[Module]("skip-masked-tiles", skip, ("fold-positions",), ("cse",))
     stack = on_each(Func, stack_shared_heads)
     heads = Pass[Module]("stack-shared-heads", stack, ("fold-positions",), ("skip-masked-tiles",))
     scores = Pass[Module](
@@ -89,4 +90,4 @@ def passes_for(gpu: Gpu | None) -> list[Pass[Module]]:
     images = Pass[Module]("unfold-images", on_each(Func, unfold_images), ("fold-positions",), ("cse",))
     sparse = Pass[Module]("sum-sparse-rows", _on_functions(sum_sparse_rows), ("fold-positions",), ("cse",))
     axes = Pass[Module]("follow-axes", _on_functions(follow_axes), ("fold-positions",), ("cse",))
-    return [widening, sorts, axes, *((scans, heads, images) if on_gpu else (scores, sparse))]
+    return [widening, spans, sorts, axes, *((scans, heads, images) if on_gpu else (scores, sparse))]

@@ -120,6 +120,11 @@ FUNCTIONS: dict[str, Signature] = {
 LONG_FUNCTIONS = frozenset({"exp", "exp2", "exp2_flush", "tanh", "erf"})
 """Those that a CPU computes inline, as a polynomial."""
 
+COSTLY_FUNCTIONS = frozenset({*_FLOAT_UNARY, "pow", "atan2", "hypot", "philox"}).difference(
+    ("floor", "ceil", "trunc", "rint", "sqrt", "rsqrt", "recip_flush")
+)
+"""Those that take a CPU a dozen instructions or more."""
+
 
 class Combiner(Enum):
     """How a reduction, a scan or a scatter joins two elements. The value names the function."""

@@ -1,7 +1,7 @@
 """Tiling: the loops that a schedule asks for, around the stages that they need.
 
 Work is pulled from the stores. To have a stage's tile, its parallel axes must be open, and a reduction
-then opens its own. A stage that several loops read is computed in each of them.
+then opens its own. A stage that several loops read is computed in each of them, unless a CPU keeps its row.
 """
 
 import math
@@ -40,6 +40,7 @@ from stepwell.dialects.loop.transforms.online_softmax import depends_on
 from stepwell.dialects.scalar.ops import Constant, ScalarBuilder
 from stepwell.dialects.tile import ops as tile
 from stepwell.lowering.loop_to_tile.bodies import BodyEmitter
+from stepwell.lowering.loop_to_tile.kept_rows import KeptRows
 from stepwell.lowering.loop_to_tile.reach import Reach, can_start_late
 from stepwell.lowering.loop_to_tile.scope import Scope
 
@@ -77,7 +78,7 @@ class _Tiler:
         self.body = Block(argument.type for argument in kernel.body.arguments)
         buffers = dict(zip(kernel.body.arguments, self.body.arguments, strict=True))
         self.bodies = BodyEmitter(buffers, self.names, self.result)
-        self.reach = Reach(self.bodies)
+        self.reach, self.rows = Reach(self.bodies), KeptRows(self.body, self.bodies)
 
     def run(self) -> tile.Kernel:
         coordinates = {a: self.new_tile_axis(a) for a in reversed(self.axes.values()) if self.tile(a) > 1}
@@ -272,7 +273,9 @@ class _Tiler:
                 with lowering(stage):
                     self.reduce(self.group(stage, scope), scope)
             else:
-                scope.known[key] = self.bodies.value(stage, stage.value, scope)
+                scope.known[key] = self.rows.read(stage, scope) or self.bodies.value(
+                    stage, stage.value, scope
+                )
         known = scope.known[key]
         assert isinstance(known, Value)
         return known
@@ -306,6 +309,8 @@ class _Tiler:
 
         # Online softmax needs the running maximum at every step, so it gets no partial results.
         maxima, sums = (group[:1], group[1:]) if _is_online(group) else ([], group)
+        keeps = self.schedule.target == "cpu" and not maxima
+        rows = self.rows.allocate(group, self.stages, scope) if keeps else {}
 
         def zeros(scope: Scope) -> Carried:
             return [self.start(stage, scope, deferred) for stage in sums]
@@ -314,6 +319,7 @@ class _Tiler:
             if not axes:
                 if at_each_step:
                     at_each_step(scope)
+                self.rows.write(rows, scope)
                 return self.accumulate(group, scope, carried)
             axis, (skipped, stop) = axes[0], self.reach.of(first, axes[0], scope)
             begin = skipped * self.tile(axis)
@@ -351,6 +357,7 @@ class _Tiler:
             scope.known[scope.key(stage, stage.kept)] = self.fold(
                 stage, total, scope.tile_axes(stage.parallel), scope
             )
+        self.rows.publish(rows, scope)
 
     def spans(self, stage: loop.Stage, axis: Symbol, length: Index) -> list[int]:
         """What each level of partial sums covers of a reduce axis, longest first.

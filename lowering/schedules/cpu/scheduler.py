@@ -23,7 +23,7 @@ from stepwell.lowering.schedules.cpu.products import (
     one_product,
 )
 from stepwell.lowering.schedules.cpu.thin import thin_product
-from stepwell.lowering.schedules.cpu.vectors import group_axis, square_axis, vector_axes
+from stepwell.lowering.schedules.cpu.vectors import group_axis, instructions, square_axis, vector_axes
 from stepwell.lowering.schedules.cpu.windows import window_tiles
 from stepwell.lowering.schedules.shape import (
     KernelShape,
@@ -35,8 +35,8 @@ from stepwell.lowering.schedules.shape import (
     power_of_two_at_least,
 )
 
-TASK_POINTS = 1 << 15
-"""Enough work to be worth handing to another thread."""
+TASK_POINTS, TASK_INSTRUCTIONS = 1 << 15, 1 << 15
+"""Either is enough work to be worth handing to another thread."""
 SHORTEST_RUN, LONGEST_RUN = 16, 128
 """The steps that one accumulator of a sum takes."""
 RECOMPUTED_RUN = 32
@@ -66,7 +66,7 @@ class _Tiling(NamedTuple):
 
 def cpu_candidates(shape: KernelShape, cpu: Cpu) -> Iterator[Schedule]:
     """The most promising first. Only products have more than one."""
-    return (_completed(shape, tiling) for tiling in _tilings(shape, cpu))
+    return (_completed(shape, tiling, cpu.cores) for tiling in _tilings(shape, cpu))
 
 
 def _tilings(shape: KernelShape, cpu: Cpu) -> Iterator[_Tiling]:
@@ -115,7 +115,7 @@ def _shared_out(shape: KernelShape, tiles: Tiles) -> list[Symbol]:
     return [axis for axis in independent if axis in shape.rows or tiles.get(axis, 1) < shape.size[axis]]
 
 
-def _completed(shape: KernelShape, tiling: _Tiling) -> Schedule:
+def _completed(shape: KernelShape, tiling: _Tiling, cores: int) -> Schedule:
     """Adds the grid, the tasks and the partial sums."""
     tiles, vectors, rows = tiling.tiles, tiling.vectors, tiling.reusing_rows
 
@@ -129,7 +129,7 @@ def _completed(shape: KernelShape, tiling: _Tiling) -> Schedule:
 
     grid = sorted(_shared_out(shape, tiles), key=lambda a: (reuses(a), is_written_along(a), a in vectors))
     if tiling.blocks is None:
-        blocks = _tasks(shape, grid, tiles)
+        blocks = _tasks(shape, grid, tiling, cores)
     else:
         blocks = {a: block for a, block in tiling.blocks.items() if a in (*grid, rows, *shape.reduced)}
     # A matrix instruction keeps one sum for its panels, as the tensor cores do.
@@ -280,20 +280,23 @@ def _more_accumulators(shape: KernelShape, vectors: list[Symbol], tiles: Tiles, 
     return {others[-1]: count} if others and count > 1 else {}
 
 
-def _tasks(shape: KernelShape, grid: list[Symbol], tiles: Tiles) -> Tiles:
-    """Widen blocks, innermost axis first, until each is a task."""
-    work = max(shape.volume(a for a in stage.declared if a not in grid) for stage in shape.stages)
-    for axis in grid:
-        work *= tiles.get(axis, 1)
-    blocks: Tiles = {}
-    for axis in reversed(grid):
-        wanted = ceil_div(TASK_POINTS, work)
-        count = (
-            min(wanted, shape.tile_count([axis], tiles))
-            if shape.is_fixed(axis) or axis is not grid[0]
-            else wanted
-        )
-        if count > 1:
-            blocks[axis] = count * tiles.get(axis, 1)
-            work *= count
+def _tasks(shape: KernelShape, grid: list[Symbol], tiling: _Tiling, cores: int) -> Tiles:
+    """Widen blocks, innermost axis first, until each is a task. The cores get equally many if they can."""
+    tiles, blocks = tiling.tiles, Tiles()
+    points = max(shape.volume(stage.declared) for stage in shape.stages)
+    tasks = max(points / TASK_POINTS, instructions(shape, tiling.vectors, tiling.lanes) / TASK_INSTRUCTIONS)
+    wanted = shape.tile_count(grid, tiles) / tasks
+    for n, axis in reversed(list(enumerate(grid))):
+        count, outer = shape.tile_count([axis], tiles), shape.tile_count(grid[:n], tiles)
+        if wanted < count:
+            parts = round(count / wanted)
+            parts = round_up(parts, cores // math.gcd(outer, cores)) if outer * parts > cores else parts
+            block = ceil_div(count, parts)
+        else:
+            block = count if shape.is_fixed(axis) or n else math.ceil(wanted)
+        if block > 1:
+            blocks[axis] = block * tiles.get(axis, 1)
+        wanted /= block if block == count else math.inf
+        if wanted <= 1:
+            break
     return blocks

@@ -1,13 +1,16 @@
 """Which axes of a CPU kernel lie along its vectors, unless it is a product of matrices."""
 
 from stepwell.dialects.core.index import Symbol, ceil_div, stride_along
+from stepwell.dialects.core.ir import Op
 from stepwell.dialects.loop.analysis import axes_behind, reusing_contractions
 from stepwell.dialects.loop.ops import Access, Load, Stage, Store
+from stepwell.dialects.scalar.functions import COSTLY_FUNCTIONS
+from stepwell.dialects.scalar.ops import Apply
 from stepwell.dialects.tile.accesses import GROUPS, NARROWEST_SQUARE, SHORT_STEPS
 from stepwell.lowering.schedules.shape import KernelShape
 
 # In instructions.
-TRANSPOSING, ONE_LANE, JOINING_LANES = 6, 1.5, 10
+TRANSPOSING, ONE_LANE, JOINING_LANES, COSTLY = 6, 1.5, 10, 16
 
 WORTH_LEAVING_CONTIGUOUS = 1.5
 """The gain for which vectors leave the contiguous axis. It is wide because the estimate ignores caches."""
@@ -27,8 +30,8 @@ def vector_axes(shape: KernelShape, lanes: int) -> list[Symbol]:
         for axis in possible
         if axis in shape.rows and axis not in shape.colliding
     ]
-    best = min(others, key=lambda vectors: _instructions(shape, vectors, lanes), default=usual)
-    gain = _instructions(shape, usual, lanes) / _instructions(shape, best, lanes)
+    best = min(others, key=lambda vectors: instructions(shape, vectors, lanes), default=usual)
+    gain = instructions(shape, usual, lanes) / instructions(shape, best, lanes)
     return best if gain > WORTH_LEAVING_CONTIGUOUS else usual
 
 
@@ -64,10 +67,10 @@ def _one_for_each_stage(shape: KernelShape, wanted: list[Symbol]) -> list[Symbol
     return vectors
 
 
-def _instructions(shape: KernelShape, vectors: list[Symbol], lanes: int) -> float:
+def instructions(shape: KernelShape, vectors: list[Symbol], lanes: int) -> float:
     total = 1.0
     for stage in shape.stages:
-        steps, each = shape.volume(stage.declared), float(len(list(stage.body)))
+        steps, each = shape.volume(stage.declared), float(sum(map(_length, stage.body)))
         if axis := next((axis for axis in vectors if axis in stage.declared), None):
             steps = steps // shape.size[axis] * ceil_div(shape.size[axis], lanes)
             each += sum(_to_move(shape, stage, access, axis, lanes) for access in stage.body.find(Access))
@@ -76,6 +79,10 @@ def _instructions(shape: KernelShape, vectors: list[Symbol], lanes: int) -> floa
                 total += JOINING_LANES * shape.volume(stage.parallel)
         total += steps * each
     return total
+
+
+def _length(op: Op) -> int:
+    return COSTLY if isinstance(op, Apply) and op.function in COSTLY_FUNCTIONS else 1
 
 
 def _to_move(shape: KernelShape, stage: Stage, access: Access, axis: Symbol, lanes: int) -> float:
