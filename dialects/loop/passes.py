@@ -78,6 +78,12 @@ CPU_ONLY: list[Pass[Module]] = [
     Pass("stagger-rows", on_each(Program, stagger_rows), ("align-scatters",), ("merge-axes",)),
     Pass("merge-product-axes", on_each(Program, merge_product_axes), ("merge-axes",), ("hoist-frozen",)),
     Pass("merge-summed-axes", on_each(Program, merge_summed_axes), ("rescale-sums",), ("split-reductions",)),
+    Pass(
+        "fuse-columns",
+        on_each(Program, sum_columns_beside_rows),
+        ("merge-summed-axes",),
+        ("split-reductions",),
+    ),
     Pass("order-sums", on_each(Program, order_sums), ("merge-product-axes",), ("outline-kernels",)),
 ]
 
@@ -93,7 +99,7 @@ def gpu_only(gpu: Gpu, timing: Timing) -> list[Pass[Module]]:
 
     split_taps = partial(split_windows, multiprocessors=gpu.multiprocessors)
     split = partial(split_products, gpu=gpu)
-    columns = partial(sum_columns_beside_rows, multiprocessors=gpu.multiprocessors)
+    columns = partial(sum_columns_beside_rows, blocks=4 * gpu.multiprocessors)
     # bf16x3 does six products for one, so it pays only where tensor cores are over six times as fast.
     bf16x3 = Pass[Module](
         "multiply-in-pieces", on_each(Program, multiply_as_bf16x3), before=("fuse-producers",)

@@ -297,6 +297,21 @@ def replication_pad_backward(b: OpBuilder, grad: Value, *, padding: Sequence[Ind
     return grad
 
 
+@lowers("reflection_pad1d_backward", "reflection_pad2d_backward", "reflection_pad3d_backward")
+def reflection_pad_backward(b: OpBuilder, grad: Value, *, padding: Sequence[Index]) -> Value:
+    """Each margin is mirrored back onto the elements that it came from."""
+    grad = b.widen(grad)
+    for dim, *pads in zip(reversed(range(grad.rank)), padding[::2], padding[1::2], strict=False):
+        size, (before, after) = b.shape[dim], (maximum(pad, 0) for pad in pads)
+        whole = b.pad(grad, dim, before - pads[0], before + size + after)  # A negative pad has cropped.
+        grad = b.slice(whole, dim, before, size)
+        for start, length, place in ((0, before, 1), (before + size, after, size - 1 - after)):
+            if length != 0:
+                margin = b.flip(b.slice(whole, dim, start, length), dim)
+                grad = b.add(grad, b.pad(margin, dim, place, size))
+    return grad
+
+
 @lowers("gather")
 def gather(b: OpBuilder, x: Value, dim: int, indices: Value) -> Value:
     return b.reshape(by_element(b, x, dim, indices).read(x), b.shape)

@@ -8,6 +8,7 @@ from stepwell.dialects.core.ir import Value
 from stepwell.dialects.core.types import SIGNED, DType
 from stepwell.dialects.graph.algebra import Scan
 from stepwell.dialects.graph.movement import Iota
+from stepwell.dialects.graph.sorting.expand import CPU_SHORT_ROW
 from stepwell.dialects.graph.sorting.ops import ArgSort
 from stepwell.dialects.scalar.functions import Combiner, Fault
 from stepwell.dialects.scalar.ops import Bitcast, Cast, applied, constant_of
@@ -28,6 +29,8 @@ _PAIRS_IN_A_PICK = 8
 """For each element, such a pass costs as much as comparing it with this many others."""
 _WORTH_GROUPING, _SMALLEST_GROUP = range(3, _SHORT_ROW + 1), 4
 """For a top-k of a long row with k up to this, the best groups of neighbours are picked first."""
+_WORTH_SMALL_GROUPS = range(17, CPU_SHORT_ROW // _SMALLEST_GROUP + 1)
+"""On a CPU, the k for which the candidates are few enough to be ranked by pairs, and too many to pick."""
 
 
 def sort_keys(b: OpBuilder, x: Value, descending: bool) -> Value:
@@ -64,6 +67,9 @@ def first_in_order(b: OpBuilder, keys: Value, count: Index) -> Value:
     last, length = keys.rank - 1, keys.shape[-1]
     if isinstance(length, int) and isinstance(count, int) and count in _WORTH_GROUPING:
         group = math.isqrt(length // count)  # It makes the two shorter searches equally long.
+        if b.on_cpu and group >= 2 and count in _WORTH_SMALL_GROUPS:
+            # Launches cost little there, and comparing all pairs much, so more and shorter searches win.
+            return _first_by_groups(b, keys, count, min(group, _SMALLEST_GROUP))
         if length > (_SHORT_ROW_ON_CPU if b.on_cpu else _SHORT_ROW) and group >= _SMALLEST_GROUP:
             return _first_by_groups(b, keys, count, group)
     most = min(_FEW_ON_CPU if b.on_cpu else _FEW_ON_GPU, highest(length) // _PAIRS_IN_A_PICK)

@@ -13,7 +13,7 @@ from stepwell.frontend.aten.builder import Number, OpBuilder, Operand, Unsupport
 from stepwell.frontend.aten.table import lowers
 
 
-@lowers("alias", "detach", "detach_copy", "clone", "lift_fresh", "lift_fresh_copy")
+@lowers("alias", "detach", "detach_copy", "clone", "lift_fresh", "lift_fresh_copy", "prims:copy_strided")
 @lowers("expand", "_to_copy", "prims:convert_element_type")
 def same_values(b: OpBuilder, x: Operand) -> Value:
     """These only move, cast and broadcast to the result's type. `vmap` casts Python numbers too."""

@@ -161,5 +161,6 @@ def _is_negligible(operand: fx.Node, result: fx.Node) -> bool:
 def mark_recomputed(graph: fx.Graph, outputs: int, whole: Collection[Any]) -> None:
     """The first `outputs` results are the forward graph's. The `whole` operators are left alone."""
     joint = _Joint(graph, outputs, whole)
-    for node in joint.between(joint.worth_recomputing()):
+    # The partitioner keeps only the first of equal nodes, such as two `arange`s, so each needs the mark.
+    for node in joint.between(joint.worth_recomputing()) | joint.positional:
         node.meta["recompute"] = CheckpointPolicy.PREFER_RECOMPUTE

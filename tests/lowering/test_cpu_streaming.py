@@ -1,9 +1,11 @@
 """CPU kernels that are no products, at the edges where their shortcuts end."""
 
+from functools import partial
+
 import pytest
 import torch
 import torch.nn.functional as F
-from support.lowered import compile_recording, run_and_check
+from support.lowered import assert_as_accurate_as_eager, check_training, compile_recording, run_and_check
 
 
 def assert_equal_to_eager(function, *arguments, dynamic=False):
@@ -108,13 +110,90 @@ def test_bfloat16_gathers_from_near_and_far():
     assert_equal_to_eager(lambda x, at: x[:, at], torch.randn(9, 40).bfloat16(), positions)
 
 
-def test_the_gradient_of_a_reflection_gathers_no_channels():
+@pytest.mark.parametrize(
+    ("pads", "dynamic"), [((2, 2, 6, 0), False), ((5, -2), True), ((-1, 3, 1, 1, 2, -1), False)], ids=str
+)
+def test_the_gradient_of_a_reflection_gathers_nothing(pads, dynamic):
+    def padded(x):
+        return F.pad(x, pads, mode="reflect")
+
     torch.manual_seed(0)
-    x, grad = (torch.randn(2, 20, n, n).to(memory_format=torch.channels_last) for n in (7, 11))
-    record = run_and_check(
-        lambda *xs: torch.ops.aten.reflection_pad2d_backward(*xs, [2] * 4), [grad, x], "cpu"
-    )
-    assert "dims = [0, 1, none, none]" in record.text["graph"]
+    x = torch.randn((2, 3, 7, 11)[-1 - len(pads) // 2 :])
+    record = check_training(padded, [x, torch.randn(padded(x).shape)], "cpu", dynamic)
+    assert "graph.gather" not in record.text["graph"]
+
+
+@pytest.mark.parametrize(("width", "dynamic"), [(77, False), (1500, False), (45, True)])
+def test_a_softmax_computes_each_exponential_once(width, dynamic):
+    torch.manual_seed(0)
+    compiled, record = compile_recording(lambda x: x.softmax(1), "cpu", ["split-ranges"], dynamic)
+    for columns in (width, 3, 5000) if dynamic else (width,):
+        assert_as_accurate_as_eager(compiled, lambda x: x.softmax(1), [5 * torch.randn(200, columns)])
+    assert "tile.scratch" in record.text["cpu"] and record.text["cpu"].count(" = exp ") == 1
+
+
+def test_kept_rows_serve_several_later_loops():
+    def function(x, y):
+        a, b = x.sin(), (x * y).tanh()
+        centred = a - (a * b).mean(1, keepdim=True)
+        return centred / (centred * b).square().sum(1, keepdim=True) + b
+
+    torch.manual_seed(0)
+    record = run_and_check(function, [torch.randn(150, 333), torch.randn(333)], "cpu", ["split-ranges"])
+    assert record.text["cpu"].count(" = sin ") == record.text["cpu"].count(" = tanh ") == 1
+
+
+@pytest.mark.parametrize("threads", [1, 3, 7])
+def test_any_number_of_threads_takes_each_block_once(threads):
+    compiled, _ = compile_recording(lambda x: x.add_(1), "cpu", dynamic=True)
+    before = torch.get_num_threads()
+    torch.set_num_threads(threads)
+    try:
+        for length in (5, 70_000, 1_000_003):
+            assert compiled(torch.zeros(length)).eq(1).all()
+    finally:
+        torch.set_num_threads(before)
+
+
+@pytest.mark.parametrize(("length", "count"), [(40, 17), (700, 20), (3001, 112)])
+def test_a_top_k_in_small_groups_keeps_the_order_of_ties(length, count):
+    torch.manual_seed(0)
+    x = torch.randint(90, (3, length), dtype=torch.int32)
+    got, want = compile_recording(lambda x: x.topk(count), "cpu")[0](x), x.sort(descending=True, stable=True)
+    assert all(torch.equal(ours, all_of_them[:, :count]) for ours, all_of_them in zip(got, want, strict=True))
+
+
+@pytest.mark.parametrize("filled", [1, 130, 301])
+def test_decoding_reads_only_the_filled_part_of_a_short_cache(filled):
+    def attend(q, k, v, mask):
+        return F.scaled_dot_product_attention(q, k, v, mask)
+
+    torch.manual_seed(0)
+    q, k, v = (torch.randn(2, 3, rows, 40) for rows in (1, 301, 301))
+    want = attend(q, k, v, mask := torch.arange(301).view(1, -1) < filled)
+    v[:, :, -(-filled // 128) * 128 :] = torch.nan
+    torch.testing.assert_close(compile_recording(attend, "cpu")[0](q, k, v, mask), want)
+
+
+def test_a_layer_norm_reads_its_gradient_once():
+    torch.manual_seed(0)
+    x, upstream, weight, bias = *torch.randn(2, 700, 130), *torch.randn(2, 130)
+    record = check_training(lambda x, w, b: F.layer_norm(x, [130], w, b), [x, weight, bias, upstream], "cpu")
+    assert record.launches == 2  # The second adds up the parts of the columns.
+
+
+def test_the_gradient_of_a_sampling_is_shared_out_by_images_and_channels():
+    torch.manual_seed(0)
+    image, grid, upstream = torch.randn(2, 3, 9, 9), torch.rand(2, 5, 5, 2), torch.randn(2, 3, 5, 5)
+    sample = partial(F.grid_sample, align_corners=False)
+    record = check_training(lambda *xs: sample(*xs), [image, grid, upstream], "cpu")
+    assert "dims = [0, 1, none], combiner = add" in record.text["graph"]
+
+
+def test_an_interpolation_between_column_major_matrices():
+    torch.manual_seed(0)
+    x, y, upstream = torch.randn(3, 9, 20).mT
+    check_training(lambda x, y, gate: torch.lerp(x, y, gate), [x, y, torch.rand(20, 1), upstream], "cpu")
 
 
 def test_a_sparse_gradient_needs_no_table_of_float32():

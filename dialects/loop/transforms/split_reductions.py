@@ -35,6 +35,7 @@ REPEATED_BYTES = 4 << 20
 """The L2 cache delivers about so many in the time of a launch."""
 FEWEST_ROWS_IN_A_PART = 8
 """Each part of a column sum stores a row of float32, so shorter parts would add too much traffic."""
+BLOCKS_ON_A_CPU = 64
 
 
 def split_reductions(program: Program, timing: Timing | None = None) -> None:
@@ -153,7 +154,7 @@ def _is_dear_to_repeat(early: list[Stage], late: list[Stage], program: Program) 
     return is_long or blocks * rows_in_a_block * row_bytes > REPEATED_BYTES
 
 
-def sum_columns_beside_rows(program: Program, multiprocessors: int) -> None:
+def sum_columns_beside_rows(program: Program, blocks: int = BLOCKS_ON_A_CPU) -> None:
     """Each block then takes some whole rows, and adds up its share of each column on the way."""
     fuse_columns(program)
     for nest in program.body.find(Nest):
@@ -167,7 +168,7 @@ def sum_columns_beside_rows(program: Program, multiprocessors: int) -> None:
         ):
             (row,) = axes - {column}
             sums = [stage for stage in stages if (stage.parallel, stage.reduce) == ((column,), (row,))]
-            count = min(4 * multiprocessors, program.hint(row.size) // FEWEST_ROWS_IN_A_PART)
+            count = min(blocks, program.hint(row.size) // FEWEST_ROWS_IN_A_PART)
             if count > 1 and sums and not any(stage.mask or stage.maximum for stage in stages):
                 split_in_parts(nest, sums, row, [], Parts(count, FEWEST_ROWS_IN_A_PART // 2), program)
                 remove_dead_stages(nest.body)

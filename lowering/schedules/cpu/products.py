@@ -32,7 +32,7 @@ BUSY_SUMS = 10
 # Overheads, as fractions of one panel's time: a task's first panel is not prefetched, and the other cores
 # wait for the slowest one's last task.
 STARTING_A_TASK, WAITING_FOR_A_TASK = 0.15, 0.25
-PACKING_ROWS = 1.5
+PACKING_ROWS, GATHERING_ROWS = 1.5, 6
 """In the time of a panel that is one vector wide."""
 
 MOST_PACKED = 384
@@ -91,6 +91,7 @@ def one_product(
     If one task covers a symbolic number of rows, it has room for the more that a later call may bring.
     """
     columns, packing = product.n, PACKING_ROWS if _packs_rows(rows, product) else 0
+    packing = GATHERING_ROWS if _is_gathered(shape, rows, product) else packing
     height, row_tasks = shape.size[rows], shape.tile_count([rows], {rows: MOST_ROWS})
     other_tasks = row_tasks * shape.volume(set(shape.rows) - {rows, columns})
 

@@ -45,7 +45,7 @@ SYMBOLIC_SIDE = 32
 MOST_VECTORS = 64
 """Each vector of a tile has its own instructions, and LLVM's time grows faster than their number."""
 FEWEST_ACCUMULATORS = 8
-SHARING_ROWS = 4
+SHARING_ROWS, KEYS_AT_ONCE = 4, 8
 ROWS_STREAMED, MOST_STREAMED_TILES = 8, 32
 """A matrix that a vector multiplies is read along this many rows at once, which prefetchers follow."""
 
@@ -222,6 +222,7 @@ def _streaming(
     for axis in shape.free:
         if axis not in shape.rows:
             tiles[axis] = round_up(min(shape.size[axis], WIDEST_WHOLE_AXIS), lanes if axis in vectors else 1)
+    tiles |= _several_keys(shape, vectors, tiles, lanes)
     for axis in (axis for axis in vectors if axis in shape.rows or axis in shape.reduced):
         while axis in shape.rows and tiles[axis] > 2 * lanes and _leaves_cores_idle(shape, tiles, cores):
             tiles[axis] //= 2
@@ -233,6 +234,22 @@ def _streaming(
             # The last tile takes as long as the others, however far it overhangs.
             tiles[axis] = round_up(ceil_div(shape.size[axis], shape.tile_count([axis], tiles)), lanes)
     return vectors, tiles
+
+
+def _several_keys(shape: KernelShape, vectors: list[Symbol], tiles: Tiles, lanes: int) -> Tiles:
+    """An online softmax rescales its sums once for each tile, and the keys' exponentials overlap."""
+    online = next((stage for stage in shape.combining if stage.maximum), None)
+    if (
+        not online
+        or len(online.reduce) != 1
+        or online.reduce[0] in vectors
+        or not reusing_contractions(shape.stages)
+    ):
+        return {}
+    (keys,) = online.reduce
+    widest = max((tiles[axis] for axis in vectors if axis in shape.free), default=lanes)
+    count = min(KEYS_AT_ONCE, MOST_VECTORS * lanes // widest)
+    return {keys: count} | {axis: lanes for axis in vectors if axis in shape.reduced}
 
 
 def _scatters_along(shape: KernelShape, axis: Symbol) -> bool:
