@@ -30,6 +30,7 @@ from stepwell.dialects.loop.transforms.axes import (
     order_images,
     order_sums,
     order_taps,
+    split_pairs,
 )
 from stepwell.dialects.loop.transforms.bf16x3 import multiply_as_bf16x3
 from stepwell.dialects.loop.transforms.directions import alternate_directions
@@ -84,6 +85,7 @@ CPU_ONLY: list[Pass[Module]] = [
         ("merge-summed-axes",),
         ("split-reductions",),
     ),
+    Pass("split-pairs", on_each(Program, split_pairs), ("split-reductions",), ("outline-kernels",)),
     Pass("order-sums", on_each(Program, order_sums), ("merge-product-axes",), ("outline-kernels",)),
 ]
 

@@ -190,6 +190,17 @@ def test_the_gradient_of_a_sampling_is_shared_out_by_images_and_channels():
     assert "dims = [0, 1, none], combiner = add" in record.text["graph"]
 
 
+@pytest.mark.parametrize(("pairs", "dynamic"), [(8, False), (21, False), (13, True)])
+def test_neighbours_that_turn_together(pairs, dynamic):
+    def turned(x, y):
+        a, b = x.unflatten(1, (-1, 2)).unbind(2)
+        return torch.stack([a - b, a + b], 2).flatten(1) * y.repeat_interleave(2, 1)
+
+    torch.manual_seed(0)
+    x, y = torch.randn(7, 2 * pairs).bfloat16(), torch.randn(7, pairs).bfloat16()
+    assert_equal_to_eager(turned, x, y, dynamic=dynamic)
+
+
 def test_an_interpolation_between_column_major_matrices():
     torch.manual_seed(0)
     x, y, upstream = torch.randn(3, 9, 20).mT

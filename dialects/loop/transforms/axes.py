@@ -1,4 +1,4 @@
-"""Rearranging a nest's axes: two that always run together become one, and those of a sum are ordered."""
+"""Rearranging a nest's axes: merging two that run together, splitting pairs, and ordering those of a sum."""
 
 from enum import Enum, auto
 from itertools import permutations
@@ -8,6 +8,7 @@ from stepwell.dialects.core.index import (
     Symbol,
     calls_in,
     fresh_symbol,
+    is_multiple,
     product,
     recombine,
     round_up,
@@ -26,7 +27,7 @@ from stepwell.dialects.loop.analysis import (
     symbols_used,
     taps_in,
 )
-from stepwell.dialects.loop.ops import Access, Load, Nest, Read, Stage, stages_of
+from stepwell.dialects.loop.ops import Access, Load, Nest, Read, Stage, Store, stages_of
 from stepwell.dialects.loop.windows import as_window, largest_load
 
 FILLS_TILES = 256
@@ -78,6 +79,25 @@ def merge_summed_axes(program: Program) -> None:
         stages = stages_of(nest.body)
         if any(stage.reduce for stage in stages) and not reusing_contractions(stages):
             _merge(nest, program, _Rule.SUMS)
+
+
+def split_pairs(program: Program) -> None:
+    """Give the two halves of a pair their own axis, where a CPU's map computes them from common loads.
+
+    A rotary embedding and an upsampling then load each element once, and interleave their results.
+    """
+    for nest in program.body.find(Nest):
+        stages, loads = stages_of(nest.body), nest.body.find(Load)
+        if not loads or any(stage.combiner for stage in stages):
+            continue
+        largest = max(loads, key=lambda load: program.hint(load.buffer.tensor.numel))
+        for axis in stages[-1].parallel:
+            is_stored_along = all(stride_along(op.offset, axis) == 1 for op in nest.body.find(Store))
+            is_even = is_multiple(axis.size, 2) and program.hint(axis.size) >= LANES
+            if is_stored_along and is_even and axis // 2 in calls_in(largest.offset):
+                names = {symbol.name for op in nest.body.walk() for symbol in op.declared}
+                pair, half = fresh_symbol("pair", axis.size // 2, names), fresh_symbol("half", 2, names)
+                _replace(nest, {axis: (pair, half)}, {axis: 2 * pair + half})
 
 
 def merge_short_axes(program: Program) -> None:
@@ -200,7 +220,7 @@ def _merge_a_pair(nest: Nest, program: Program, rule: _Rule | None) -> bool:
         else:
             wanted = not dividing and not {outer, inner} & used
         if wanted:
-            _replace(nest, outer, inner, merged, parts)
+            _replace(nest, {outer: (), inner: (merged,)}, parts)
             return True
     return False
 
@@ -233,10 +253,15 @@ def _packs_as_well(found: Contraction, inner: Symbol, dividing: list[Access], pr
 def _gathers_too_much(found: Contraction, inner: Symbol, dividing: list[Access], program: Program) -> bool:
     """Whether a CPU loses more by gathering a factor than by leaving the ends of its vectors empty."""
     length, other = program.hint(inner.size), found.own_axes(inner in found.own_axes(0))
-    is_cut = any(isinstance(op, Load) and stride_along(op.offset, inner) == 1 for op in dividing)
+    cut = [op for op in dividing if isinstance(op, Load) and stride_along(op.offset, inner) == 1]
+    # Where the axis was merged from padded rows, those end the runs too.
+    rows = (
+        call.right for op in cut for bound in op.mask for call in calls_in(bound.index) if call.left is inner
+    )
+    has_runs = all(program.hint(run) % SHORTEST_RUN == 0 for run in (inner.size, *rows))
     reuse = program.hint(product(axis.size for axis in other))
     gathering = GATHERING * (2 if found.factors[0].value.dtype.is_narrow else 1)
-    return is_cut and length % SHORTEST_RUN > 0 and gathering * length > reuse * (-length % LANES)
+    return bool(cut) and not has_runs and gathering * length > reuse * (-length % LANES)
 
 
 def _is_worth_dividing(
@@ -267,11 +292,11 @@ def _is_worth_dividing(
     return small and length < FILLS_VECTORS and not any(stage.combiner for stage in stages)
 
 
-def _replace(nest: Nest, outer: Symbol, inner: Symbol, merged: Symbol, parts: dict[Symbol, Index]) -> None:
+def _replace(nest: Nest, new: dict[Symbol, tuple[Symbol, ...]], parts: dict[Symbol, Index]) -> None:
     stages, values = stages_of(nest.body), dict[Value, Value]()
     for stage in stages:
         stage.parallel, stage.reduce = (
-            tuple(merged if axis is inner else axis for axis in axes if axis is not outer)
+            tuple(each for axis in axes for each in new.get(axis, (axis,)))
             for axes in (stage.parallel, stage.reduce)
         )
         nest.body.insert(stage.clone(values, parts))
