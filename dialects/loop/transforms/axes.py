@@ -94,7 +94,7 @@ def split_pairs(program: Program) -> None:
         for axis in stages[-1].parallel:
             is_stored_along = all(stride_along(op.offset, axis) == 1 for op in nest.body.find(Store))
             is_even = is_multiple(axis.size, 2) and program.hint(axis.size) >= LANES
-            if is_stored_along and is_even and axis // 2 in calls_in(largest.offset):
+            if is_stored_along and is_even and any(call == axis // 2 for call in calls_in(largest.offset)):
                 names = {symbol.name for op in nest.body.walk() for symbol in op.declared}
                 pair, half = fresh_symbol("pair", axis.size // 2, names), fresh_symbol("half", 2, names)
                 _replace(nest, {axis: (pair, half)}, {axis: 2 * pair + half})
