@@ -77,9 +77,7 @@ def _differentiated(draft: Draft, program: Program, device: str) -> Program:
 
 
 def _torch_can_trace(program: Program) -> bool:
-    """Its control flow saves operands that eager may update, and refuses some symbolic strides."""
-    if not (program.by or program.dynamic):
-        return True
+    """Its control flow saves operands that eager may update, and refuses some strides."""
     torch.compiler.reset()
     traced = torch.compile(program.function(), backend="aot_eager", dynamic=program.dynamic, fullgraph=True)
     try:
