@@ -15,6 +15,8 @@ from stepwell.dialects.core.index import (
     is_less,
     is_too_long_to_follow,
     is_within,
+    maximum,
+    minimum,
     stride_along,
     substitute,
     symbols_of,
@@ -45,8 +47,9 @@ def _truth(margin: Index | None) -> bool | None:
 
 
 class _Formulas:
-    def __init__(self) -> None:
+    def __init__(self, through_clamps: bool = False) -> None:
         self._known: dict[Value, Index] = {}
+        self._through_clamps = through_clamps
         self._denominators: dict[Value, int] = {}
         """A float's formula is so many times its value."""
 
@@ -126,6 +129,10 @@ class _Formulas:
             case Apply(inputs, "select"):
                 truth = _truth(self.at(inputs[0], axes))
                 return None if truth is None else self.at(inputs[1 if truth else 2], axes)
+            case Apply(inputs, "min" | "max" as function) if self._through_clamps:
+                x, y = (self.at(each, axes) for each in inputs)
+                if x is not None and y is not None and op.result.dtype is DType.I64:
+                    return (minimum if function == "min" else maximum)(x, y)
             case Apply(inputs, function) if inputs[0].dtype is not DType.F32:
                 return _arithmetic(function, inputs[0].dtype, [self.at(x, axes) for x in inputs])
         return None
@@ -262,11 +269,11 @@ def fold_positions(block: Block) -> None:
 
 
 def follow_axes(block: Block) -> None:
-    """A gather or scatter follows an axis along which its index only counts.
+    """A gather or scatter follows an axis along which its index only counts, even if that is clamped.
 
     Whole vectors can then be loaded along it, and threads that divide it write different elements.
     """
-    formulas = _Formulas()
+    formulas = _Formulas(through_clamps=True)
     for op in block:
         if isinstance(op, View | Iota | Elementwise):
             formulas.learn(op)
