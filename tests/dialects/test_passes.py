@@ -12,7 +12,9 @@ from stepwell.dialects.gpu.passes import PASSES as GPU_PASSES
 from stepwell.dialects.loop.passes import CPU_ONLY
 from stepwell.lowering.pipeline import loop_passes
 
-LOOP_PASSES = PassManager("loop", [*loop_passes("sm_90").passes.values(), *CPU_ONLY])
+# Of two passes with one name the later counts, and the text test of `fuse-columns` is a GPU's.
+FOR_A_CPU = [each for each in CPU_ONLY if each.name != "fuse-columns"]
+LOOP_PASSES = PassManager("loop", [*loop_passes("sm_90").passes.values(), *FOR_A_CPU])
 MANAGERS = {"loop": LOOP_PASSES, "cpu": CPU_PASSES, "gpu": GPU_PASSES}
 FILES = sorted(path for level in MANAGERS for path in (Path(__file__).parent / level).glob("*.sw"))
 

@@ -36,11 +36,11 @@ host.program @f (%x: f32[4096, 256]{256, 1}, %a: f32[4096]{1}, %b: f32[4096]{1},
   }
   return
 }
-# CHECK: host.alloc : f32[64, 256]
-# CHECK: loop.store %1[64*p + p1]
+# CHECK: host.alloc : f32[512, 256]
+# CHECK: loop.store %1[8*p + p1]
 # CHECK-NOT: loop.nest
-# CHECK: loop.store %2[64*p + p1]
+# CHECK: loop.store %2[8*p + p1]
 # CHECK-NOT: loop.nest
-# CHECK: parallel(p < 64, j < 256) reduce(p1 < 64)
+# CHECK: parallel(p < 512, j < 256) reduce(p1 < 8)
 # CHECK: loop.nest
-# CHECK: parallel(j < 256) reduce(p2 < 64)
+# CHECK: parallel(j < 256) reduce(p2 < 512)
