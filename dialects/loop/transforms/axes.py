@@ -84,13 +84,12 @@ def merge_summed_axes(program: Program) -> None:
 def split_pairs(program: Program) -> None:
     """Give the two halves of a pair their own axis, where a CPU's map computes them from common loads.
 
-    A rotary embedding and an upsampling then load each element once, and interleave their results.
+    An interleaved rotary embedding then loads each element once.
     """
     for nest in program.body.find(Nest):
-        stages, loads = stages_of(nest.body), nest.body.find(Load)
-        if not loads or any(stage.combiner for stage in stages):
+        stages, largest = stages_of(nest.body), largest_load(nest.body.find(Load), program.hint)
+        if not largest or any(stage.combiner for stage in stages):
             continue
-        largest = max(loads, key=lambda load: program.hint(load.buffer.tensor.numel))
         for axis in stages[-1].parallel:
             is_stored_along = all(stride_along(op.offset, axis) == 1 for op in nest.body.find(Store))
             is_even = is_multiple(axis.size, 2) and program.hint(axis.size) >= LANES

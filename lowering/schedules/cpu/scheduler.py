@@ -313,7 +313,7 @@ def _tasks(shape: KernelShape, grid: list[Symbol], tiling: _Tiling, cores: int) 
             block = count if shape.is_fixed(axis) or n else math.ceil(wanted)
         if block > 1:
             blocks[axis] = block * tiles.get(axis, 1)
-        wanted /= block if block == count else math.inf
-        if wanted <= 1:
+        wanted /= count
+        if block != count or wanted <= 1:
             break
     return blocks
