@@ -47,6 +47,7 @@ from stepwell.frontend.rewrites.overrides import (
     prepare_for_declining,
 )
 from stepwell.frontend.rewrites.regions import graphs_in, rewrite_regions
+from stepwell.frontend.rewrites.resampling import keeping_resamplings_whole
 from stepwell.frontend.values.memory import main_device
 from stepwell.internals.dynamo import first_call_is_fake
 from stepwell.internals.modes import outside_tracing, seen_as_compiling, without_autocast
@@ -93,7 +94,7 @@ def trace(graph: fx.GraphModule, example_inputs: Sequence[Any], options: Options
     )
     table |= loss_decompositions() | histogram_decompositions()
     split = partial(partition, kept_whole(declined))
-    with seen_as_compiling():
+    with seen_as_compiling(), keeping_resamplings_whole():
         traced = trace_to_aten(
             graph, example_inputs, overridden(table, declined), split, partial(_resave, options)
         )

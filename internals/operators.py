@@ -2,12 +2,14 @@
 
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from functools import cache
 from operator import getitem
 from typing import Any, NamedTuple, cast
 
 import torch
 from torch._decomp import _core_aten_decompositions_post_autograd, get_decompositions
+from torch._dynamo.convert_frame import compile_lock
 from torch._library.custom_ops import CustomOpDef
 from torch._ops import OpOverload, OpOverloadPacket
 
@@ -25,6 +27,24 @@ def named_decompositions(names: Iterable[str]) -> Decompositions:
 def stock_decompositions(beyond_core: Iterable[str]) -> Decompositions:
     """torch's decompositions into core ATen, and those that it has for the named operators."""
     return {**_core_aten_decompositions_post_autograd(), **named_decompositions(beyond_core)}
+
+
+@contextmanager
+def replacing_composites(kernels: Mapping[Any, Callable[..., Any] | None]) -> Iterator[None]:
+    """Replaces or removes the Python kernels by which tracing splits operators before autograd sees them."""
+    keys = torch._C.DispatchKey.Autograd, torch._C.DispatchKey.CompositeImplicitAutograd
+
+    def install(operator: Any, own: Mapping[Any, Any]) -> None:
+        operator.py_kernels.clear()
+        operator.py_kernels.update(own)
+        operator._dispatch_cache.clear()
+
+    with compile_lock, ExitStack() as restoring:
+        for operator, kernel in kernels.items():
+            restoring.callback(install, operator, stock := dict(operator.py_kernels))
+            kept = {key: each for key, each in stock.items() if key not in keys}
+            install(operator, kept | dict.fromkeys(keys if kernel else (), kernel))
+        yield
 
 
 def operator_name(target: Any) -> str | None:

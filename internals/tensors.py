@@ -6,12 +6,15 @@ from operator import attrgetter
 from typing import Any, TypeAlias
 
 import torch
+from torch._prims_common import suggest_memory_format
 from torch.autograd import forward_ad
 from torch.utils._python_dispatch import _disable_current_modes, is_traceable_wrapper_subclass
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 Allocator: TypeAlias = Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], torch.Tensor]
 """Takes a shape, strides and a dtype. A GPU's tensor goes on the current device."""
+
+suggested_memory_format = suggest_memory_format
 
 _bindings: Any = torch._C._dynamo.guards
 

@@ -1,7 +1,7 @@
 """The tile dialect's ops on a GPU: each thread's share of loads, stores, reductions and scans."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
 from typing import Any
 
@@ -20,8 +20,10 @@ from stepwell.dialects.gpu.ops import Wgmma, target_of
 from stepwell.dialects.scalar.functions import Combiner, Fault
 from stepwell.dialects.scalar.ops import Cast, Elementwise
 from stepwell.dialects.tile import ops as tile
-from stepwell.dialects.tile.accesses import window_of
+from stepwell.dialects.tile.accesses import descends, window_of
 from stepwell.dialects.tile.layout import WARP, bits_below, run_length, thread_bits, thread_position
+
+_ADDED_AS = {DType.F32: "f32", DType.F64: "f64", DType.I32: "u32", DType.I64: "u64"}
 
 
 class ThreadEmitter(TileEmitter):
@@ -63,18 +65,19 @@ class ThreadEmitter(TileEmitter):
 
     def op(self, op: Op) -> None:
         if isinstance(op, tile.Scan):
-            self.define(op.results, [self.scan(op, x) for x in self.registers(op.x)])
+            runs = self.runs(op.x.axes, op.along, run_length(self.layouts[op.along]))
+            scanned = ((run, self.scan(op, [self.register(op.x, point) for point in run])) for run in runs)
+            self.define(op.results, self.in_order(op.x.axes, scanned))
         elif isinstance(op, tile.Prefetch):
             for first, *_ in self.runs(op.axes, op.along, op.run):
                 inside = self.indices.holds(self.at(op.mask, first))
                 ptx.instruction(self.code, "prefetch.global.L2 [$0];", self.address(op, first), when=inside)
         elif isinstance(op, Cast) and (along := self.paired_axis(op)):
-            rounded: dict[tuple[int, ...], Register] = {}
+            rounded = []
             for pair in self.runs(op.x.axes, along, 2):
                 low, high = (self.register(op.x, point) for point in pair)
-                lanes = self.gpu_arithmetic.round_pair(low, high, op.dtype)
-                rounded |= {tuple(point.values()): x for point, x in zip(pair, lanes, strict=True)}
-            self.define(op.results, [rounded[tuple(point.values())] for point in self.points(op.x.axes)])
+                rounded.append((pair, self.gpu_arithmetic.round_pair(low, high, op.dtype)))
+            self.define(op.results, self.in_order(op.x.axes, rounded))
         else:
             super().op(op)
 
@@ -93,6 +96,18 @@ class ThreadEmitter(TileEmitter):
             elif point[along] % run == 0:
                 yield [point | {along: point[along] + step} for step in range(run)]
 
+    def moved_runs(self, op: tile.Access) -> Iterator[list[Point]]:
+        """Each in the order of its addresses."""
+        step = -1 if descends(op, op.along) else 1
+        return (run[::step] for run in self.runs(op.axes, op.along, op.run))
+
+    def in_order(
+        self, axes: Sequence[Symbol], runs: Iterable[tuple[list[Point], Iterable[Register]]]
+    ) -> list[Register]:
+        """A tile's registers, from those of each run."""
+        held = {tuple(point.values()): x for run, xs in runs for point, x in zip(run, xs, strict=True)}
+        return [held[tuple(point.values())] for point in self.points(axes)]
+
     def packed(self, x: Value, run: list[Point]) -> Register:
         stored = DType.U8 if x.dtype is DType.BOOL else x.dtype
         return self.code.from_lanes(
@@ -101,12 +116,11 @@ class ThreadEmitter(TileEmitter):
 
     def unpacked(self, result: Value, runs: list[tuple[list[Point], Register]]) -> list[Register]:
         stored = DType.U8 if result.dtype is DType.BOOL else result.dtype
-        elements = {
-            tuple(point.values()): self.arithmetic.cast(element, stored, result.dtype)
+        elements = (
+            (run, [self.arithmetic.cast(x, stored, result.dtype) for x in self.code.lanes_of(packed)])
             for run, packed in runs
-            for point, element in zip(run, self.code.lanes_of(packed), strict=True)
-        }
-        return [elements[tuple(point.values())] for point in self.points(result.axes)]
+        )
+        return self.in_order(result.axes, elements)
 
     def run_type(self, dtype: DType, run: int) -> Any:
         return ir.VectorType(memory_type(dtype), run) if run > 1 else memory_type(dtype)
@@ -140,16 +154,20 @@ class ThreadEmitter(TileEmitter):
             lead = constant_part(start) % op.window
             return code.picked(load_run(offset - gaps[0] - lead, bounds), [lead + gap for gap in gaps])
 
-        return self.unpacked(op.result, [(run, loaded(run)) for run in self.runs(op.axes, op.along, op.run)])
+        return self.unpacked(op.result, [(run, loaded(run)) for run in self.moved_runs(op)])
 
     def store(self, op: tile.Store) -> None:
         code, size, holder = self.code, op.run * op.buffer.dtype.bytes, self.is_first_holder(op.axes)
-        for run in self.runs(op.axes, op.along, op.run):
+        for run in self.moved_runs(op):
             address, packed = self.address(op, run[0]), self.packed(op.x, run)
             active = code.all_of([holder, self.indices.holds(self.at(op.bounds, run[0]))])
             if op.combiner and op.run > 1:
                 text = f"red.relaxed.gpu.global.add.v{op.run}.f32 [$0], {ptx.listed(1, op.run)};"
                 ptx.instruction(code, text, address, *code.lanes_of(packed), when=active)
+            elif op.combiner is Combiner.ADD and op.x.dtype in _ADDED_AS:
+                # LLVM's atomic would wait for the old value.
+                text = f"red.relaxed.gpu.global.add.{_ADDED_AS[op.x.dtype]} [$0], $1;"
+                ptx.instruction(code, text, address, packed, when=active)
             elif op.combiner:
                 with code.when(active):
                     self.combine_atomically(op.combiner, op.x.dtype, address, packed)
@@ -165,9 +183,6 @@ class ThreadEmitter(TileEmitter):
 
     def combine_atomically(self, combiner: Combiner, dtype: DType, address: Register, x: Register) -> None:
         code, bits = self.code, ir.IntType(8 * dtype.bytes)
-        if combiner is Combiner.ADD and dtype.bytes >= 4:
-            code.atomic_rmw("fadd" if dtype.is_float else "add", address, x, "monotonic")
-            return
         before, attempt, done = code.block, code.append_basic_block(), code.append_basic_block()
         first = code.load(address, typ=bits)
         code.branch(attempt)
@@ -223,16 +238,22 @@ class ThreadEmitter(TileEmitter):
             return code.either(self.has_no_bits(sum(warps)), totals, lambda: partial)
         return totals()
 
-    def scan(self, op: tile.Scan, x: Register) -> Register:
-        """The axis lies along the low lanes of a warp. Each step doubles the reach."""
-        code, length = self.code, tile.width(op.along)
-        op.require(thread_bits([self.layouts[op.along]]) == length - 1 < WARP, "needs its axis along lanes")
-        position = code.and_(self.thread_number, I32(length - 1))
-        for distance in (1 << n for n in range(length.bit_length() - 1)):
-            earlier = ptx.shuffle(code, "idx", x, op.x.dtype, code.sub(self.thread_number, I32(distance)))
-            joined = self.combined(op.combiner, op.x.dtype, [earlier, x])
-            x = code.select(code.icmp_unsigned(">=", position, I32(distance)), joined, x)
-        return x
+    def scan(self, op: tile.Scan, run: list[Register]) -> list[Register]:
+        """The axis lies along the low lanes of a warp. Each scans its own run, and then joins the total of
+        the lanes before it, whose reach doubles with each step."""
+        code, dtype, lanes = self.code, op.x.dtype, tile.width(op.along) // len(run)
+        op.require(thread_bits([self.layouts[op.along]]) == lanes - 1 < WARP, "needs its axis along lanes")
+        position = code.and_(self.thread_number, I32(lanes - 1))
+
+        def joined(totals: Register, distance: int, xs: list[Register]) -> list[Register]:
+            earlier = ptx.shuffle(code, "idx", totals, dtype, code.sub(self.thread_number, I32(distance)))
+            exists = code.icmp_unsigned(">=", position, I32(distance))
+            return [code.select(exists, self.combined(op.combiner, dtype, [earlier, x]), x) for x in xs]
+
+        *own, total = itertools.accumulate(run, lambda a, b: self.combined(op.combiner, dtype, [a, b]))
+        for distance in (1 << n for n in range(lanes.bit_length() - 1)):
+            (total,) = joined(total, distance, [total])
+        return [*(joined(total, 1, own) if own and lanes > 1 else own), total]
 
 
 def _is_only_stored(x: Value) -> bool:

@@ -118,6 +118,7 @@ class Block:
 
     def insert(self, op: OpT, before: Op | None = None) -> OpT:
         """Put `op` ahead of `before`, or at the end, taking it from wherever it was."""
+        before = op.next if before is op else before
         if op.parent is not None:
             op.parent._unlink(op)
         op.parent, op.next, op.previous = self, before, before.previous if before else self.last

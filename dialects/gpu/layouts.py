@@ -16,7 +16,7 @@ from stepwell.dialects.tile.accesses import (
     aligned_window,
     gathered_axes,
     is_aligned_run,
-    is_contiguous,
+    is_consecutive,
     longest_run,
 )
 from stepwell.dialects.tile.layout import (
@@ -55,10 +55,12 @@ def assign_layouts(kernel: Kernel) -> None:
                 volume[axis] = max(volume[axis], math.prod(map(width, axes)))
     traffic, runs = _contiguity(kernel)
     for scan in kernel.body.find(Scan):
-        kernel.require(
-            width(scan.along) in (2, 4, 8, 16, WARP), "a scan's tile must fit the lanes of one warp"
-        )
-        declarations[scan.along].layout = layout_of(threads(width(scan.along), 1))
+        length = width(scan.along)
+        kernel.require(length.bit_count() == 1, "a scan's tile must be a power of two")
+        # It stays within one warp, whose lanes each hold a run.
+        share = max(volume[scan.along] // thread_count[scan.along], 1)
+        run = max(length // WARP, math.gcd(runs.get(scan.along, 1), length, share))
+        declarations[scan.along].layout = layout_of(threads(length // run, 1), registers(run))
 
     busiest_first, taken = sorted(declarations, key=lambda axis: (-traffic[axis], axis.name)), 1
     for axis in busiest_first:
@@ -98,7 +100,7 @@ def _contiguity(kernel: Kernel) -> tuple[Counter[Symbol], dict[Symbol, int]]:
     gathered = gathered_axes(kernel)
     for access in kernel.body.find(Access):
         for axis in access.axes:
-            if is_contiguous(access, axis, 2, gathered):
+            if is_consecutive(access, axis, 2, gathered):
                 traffic[axis] += math.prod(map(width, access.axes)) * access.buffer.dtype.bytes
                 run = longest_run(access, axis, _widest_run(kernel, access, LONGEST_RUN), gathered)
                 runs[axis] = max(runs.get(axis, 1), run)

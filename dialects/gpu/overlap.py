@@ -9,6 +9,7 @@ from stepwell.dialects.gpu import ops as gpu
 from stepwell.dialects.gpu.registers import registers_of
 from stepwell.dialects.scalar.ops import Bind
 from stepwell.dialects.targets.gpu import Feature
+from stepwell.dialects.tile.accesses import descends
 from stepwell.dialects.tile.layout import WARP
 from stepwell.dialects.tile.ops import For, Kernel, Let, Load, Shared, Store, width
 from stepwell.dialects.tile.unrolling import unrolled
@@ -134,6 +135,7 @@ def _make_asynchronous(write: gpu.Write) -> bool:
         not load
         or load.window
         or (load.along, load.run) != (write.along, write.run)
+        or descends(load, load.along)
         or load.run * write.x.dtype.bytes < 4
     ):
         return False

@@ -22,6 +22,7 @@ from stepwell.dialects.gpu.registers import hand_over_registers
 from stepwell.dialects.gpu.sinking import sink_epilogue
 from stepwell.dialects.gpu.staging import stage_loads
 from stepwell.dialects.gpu.tma import fetch_with_tma, prefetch_epilogue, store_through_shared
+from stepwell.dialects.gpu.transposition import transpose_in_shared
 from stepwell.dialects.tile.ops import Kernel
 from stepwell.dialects.tile.passes import hoist_invariants, on_kernels, simplify, split_spread_dots
 
@@ -36,6 +37,7 @@ PASSES = PassManager[Module](
         _pass("simplify-tiles", simplify),
         _pass("hoist-invariants", hoist_invariants, "simplify-tiles"),
         _pass("share-windows", share_windows, "simplify-tiles"),
+        _pass("transpose-in-shared", transpose_in_shared, "hoist-invariants"),
         _pass("stage-prologue", stage_prologue, "hoist-invariants"),
         _pass("fetch-with-tma", fetch_with_tma, "stage-prologue"),
         _pass("select-dots", select_dots, "fetch-with-tma", required=True),
@@ -56,7 +58,7 @@ PASSES = PassManager[Module](
         _pass("take-turns", take_turns, "wait-selectively"),
         _pass("hand-over-epilogue", hand_over_epilogue, "take-turns"),
         _pass("hand-over-registers", hand_over_registers, "hand-over-epilogue"),
-        _pass("assign-layouts", assign_layouts, "hand-over-registers", required=True),
+        _pass("assign-layouts", assign_layouts, "hand-over-registers", "transpose-in-shared", required=True),
         _pass("split-spread-dots", split_spread_dots, "assign-layouts", required=True),
         _pass("vectorise", vectorise, "assign-layouts"),
         _pass("copy-asynchronously", copy_asynchronously, "vectorise", "overlap-products"),

@@ -19,8 +19,8 @@ from stepwell.dialects.scalar.functions import Combiner
 
 WORTH_SUMMARISING = 1024
 """On a GPU, a sum over no more keys or rows than this gains less than the summary's launches cost."""
-MANY_SCORES = 1 << 26
-"""Unless there are so many such sums, and each has several blocks."""
+MANY_SCORES, MANY_KEYS = 1 << 26, 1 << 22
+"""Unless all such sums together have so many scores or elements of keys, and each has several blocks."""
 HIDING_GAP = 2.0**126
 """A bias this far below its row's highest hides a key, as the lowest finite number does in many masks."""
 STAND_IN_GAP = 60000.0
@@ -35,6 +35,7 @@ def skip_masked_tiles(func: Func, on_gpu: bool) -> None:
         b, core = GraphBuilder.ahead_of(op), before_broadcast(hiding)
         shape = with_rank(core.shape, hiding.rank)
         is_large = not on_gpu or func.hint(hiding.tensor.numel) >= MANY_SCORES
+        is_large |= func.hint(op.key.tensor.numel) >= MANY_KEYS
         if func.hint(shape[-2 if op.sums_rows else -1]) <= (
             2 * SPAN_BLOCK if is_large else WORTH_SUMMARISING
         ):

@@ -2,7 +2,7 @@
 
 Models build masks and indices from `arange`. Each such tensor gets a formula: its element as an index
 expression of its axes. The ranges of the axes then show which comparisons always hold, which gathers are
-only views, which scatters are only reductions, and which masks are causal.
+only views, and which masks are causal.
 """
 
 import math
@@ -26,7 +26,7 @@ from stepwell.dialects.core.ir import Block, Op, Value
 from stepwell.dialects.core.types import DType, Shape, index_over
 from stepwell.dialects.graph.algebra import Attention, Scan, Scored
 from stepwell.dialects.graph.builder import GraphBuilder
-from stepwell.dialects.graph.movement import Broadcast, Concat, Gather, Indexing, Iota, Scatter, Slice, View
+from stepwell.dialects.graph.movement import Broadcast, Concat, Gather, Indexing, Iota, Slice, View
 from stepwell.dialects.scalar.functions import Combiner
 from stepwell.dialects.scalar.ops import Apply, Cast, Constant, Elementwise, IndexValue, applied
 
@@ -91,14 +91,10 @@ class _Formulas:
         if formula is not None and is_within(formula, _EXACT_FLOATS) and denominator <= _EXACT_FLOATS:
             self._known[op.result], self._denominators[op.result] = formula, denominator
 
-    def picked(self, op: Indexing) -> list[Index | None]:
-        """For each dimension of the source, the position that a point of the domain takes."""
-        axes, indices = _axes(op.domain), iter(op.indices)
-        return [self.at(next(indices), axes) if dim is None else axes[dim] for dim in op.dims]
-
     def source_index(self, op: Gather) -> list[Index] | None:
         """The element that the gather reads, if that is certain to exist."""
-        picked = self.picked(op)
+        axes, indices = _axes(op.domain), iter(op.indices)
+        picked = [self.at(next(indices), axes) if dim is None else axes[dim] for dim in op.dims]
         inside = [
             i for i, size in zip(picked, op.x.shape, strict=True) if i is not None and is_within(i, size)
         ]
@@ -198,20 +194,6 @@ def _as_view(op: Gather, index: Sequence[Index], b: GraphBuilder) -> Value | Non
     return b.broadcast(b.reshape(x, shape), op.result.shape)
 
 
-def _as_reduction(op: Scatter, picked: Sequence[Index | None], b: GraphBuilder) -> Value | None:
-    """Possible when each element takes one block of the updates, as in the gradient of an upsampling."""
-    if op.combiner is None or not op.x.dtype.is_float or op.x.rank != op.updates.rank:
-        return None
-    shape: list[Index] = []
-    for size, whole, axis, position in zip(op.x.shape, op.domain, _axes(op.domain), picked, strict=True):
-        count = whole // size if isinstance(size, int) and size else 1
-        if not isinstance(count, int) or count * size != whole or position != axis // count:
-            return None
-        shape += [size, count]
-    blocks = b.reduce(op.combiner, b.reshape(op.updates, shape), range(1, len(shape), 2))
-    return b.apply(op.combiner.value, op.x, b.reshape(blocks, op.x.shape))
-
-
 def _conjuncts(mask: Value) -> Iterator[Value]:
     broadcast = mask.defined_by(Broadcast)
     if parts := (broadcast.x,) if broadcast else applied(mask, "and"):
@@ -247,8 +229,6 @@ def _simplified(op: Op, formula: Index | None, formulas: _Formulas, b: GraphBuil
         return b.emit(Constant(constant, op.result.tensor.with_shape(op.result.shape)))
     if isinstance(op, Gather) and 0 not in op.result.shape and (index := formulas.source_index(op)):
         return _as_view(op, index, b)
-    if isinstance(op, Scatter) and 0 not in op.domain:
-        return _as_reduction(op, formulas.picked(op), b)
     return None
 
 

@@ -15,6 +15,7 @@ from stepwell.dialects.loop.fusion.driver import (
     fuse_products,
     fuse_projections,
     fuse_prologues,
+    fuse_readers,
     fuse_reductions,
     fuse_siblings,
     fuse_totals,
@@ -65,7 +66,8 @@ PASSES = PassManager[Module](
         Pass("fuse-siblings", on_each(Program, fuse_siblings), after=("hoist-frozen", "fuse-reductions")),
         Pass("rescale-sums", rescale_sums, after=("fuse-siblings",)),
         Pass("split-reductions", on_each(Program, split_reductions), after=("rescale-sums",)),
-        Pass("outline-kernels", outline_kernels, after=("fuse-siblings", "split-reductions"), required=True),
+        Pass("fuse-readers", on_each(Program, fuse_readers), after=("split-reductions",)),
+        Pass("outline-kernels", outline_kernels, after=("fuse-siblings", "fuse-readers"), required=True),
         Pass("relax-functions", on_each(Stage, lambda stage: relax(stage.body)), after=("outline-kernels",)),
         Pass(
             "simplify-bodies", on_each(Stage, lambda stage: clean_up(stage.body)), after=("relax-functions",)
@@ -85,7 +87,7 @@ CPU_ONLY: list[Pass[Module]] = [
         ("merge-summed-axes",),
         ("split-reductions",),
     ),
-    Pass("split-pairs", on_each(Program, split_pairs), ("split-reductions",), ("outline-kernels",)),
+    Pass("split-pairs", on_each(Program, split_pairs), ("fuse-readers",), ("outline-kernels",)),
     Pass("order-sums", on_each(Program, order_sums), ("merge-product-axes",), ("outline-kernels",)),
 ]
 
@@ -100,6 +102,7 @@ def gpu_only(gpu: Gpu, timing: Timing) -> list[Pass[Module]]:
         return Pass(name, on_each(Program, run), (earlier,), (later,))
 
     split_taps = partial(split_windows, multiprocessors=gpu.multiprocessors)
+    align = partial(align_scatters, may_transpose=True)
     split = partial(split_products, gpu=gpu)
     columns = partial(sum_columns_beside_rows, blocks=4 * gpu.multiprocessors)
     # bf16x3 does six products for one, so it pays only where tensor cores are over six times as fast.
@@ -115,6 +118,7 @@ def gpu_only(gpu: Gpu, timing: Timing) -> list[Pass[Module]]:
         between("fuse-products", "fuse-chains", fuse_chains, "remove-dead-stores"),
         between("remove-dead-stores", "fuse-gates", fuse_gates, "repack-factors"),
         between("fuse-gates", "fuse-projections", fuse_projections, "repack-factors"),
+        between("choose-strides", "align-scatters", align, "merge-axes"),
         between("choose-strides", "repack-filters", repack_filters, "merge-axes"),
         between("rescale-sums", "split-windows", split_taps, "split-reductions"),
         between("merge-axes", "merge-short-axes", merge_short_axes, "hoist-frozen"),

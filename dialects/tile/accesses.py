@@ -20,8 +20,10 @@ GROUPS = (2, 4)
 NARROWEST_SQUARE = 4
 """From this width on, it moves a tile along memory and transposes it in registers."""
 
+Gathered = dict[Symbol, tuple[Symbol, ...]]
 
-def gathered_axes(kernel: Kernel) -> dict[Symbol, tuple[Symbol, ...]]:
+
+def gathered_axes(kernel: Kernel) -> Gathered:
     """For each symbol that holds data which varies within a tile, the axes along which it does.
 
     Any other bound symbol is uniform, and may stand wherever a loop's counter may.
@@ -57,9 +59,24 @@ def window_of(index: Index, axis: Symbol, run: int) -> tuple[Index, list[int]] |
     return (places[0] + min(gaps), [gap - min(gaps) for gap in gaps]) if len(gaps) == run else None
 
 
-def is_contiguous(access: Access, axis: Symbol, run: int, gathered: dict[Symbol, tuple[Symbol, ...]]) -> bool:
+def descends(access: Access, axis: Symbol | None) -> bool:
+    """Whether it runs backwards through memory along the axis, as a flipped tensor does."""
+    return axis is not None and stride_along(access.offset, axis) == -1
+
+
+def _ascending(access: Access, axis: Symbol) -> Index:
+    """Its offset, with the tile mirrored if it descends."""
+    return substitute(access.offset, {axis: width(axis) - 1 - axis} if descends(access, axis) else {})
+
+
+def is_consecutive(access: Access, axis: Symbol, run: int, gathered: Gathered) -> bool:
+    """Whether each run is a stretch of memory, in either direction."""
     jumps = any(axis in gathered.get(symbol, ()) for symbol in access.symbols)
-    return not jumps and width(axis) % run == 0 and run_start(access.offset, axis, run) is not None
+    return not jumps and width(axis) % run == 0 and run_start(_ascending(access, axis), axis, run) is not None
+
+
+def is_contiguous(access: Access, axis: Symbol, run: int, gathered: Gathered) -> bool:
+    return is_consecutive(access, axis, run, gathered) and (run == 1 or not descends(access, axis))
 
 
 def is_aligned_run(index: Index, axis: Symbol, run: int) -> bool:
@@ -67,13 +84,13 @@ def is_aligned_run(index: Index, axis: Symbol, run: int) -> bool:
     return start is not None and is_multiple(start, run)
 
 
-def longest_run(access: Access, axis: Symbol, most: int, gathered: dict[Symbol, tuple[Symbol, ...]]) -> int:
+def longest_run(access: Access, axis: Symbol, most: int, gathered: Gathered) -> int:
     """The longest runs, of at most 16 bytes, that are aligned and that no bound cuts through."""
 
     run = min(most & -most, 16 // access.buffer.dtype.bytes)
     while run > 1:
-        whole = is_contiguous(access, axis, run, gathered) and is_aligned_run(access.offset, axis, run)
-        if whole and _masks_whole_runs(access, axis, run):
+        is_whole = is_consecutive(access, axis, run, gathered) and _masks_whole_runs(access, axis, run)
+        if is_whole and is_aligned_run(_ascending(access, axis), axis, run):
             break
         run //= 2
     return run

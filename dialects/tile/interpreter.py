@@ -18,6 +18,7 @@ from stepwell.dialects.scalar.networks import sorted_along
 from stepwell.dialects.scalar.ops import Bind, Check, Elementwise
 from stepwell.dialects.targets.cpu import MATRIX_INSTRUCTIONS
 from stepwell.dialects.tile import ops as tile
+from stepwell.dialects.tile.accesses import descends
 
 
 class Interpreter:
@@ -155,7 +156,7 @@ class Interpreter:
             np.moveaxis(x, self.space.dims[access.along], -1).reshape(-1, access.run)
             for x in (offset, active)
         )
-        taken = offset[active[:, 0]]
+        taken = offset[active[:, 0], :: -1 if descends(access, access.along) else 1]
         if isinstance(access, tile.Load) and access.window:
             strays = taken // access.window != taken[:, :1] // access.window
         else:

@@ -13,6 +13,8 @@ from stepwell.frontend.aten.indexing import by_slice
 from stepwell.frontend.aten.table import lowers
 
 Dims = int | Sequence[int] | None
+FLOAT16_OVERFLOW = 65520
+"""From here on, a number rounds to infinity."""
 
 
 def _dims(x: Value, dim: Dims) -> list[int]:
@@ -200,3 +202,20 @@ def log_softmax(b: OpBuilder, x: Value, dim: int) -> Value:
     rows = b.reshape(b.widen(x), x.shape or (1,))
     log_mass, peak = softmax_statistics(b, rows, dim_of(x, dim))
     return b.reshape(b.sub(b.sub(rows, peak), log_mass), x.shape)
+
+
+@lowers("logsumexp")
+def logsumexp(b: OpBuilder, x: Value, dim: Dims) -> Value:
+    """Eager rounds the sum to the result's dtype, so in float16 it may overflow before its logarithm."""
+    x, dims = b.rounded(x, b.dtype), _dims(x, dim)
+    kept = [d for d in range(x.rank) if d not in dims]
+    front = [d for d in kept if dims and d < dims[0]]
+    back = kept[len(front) :]
+    shape = (*(x.shape[d] for d in front), count(x, dims), *(x.shape[d] for d in back))
+    log_mass, peak = softmax_statistics(
+        b, b.reshape(b.transpose(x, [*front, *dims, *back]), shape), len(front)
+    )
+    is_infinite = b.equal(peak, math.inf)
+    if b.dtype is DType.F16:
+        is_infinite = b.apply("or", is_infinite, b.less(math.log(FLOAT16_OVERFLOW), log_mass))
+    return b.reshape(b.where(is_infinite, math.inf, b.add(log_mass, peak)), b.shape)

@@ -14,14 +14,14 @@ from stepwell.frontend.operators import draw_seed
 from stepwell.frontend.rewrites.embedding_bag import EMBEDDING_BAG_GRADIENTS
 from stepwell.frontend.rewrites.encoder_layer import ENCODER_LAYER, encoder_layer
 from stepwell.frontend.rewrites.grid_sample import GRID_SAMPLE_BACKWARD, grid_sample_backward
+from stepwell.frontend.rewrites.resampling import resampling_decompositions
 from stepwell.internals.operators import Decompositions, named_arguments, stock_decompositions
 from stepwell.internals.tensors import leaves
 
 _BEYOND_CORE = (
     *("_batch_norm_no_update", "_batch_norm_with_update_functional", "batch_norm_backward"),
     *("as_strided_copy", "narrow_copy", "permute_copy", "unbind_copy", "view_copy"),
-    *("dist", "grid_sampler_2d", "ldexp", "tril_indices", "triu_indices", "upsample_bicubic2d"),
-    *("upsample_nearest1d", "upsample_nearest2d", "upsample_nearest3d"),
+    *("dist", "grid_sampler_2d", "ldexp", "tril_indices", "triu_indices"),
 )
 """Decompositions that torch has, but leaves out of its core set."""
 
@@ -91,5 +91,6 @@ def decompositions() -> Decompositions:
     return (
         table
         | EMBEDDING_BAG_GRADIENTS
+        | resampling_decompositions()
         | {ENCODER_LAYER: encoder_layer, GRID_SAMPLE_BACKWARD: grid_sample_backward}
     )

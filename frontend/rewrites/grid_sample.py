@@ -41,6 +41,11 @@ def _padded(x: Tensor, size: int, padding: int, align_corners: bool) -> tuple[Te
     return x, slope
 
 
+def cubic_weights(t: Tensor, is_near: bool) -> Tensor:
+    """At the distance `t` from one of the two near taps, or of the two far ones."""
+    return ((_CUBIC + 2) * t - (_CUBIC + 3)) * t * t + 1 if is_near else _CUBIC * (((t - 5) * t + 8) * t - 4)
+
+
 def _taps(grid: Tensor, size: int, interpolation: int, padding: int, align_corners: bool) -> _Taps:
     length = size - 1 if align_corners else size
     x = ((grid + 1) * length - (0 if align_corners else 1)) / 2
@@ -48,8 +53,7 @@ def _taps(grid: Tensor, size: int, interpolation: int, padding: int, align_corne
         steps = torch.arange(-1, 3, device=x.device)[:, None]
         pixels, _ = _padded(x.floor() + steps, size, padding, align_corners)
         t, is_near = (x - x.floor() - steps).abs(), (steps == 0) | (steps == 1)
-        near, far = ((_CUBIC + 2) * t - (_CUBIC + 3)) * t * t + 1, _CUBIC * (((t - 5) * t + 8) * t - 4)
-        weights = torch.where(is_near, near, far)
+        weights = torch.where(is_near, cubic_weights(t, True), cubic_weights(t, False))
         near, far = (3 * (_CUBIC + 2) * t - 2 * (_CUBIC + 3)) * t, _CUBIC * ((3 * t - 10) * t + 8)
         slopes = torch.where(is_near, near, far) * torch.where(steps > 0, -1, 1)
     elif interpolation == _NEAREST:

@@ -78,7 +78,7 @@ class KernelShape:
             for access in stage.body.find(Access):
                 volume = self.volume(axes_behind(stage, access)) * access.buffer.dtype.bytes
                 self.contiguous.update(
-                    {a: volume for a in stage.declared if stride_along(access.offset, a) == 1}
+                    {a: volume for a in stage.declared if stride_along(access.offset, a) in (1, -1)}
                 )
                 if isinstance(access, Store):
                     self.colliding |= set(stage.parallel) - symbols_of(access.offset)

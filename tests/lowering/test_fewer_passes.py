@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-import torch.nn.functional as F
 from support.lowered import TARGETS, check_training, lowered_kernels, run_and_check
 
 from stepwell.dialects.loop.ops import Store
@@ -54,17 +53,12 @@ def test_a_softmax_of_long_rows_stores_only_its_rounded_result():
 
 
 @pytest.mark.parametrize("target", TARGETS)
-@pytest.mark.parametrize(
-    ("scale", "mode", "is_a_sum"),
-    [((2, 4), "nearest", True), ((2, 2), "nearest-exact", True), ((3, 1.5), "nearest", False)],
-)
-def test_the_gradient_of_an_upsampling(target, scale, mode, is_a_sum):
-    def function(x):
-        return F.interpolate(x, scale_factor=scale, mode=mode)
+def test_readers_of_one_large_tensor_share_a_pass(target):
+    def function(g, x, gate):
+        return (g * x).sum(1), g * gate, g - x
 
-    x = torch.randn(2, 8, 5, 6).contiguous(memory_format=torch.channels_last)
-    record = check_training(function, [x, torch.randn_like(function(x))], target)
-    assert ("graph.scatter" not in record.text["graph"]) == is_a_sum
+    arguments = [torch.randn(1030, 72), torch.randn(1030, 72), torch.randn(1030, 1)]
+    assert run_and_check(function, arguments, target).launches == 1
 
 
 @pytest.mark.parametrize("target", TARGETS)

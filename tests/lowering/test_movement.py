@@ -148,3 +148,26 @@ def test_interpolated_parts_of_a_concatenation_store_no_corners(target):
 
     record = run_and_check(pyramid, [torch.randn(2, 8, 4, 6), torch.randn(2, 8, 8, 12)], target)
     assert not re.search(r"host.alloc.* f32\[2, 8, 16, 24\]", record.text["loop"])
+
+
+@pytest.mark.parametrize("target", GPU_TARGETS)
+@pytest.mark.parametrize(
+    ("dtype", "dynamic"), [(torch.float16, True), (torch.int64, False), (torch.bool, False)]
+)
+def test_a_gpu_transposes_in_shared_memory(target, dtype, dynamic):
+    def function(x, y):
+        return (x.mT * y.mT).contiguous(), y * x
+
+    x, y = torch.randint(-3, 3, (2, 12, 70, 88)).to(dtype)
+    record = moved(function, x, y.mT.contiguous().mT, target=target, dynamic=dynamic)
+    assert "gpu.write" in record.text["gpu"]
+
+
+@pytest.mark.parametrize("target", GPU_TARGETS)
+@pytest.mark.parametrize("shape", [(5, 600), (70, 40)])
+def test_a_gpu_scans_whole_vectors_in_both_directions(target, shape):
+    def function(x):
+        return x.cumsum(1, dtype=x.dtype), x.flip(1).cumsum(1, dtype=x.dtype).flip(1)
+
+    record = moved(function, torch.randint(-9, 9, shape, dtype=torch.int32), target=target)
+    assert all(re.search(r"st\.global\.v[24]", ptx) for ptx in record.code["ptx"])

@@ -67,3 +67,12 @@ def test_a_result_that_a_scatter_would_cross_is_summed_along_the_updates():
     torch.manual_seed(0)
     record = run_and_check(add_rows, (torch.randn(40, 16), torch.randint(10, (40,))), "cpu")
     assert "f32[16, 10]{1, 16}" in record.text["loop"]
+
+
+@pytest.mark.parametrize("target", GPU_TARGETS)
+def test_a_gpu_adds_along_an_axis_whose_positions_stay_the_same(target):
+    def function(updates, index):
+        return updates.new_zeros(32, 50).index_add(1, index, updates)
+
+    record = run_and_check(function, [torch.randn(32, 400), torch.randint(50, (400,))], target)
+    assert "f32[32, 50]{1, 32}" in record.text["loop"]

@@ -6,6 +6,7 @@ import pytest
 import torch
 from support.hopper import assembler_log
 from support.lowered import (
+    GPU_TARGETS,
     TARGETS,
     assert_as_accurate_as_eager,
     check_training,
@@ -128,6 +129,19 @@ def test_decoding_reads_the_filled_part_of_a_cache_for_all_layers(target, fewest
     assert " until %" in record.text["loop"]
     if target != "cpu":
         assert ("mma" in record.text["gpu"]) == (fewest_groups == 1)
+
+
+@pytest.mark.parametrize("target", GPU_TARGETS)
+def test_a_long_cache_of_few_groups_is_cut_into_parts(target, monkeypatch):
+    def attend(q, k, v, mask):
+        return F.scaled_dot_product_attention(q, k, v, mask, enable_gqa=True)
+
+    monkeypatch.setattr(shared_heads, "FEWEST_GROUPS", 4)
+    monkeypatch.setattr(masked_tiles, "MANY_KEYS", 0)
+    mask = torch.arange(2560) < torch.tensor([700, 1]).view(2, 1, 1, 1)
+    record = run_and_check(attend, [*heads((2, 4, 1, 32), *[(2, 1, 2560, 32)] * 2), mask], target)
+    assert "mma" in record.text["gpu"] and " until %" in record.text["loop"]
+    assert "bf16[2, 1, 5, 512, 32]" in record.text["graph"]
 
 
 def test_causal_gradients_of_one_tile_of_rows_fit_in_shared_memory():

@@ -22,6 +22,8 @@ source line. These always fall back:
   products compile, unless the tensor is an input that is updated or lazily conjugated.
 - FFTs, matrix factorisations, and most of `torch.special`
 - `flex_attention` in float64
+- `interpolate` with a `scale_factor` just over 1 that leaves a size as it is, or in the mode `nearest` just
+  over 2 that doubles it. Some of eager's kernels ignore such a factor, and others do not.
 - [a few kinds of control flow](deploying.md#control-flow), such as branches whose results differ in shape
 - custom operators, and ATen operators whose kernel you have overridden. One that updates an input, such as a
   cache, gets the input itself if nothing else in the graph reads its old contents, and otherwise a copy.

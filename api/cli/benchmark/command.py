@@ -31,16 +31,16 @@ def _measure_workloads(names: Sequence[str], device: str, plan: Plan, json: Path
     for start in range(0, len(jobs), size):
         wave = jobs[start : start + size]
         with progress(f"{start + len(wave)} of {len(jobs)}") as announce:
-            outcomes = run_wave(wave, bool(plan.jobs), plan.warm, announce)
-        for job, (description, figures) in outcomes.items():
-            measurement = results.workloads.setdefault(job.choice.text, Measurement())
-            measurement.description = description or measurement.description
-            measurement.compilers[job.label] = figures
-            # A long run that is cut short keeps the figures so far.
+            for outcomes in run_wave(wave, bool(plan.jobs), plan.warm, announce):
+                for job, (description, figures) in outcomes.items():
+                    measurement = results.workloads.setdefault(job.choice.text, Measurement())
+                    measurement.description = description or measurement.description
+                    measurement.compilers[job.label] = figures
+                if json:  # A long run that is cut short keeps the figures so far.
+                    results.save(json)
+        for job, (_, figures) in outcomes.items():
             step = f"{figures.step_ms:.3f} ms a step" if figures.step_ms else "failed"
             console(stderr=True).print(f"{job.choice.text} with {job.label}: {step}", soft_wrap=True)
-        if json:
-            results.save(json)
     return results
 
 

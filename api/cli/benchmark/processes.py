@@ -134,7 +134,8 @@ def _environment(folder: Path, sharers: int) -> dict[str, str]:
 
 def run_wave(
     jobs: Sequence[Job], in_processes: bool, warm: bool, announce: Callable[[str], None]
-) -> dict[Job, Outcome]:
+) -> Iterator[dict[Job, Outcome]]:
+    """It gives the figures once they are timed, and again once they are checked, which can take minutes."""
     with tempfile.TemporaryDirectory(prefix="stepwell-bench-", ignore_cleanup_errors=True) as root:
         compiling = len([job for job in jobs if job.family != EAGER])
         environments = {job: _environment(Path(root, str(n)), compiling) for n, job in enumerate(jobs)}
@@ -148,6 +149,7 @@ def run_wave(
                 # Rivals take turns, as a machine's speed drifts.
                 for runner in [each for each in runners if each.job.choice == choice] * jobs[0].rounds:
                     _together([runner], Trial.time_round)
+            yield {runner.job: runner.outcome for runner in runners}
             announce("checking the results")
             _together(runners, Trial.count_kernels, Trial.release)
             _check(runners)
@@ -161,4 +163,4 @@ def run_wave(
             figures, later = outcomes[runner.job][1], runner.outcome[1]
             figures.warm_first_call_s, figures.failure = later.first_call_s, later.failure
             figures.warm_tracing_s = later.tracing_s
-    return outcomes
+    yield outcomes

@@ -22,6 +22,7 @@ from stepwell.dialects.loop.fusion.legality import (
     plan_merge,
     plan_products,
     plan_prologue,
+    plan_readers,
     plan_reductions,
     plan_siblings,
     plan_total,
@@ -113,6 +114,11 @@ class _Dependencies:
         others = [*self._sharing_an_input(node), *self.producers(node)] if reduces(node) else []
         return list(filter(reduces, dict.fromkeys(others)))
 
+    def readers_beside(self, node: int) -> list[int]:
+        """Only near ones, as a result that is made much earlier than it is needed raises peak memory."""
+        near = (other for other in self._sharing_an_input(node) if node - other <= NEIGHBOURS_TRIED)
+        return [other for other in near if self.nests[node].is_pointwise or self.nests[other].is_pointwise]
+
     def try_merge(self, first: int, second: int) -> bool:
         try:
             move = self.plan(self.nests[first], self.nests[second], self.program)
@@ -195,6 +201,11 @@ def fuse_chains(program: Program) -> None:
 def fuse_reductions(program: Program) -> None:
     """Join reductions that read one input, such as the two sums of a batch norm's gradient."""
     _fuse(program, _Dependencies.reductions_beside, plan_reductions)
+
+
+def fuse_readers(program: Program) -> None:
+    """Join independent nests that read one large input, such as the two gradients of a product of tensors."""
+    _fuse(program, _Dependencies.readers_beside, plan_readers)
 
 
 def fuse_columns(program: Program) -> None:

@@ -225,11 +225,15 @@ def plan_merge(first: Summary, second: Summary, program: Function) -> Move:
     raise Refusal("the consumer reads elements that other blocks produce")
 
 
-def plan_siblings(first: Summary, second: Summary, program: Function) -> Move:
+def _check_streams(first: Summary, second: Summary, program: Function) -> None:
     """A thread loads all its operands before it stores anything, so a large kernel takes only a few."""
     loaded = {load.buffer for nest in (first, second) for load in nest.loads}
     if sum(program.hint(buffer.tensor.numel) > SMALL_KERNEL for buffer in loaded) > MOST_STREAMS:
         raise Refusal("the operands would not fit in registers")
+
+
+def plan_siblings(first: Summary, second: Summary, program: Function) -> Move:
+    _check_streams(first, second, program)
     return plan_merge(first, second, program)
 
 
@@ -266,6 +270,28 @@ def plan_reductions(first: Summary, second: Summary, program: Function) -> Move:
     move = _aligned_by_input(first, second)
     _check_rows(first, second, move, program)
     return move
+
+
+def plan_readers(first: Summary, second: Summary, program: Function) -> Move:
+    """Pointwise work joins another memory-bound kernel that reads its large input in the same order."""
+    if not (first.streams and second.streams) or first.contracts or second.contracts:
+        raise Refusal("a contraction would compute its operand many times over")
+    if any(isinstance(op, Bind) or (isinstance(op, Access) and op.mask) for op in first.ops + second.ops):
+        raise Refusal("they read no input in the same order")
+    _check_streams(first, second, program)
+    for earlier, load in _shared_accesses(first, second):
+        if len(first.axes) == len(second.axes):
+            move = _matching_axes(first, second, [(earlier, load)])
+        elif len(first.axes) > len(second.axes):
+            move = _adopting(second, load, earlier)
+        else:
+            move = _adopting(first, earlier, load)
+        is_large = program.hint(load.buffer.tensor.numel) > SMALL_KERNEL
+        if move and is_large and move.offset(earlier) == move.offset(load):
+            check_independent(first, second, move)
+            _check_rows(first, second, move, program)
+            return move
+    raise Refusal("they read no input in the same order")
 
 
 def plan_columns(first: Summary, second: Summary, program: Function) -> Move:

@@ -233,6 +233,11 @@ def _wastes_steps(contraction: Contraction) -> bool:
     return size < FULL_STEPS * taken
 
 
+def _has_padded_rows(contraction: Contraction, length: int) -> bool:
+    """Whether rows of this length are padded to be copied in vectors, which merging them would prevent."""
+    return length > MIN_CONTIGUOUS and length * contraction.factors[0].value.dtype.bytes % 16 > 0
+
+
 def _packs_as_well(found: Contraction, inner: Symbol, dividing: list[Access], program: Program) -> bool:
     """Whether a CPU packs both factors anyway, and copies neither in shorter runs than before.
 
@@ -272,7 +277,8 @@ def _is_worth_dividing(
         if (outer, inner) == contractions[0].stage.reduce[-2:]:
             if rule is _Rule.PACKED:
                 return len(contractions) == 1 and _packs_as_well(contractions[0], inner, dividing, program)
-            return rule is _Rule.GPU and len(contractions) == 1 and _wastes_steps(contractions[0])
+            is_wasteful = len(contractions) == 1 and _wastes_steps(contractions[0])
+            return rule is _Rule.GPU and is_wasteful and not _has_padded_rows(contractions[0], length)
         if rule is _Rule.PACKED and _gathers_too_much(contractions[0], inner, dividing, program):
             return False
         sides = (contraction.own_axes(side) for contraction in contractions for side in (0, 1))

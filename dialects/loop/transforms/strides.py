@@ -16,7 +16,7 @@ from stepwell.dialects.core.index import (
 )
 from stepwell.dialects.core.ir import Block, Builder, Value, symbols_in
 from stepwell.dialects.core.types import Tensor, index_over, row_major_strides
-from stepwell.dialects.host.ops import Alloc, Program, is_fresh
+from stepwell.dialects.host.ops import Alias, Alloc, Program, is_fresh
 from stepwell.dialects.loop.analysis import MIN_CONTIGUOUS, axes_behind, factor_loads, stages_behind
 from stepwell.dialects.loop.ops import Access, Load, Nest, Stage, Store, is_private
 from stepwell.dialects.scalar.ops import Bind
@@ -26,6 +26,7 @@ FACTOR_WEIGHT, WRITER_WEIGHT = 8, 0.5
 WORTH_REPACKING = 1 << 27
 """In a product with fewer multiplications, gathering a factor costs less than a launch to copy it."""
 REUSE_WORTH_A_COPY = 96
+WORTH_A_VECTOR = 16
 CACHE_LINE_BYTES = 64
 ALIASING_BYTES = 2048
 """Rows that are a multiple of this apart fall into one or two sets of a CPU's L1 cache."""
@@ -123,9 +124,10 @@ def choose_strides(program: Program) -> None:
                 alloc.type = buffer.type = max(options, key=lambda type: merit(type, wishes))
 
 
-def align_scatters(program: Program) -> None:
+def align_scatters(program: Program, may_transpose: bool = False) -> None:
     """Give a buffer that a scatter adds to the strides of the updates, so that it adds whole vectors.
 
+    With `may_transpose`, any long axis will do along which the positions stay the same.
     A result's strides are settled, so it is summed in a private buffer if the updates repay the copy.
     """
     for store in program.body.find(Store):
@@ -135,20 +137,35 @@ def align_scatters(program: Program) -> None:
         loads = (load for each in (stage, *stages_behind(stage.body)) for load in each.body.find(Load))
         updates = max(loads, key=lambda load: _size(load, program), default=None)
         along = [a for a in stage.parallel if updates and stride_along(updates.offset, a) == 1]
-        if updates and along and _size(updates, program) >= _size(store, program):
+        if may_transpose:
+            picked = {axis for bind in stage.body.find(Bind) for axis in axes_behind(stage, bind)}
+            present = [a for a in stage.parallel if stride_along(store.offset, a) == 1]
+            along = [a for a in (*present, *along, *stage.parallel) if a not in picked]
+            along = [a for a in along if program.hint(a.size) >= WORTH_A_VECTOR]
+        points, elements = program.hint(product(a.size for a in stage.parallel)), _size(store, program)
+        if updates and along and points >= elements:
             options = _arrangements(alloc.type, pad=False)
             aligned = (type for type in options if stride_along(type.offset(store.index), along[0]) == 1)
             type = next(aligned, alloc.type)
             if is_private(store.buffer):
                 alloc.type = store.buffer.type = type
-            elif type != alloc.type and _size(updates, program) >= 2 * _size(store, program):
+            elif type != alloc.type and points >= 2 * elements:
                 _sum_privately(program, alloc, type)
 
 
 def _sum_privately(program: Program, alloc: Alloc, type: Tensor) -> None:
     result = alloc.result
-    stores = [user for user in result.users if user is not program.body.last]
-    if is_fresh(result) and alloc.parent is program.body and all(isinstance(op, Store) for op in stores):
+    users = (
+        user
+        for x in (result, *(op.result for op in result.users if isinstance(op, Alias)))
+        for user in x.users
+    )
+    stores = [user for user in users if user is not program.body.last and not isinstance(user, Alias)]
+    if (
+        is_fresh(result)
+        and alloc.parent is program.body
+        and all(isinstance(op, Store) and op.buffer is result for op in stores)
+    ):
         private = Builder.ahead_of(alloc).emit(Alloc(type))
         for store in stores:
             store.update(buffer=private)

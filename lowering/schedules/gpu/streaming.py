@@ -34,6 +34,8 @@ LARGEST_TILE = 24576
 SYMBOLIC_RUN = 128
 """The steps of one partial sum along an axis of symbolic size."""
 MANY_STREAMS = 8
+SHARERS = 8
+"""So many points share what they all load, such as the channels of a pixel do its positions and weights."""
 MOST_POINTS = 96
 """Of a tile, for each thread."""
 NEAR_ITS_BOUND = 1.05
@@ -73,7 +75,7 @@ def streaming_bounds(shape: KernelShape, gpu: Gpu) -> Bounds:
 
 def _best(work: Work, gpu: Gpu) -> tuple[Schedule, Bounds]:
     """Walks downhill from the usual schedule. As the model is coarse, only a clear gain counts."""
-    usual = _coalesced(work.shape, gpu)
+    usual = _coalesced(work, gpu)
     first = work.bounds(usual, gpu)
     if work.reads_weights:  # Their loads start early and may have spans, which the model does not know.
         return usual, first
@@ -133,6 +135,7 @@ def _neighbours(shape: KernelShape, schedule: Schedule) -> Iterator[Schedule]:
     # A row that fits one tile is read only once.
     free = [a for a in shape.axes if a in shape.rows or (tiles[a] < shape.size[a] and a not in shape.scanned)]
     longer: list[Tiles] = [{a: 2 * tiles[a]} for a in free if tiles[a] < shape.size[a]]
+    longer += [{a: power_of_two_at_least(n)} for a, n in tiles.items() if n.bit_count() > 1]
     shorter: list[Tiles] = [{a: tiles[a] // 2} for a in free if tiles[a] % 2 == 0]
     changes = [(more | less, 1.0) for more in longer for less in shorter if more.keys() != less.keys()]
     changes += [(more, threads) for more in longer for threads in (1, 2)]
@@ -144,9 +147,9 @@ def _neighbours(shape: KernelShape, schedule: Schedule) -> Iterator[Schedule]:
             yield streaming_schedule(shape, schedule.target, tiles | change, warps)
 
 
-def _coalesced(shape: KernelShape, gpu: Gpu) -> Schedule:
+def _coalesced(work: Work, gpu: Gpu) -> Schedule:
     """Aims for wide coalesced accesses, whole rows in registers, and enough blocks to fill the GPU."""
-    streamed = shape.streamed()
+    shape, streamed = work.shape, work.shape.streamed()
     inner = sorted(
         (a for a in shape.axes if a not in shape.rows), key=lambda a: (a not in streamed, shape.size[a])
     )
@@ -160,7 +163,7 @@ def _coalesced(shape: KernelShape, gpu: Gpu) -> Schedule:
     streams = {buffer for buffer in loaded if 2 * shape.hint(buffer.tensor.numel) > points}
     line = CACHE_LINE_BYTES // min((buffer.dtype.bytes for buffer in streams), default=4)
     largest = LARGEST_TILE // scale // (max(len(streams), 1) if inner[1:] else 1)
-    tiles: Tiles = {axis: WARP if axis in streamed else 1 for axis in shape.scanned}
+    tiles: Tiles = {axis: _scanned_at_once(work, axis) for axis in shape.scanned}
 
     def widen(axis: Symbol, most: int, fewest_blocks: int) -> bool:
         """Doubles the axis's tile, unless that passes `most` points, pads much or leaves too few blocks."""
@@ -192,6 +195,9 @@ def _coalesced(shape: KernelShape, gpu: Gpu) -> Schedule:
         else:
             room = max(LOOPED_TILE // scale // shape.tile_volume(tiles | {axis: 1}), 1)
             tiles[axis] = min(1 << room.bit_length() - 1, max(power_of_two_at_least(shape.size[axis]), WARP))
+    for axis in work.sharing_axes() if not inner else ():
+        while tiles.get(axis, 1) < SHARERS and widen(axis, SMALL_TILE, gpu.multiprocessors):
+            pass
     limits = [(4 * WARP, 0), (SMALL_TILE * (4 if inner else 1), 2 * gpu.multiprocessors)]
     if len(shape.rows) > 1 and not inner:
         # A transposition then moves whole cache lines, and a thread uses what is broadcast several times.
@@ -214,6 +220,13 @@ def _coalesced(shape: KernelShape, gpu: Gpu) -> Schedule:
     if not inner and warps == 4 and len(streams) > MANY_STREAMS and are_wide:
         warps = 8
     return streaming_schedule(shape, gpu.name, tiles, warps)
+
+
+def _scanned_at_once(work: Work, axis: Symbol) -> int:
+    """Along memory, each lane of a warp takes one access. A transposition needs a squarer tile."""
+    streamed = work.shape.streamed()
+    run = 2 if streamed[1:] else max(work.runs[axis], 1)
+    return min(WARP * run, max(power_of_two_at_least(work.shape.size[axis]), 2)) if axis in streamed else 1
 
 
 def streaming_schedule(shape: KernelShape, target: str, tiles: Tiles, warps: int) -> Schedule:

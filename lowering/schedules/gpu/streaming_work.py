@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from stepwell.dialects.core.index import Symbol, round_up, substitute, symbols_of
+from stepwell.dialects.core.index import Symbol, is_multiple, round_up, stride_along, substitute, symbols_of
 from stepwell.dialects.core.ir import Op, Value, Yield
 from stepwell.dialects.core.types import DType
 from stepwell.dialects.gpu.latency import NARROWEST_PREFETCH
@@ -106,6 +106,14 @@ class Work:
     def bounds(self, schedule: Schedule, gpu: Gpu) -> Bounds:
         return bounds(self.counts(schedule), gpu)
 
+    def sharing_axes(self) -> list[Symbol]:
+        """Those along which most of the bytes that a point touches stay the same."""
+        streamed = self.shape.streamed()[:1]
+        touches = [touch for touch in set(self._touches.values()) if touch.axes.intersection(streamed)]
+        whole = sum(touch.buffer.dtype.bytes for touch in touches)
+        own = {a: sum(t.buffer.dtype.bytes for t in touches if a in t.axes) for a in self.shape.rows}
+        return sorted((axis for axis in own if 2 * own[axis] < whole), key=own.__getitem__)[:1]
+
     def _bytes(self, buffer: Value) -> int:
         return self.shape.hint(buffer.tensor.numel) * buffer.dtype.bytes
 
@@ -142,8 +150,10 @@ class Work:
         ordered = tuple(sorted(strides.items(), key=lambda pair: pair[1]))
         run = 1
         if ordered and ordered[0][1] == element:
-            others = (int(stride) // element for _, stride in ordered[1:] if stride < math.inf)
-            run = math.gcd(shape.size[ordered[0][0]], VECTOR_BYTES // element, LONGEST_RUN, *others)
+            axis, run = ordered[0][0], min(VECTOR_BYTES // element, LONGEST_RUN)
+            start = substitute(op.offset, {axis: axis.size - 1 if stride_along(op.offset, axis) == -1 else 0})
+            while not (is_multiple(start, run) and is_multiple(axis.size, run)):
+                run //= 2
         # A part of a concatenation, or what lies inside a padding, is read at only some of the points.
         points, elements = shape.volume(self._axes[op]), shape.hint(op.buffer.tensor.numel)
         share = elements / points if op.mask and elements < points < MOST_PIECES * elements else 1

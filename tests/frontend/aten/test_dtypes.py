@@ -156,3 +156,13 @@ def test_quantising_the_activations_takes_no_kernel_of_its_own():
     compiled, record = compile_recording(run, "emulator")
     compiled(torch.randn(16, 128).to(BF16), torch.randn(64, 128).to(E4M3), torch.rand(1, 64))
     assert record.launches == 2
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_logsumexp_is_infinite_where_eagers_is(target):
+    def function(many, x):
+        return many.logsumexp((0, 1)), x.logsumexp((0, 2)), x[:, :, :0].logsumexp(2), x[0, 0, 0].logsumexp(0)
+
+    x = torch.randn(2, 5, 3)
+    x[0, 1, 1], x[:, 2], x[1, 3, :2] = torch.inf, -torch.inf, torch.tensor([torch.nan, torch.inf])
+    run_and_check(function, [torch.zeros(300, 220).half(), x], target)
