@@ -22,7 +22,7 @@ BANK_BYTES = 4
 
 
 def transpose_in_shared(kernel: Kernel) -> None:
-    if kernel.schedule.lanes or kernel.body.find(Dot) or kernel.body.find(Sort):
+    if kernel.schedule.lanes or any(isinstance(op, Dot | Sort) for op in kernel.body.walk()):
         return
     gathered = gathered_axes(kernel)
     inner = {

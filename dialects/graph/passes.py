@@ -10,6 +10,7 @@ from stepwell.dialects.core.rewriter import merge_common_subexpressions, remove_
 from stepwell.dialects.graph.attention import find_masks, recognize_attention
 from stepwell.dialects.graph.canonicalize import canonicalize
 from stepwell.dialects.graph.counted_loops import count_loops
+from stepwell.dialects.graph.key_parts import cut_keys
 from stepwell.dialects.graph.lookups import multiply_tables
 from stepwell.dialects.graph.masked_tiles import skip_masked_tiles
 from stepwell.dialects.graph.narrowing import narrow_attention
@@ -84,10 +85,11 @@ def passes_for(gpu: Gpu | None) -> list[Pass[Module]]:
     spans = Pass[Module]("skip-masked-tiles", skip, ("fold-positions",), ("cse",))
     stack = on_each(Func, stack_shared_heads)
     heads = Pass[Module]("stack-shared-heads", stack, ("fold-positions",), ("skip-masked-tiles",))
+    parts = Pass[Module]("cut-keys", on_each(Func, cut_keys), ("skip-masked-tiles",), ("cse",))
     scores = Pass[Module](
         "store-scores", _on_functions(store_scores, canonicalize), ("skip-masked-tiles",), ("cse",)
     )
     images = Pass[Module]("unfold-images", on_each(Func, unfold_images), ("fold-positions",), ("cse",))
     sparse = Pass[Module]("sum-sparse-rows", _on_functions(sum_sparse_rows), ("fold-positions",), ("cse",))
     axes = Pass[Module]("follow-axes", _on_functions(follow_axes), ("fold-positions",), ("cse",))
-    return [widening, spans, sorts, axes, *((scans, heads, images) if on_gpu else (scores, sparse))]
+    return [widening, spans, sorts, axes, *((scans, heads, parts, images) if on_gpu else (scores, sparse))]

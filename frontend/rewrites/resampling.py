@@ -7,8 +7,9 @@ bilinear result. Here each pixel of the input sums over the window of results th
 import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -31,7 +32,8 @@ _EXACT_POSITIONS = 1 << 22
 """In float32, a position may be off by one for each so many."""
 
 
-class _Side(NamedTuple):
+@dataclass(frozen=True)
+class _Side:
     mode: str
     size: int
     count: int
@@ -71,13 +73,13 @@ class _Side(NamedTuple):
         # A rounded position moves a whole weight to the next pixel only where there is one tap.
         lowest, spare = (pixels, 2) if taps == 1 else (pixels - taps // 2 + shift, 1)
         length = math.ceil(taps * results) if self.factor else (taps * results + span - 1) // span
-        first = (lowest * (results / span) - shift).floor().long() - slack
+        first: Tensor = (lowest * (results / span) - shift).floor().long() - slack
         return first + torch.arange(length + spare + 2 * slack, device=pixels.device)
 
     def gradient(self, grad: Tensor, dim: int) -> Tensor:
         for n in (1, 2, 4, 8) if _TAPS[self.mode] == 1 else (1,):
             if are_surely_equal([self.count], [n * self.size]) and self.factor in (None, n):
-                return grad.unflatten(dim, (self.size, n)).sum(dim + 1)
+                return torch.unflatten(grad, dim, (self.size, n)).sum(dim + 1)
         pixels = torch.arange(self.size, dtype=torch.float64, device=grad.device)[:, None]
         results = self.windows(pixels)
         inside = results.clamp(0, self.count - 1)
@@ -86,8 +88,8 @@ class _Side(NamedTuple):
             is_here = (tap.long().clamp(0, self.size - 1) == pixels.long()) & (inside == results)
             is_read, weights = is_read | is_here, weights + is_here * weight
         along = (*results.shape, *[1] * (grad.dim() - 1 - dim))
-        terms = grad[(*[slice(None)] * dim, inside)] * weights.view(along)
-        return terms.where(is_read.view(along), 0).sum(dim + 1)
+        terms = aten.index(grad, [*[None] * dim, inside]) * weights.view(along)
+        return torch.where(is_read.view(along), terms, 0).sum(dim + 1)
 
 
 def _sides(mode: str, shape: Any, counts: Any, *more: Any) -> list[_Side]:

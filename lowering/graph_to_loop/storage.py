@@ -81,6 +81,15 @@ def _narrows_a_contraction(op: Op, expression: _Expression) -> bool:
     return narrows and any(source.op and reused_operands(source.op) for source in expression.sources)
 
 
+def _unpadded(value: Value, expressions: Collection[Value]) -> Value | None:
+    """What the value pads, if that is arithmetic without a buffer."""
+    core = value
+    while pad := core.defined_by(Pad):
+        core = pad.x
+    is_arithmetic = isinstance(core.op, Elementwise) and not is_free(core.op)
+    return core if core is not value and is_arithmetic and core in expressions else None
+
+
 def values_to_store(func: Func, on_gpu: bool, in_attention: Collection[Value]) -> set[Value]:
     def size(value: Value) -> int:
         return func.hint(value.tensor.numel)
@@ -143,7 +152,13 @@ def values_to_store(func: Func, on_gpu: bool, in_attention: Collection[Value]) -
         )
         is_unwieldy = expression.depth > _DEEPEST_EXPRESSION or expression.index_copies > _MOST_INDEX_COPIES
         stays_inline = is_free(op) or value in prologues or value in in_attention
-        if (worth_storing and not stays_inline) or is_unwieldy or value in factors:
+        is_needed = is_unwieldy or value in wanted or value in factors
+        if worth_storing and not (stays_inline or is_needed) and (core := _unpadded(value, expressions)):
+            # Without its padding, it can be an epilogue of what it follows from.
+            stored.add(core)
+            del expressions[core]
+            expressions[value] = _Expression(1, 1, frozenset([core]))
+        elif (worth_storing and not stays_inline) or is_unwieldy or value in factors:
             stored.add(value)
         else:
             expressions[value] = expression

@@ -17,7 +17,7 @@ from support.lowered import (
 )
 from torch.nn import functional as F
 
-from stepwell.dialects.graph import masked_tiles, shared_heads
+from stepwell.dialects.graph import key_parts, masked_tiles, shared_heads
 
 BF16 = torch.bfloat16
 
@@ -136,10 +136,13 @@ def test_a_long_cache_of_few_groups_is_cut_into_parts(target, monkeypatch):
     def attend(q, k, v, mask):
         return F.scaled_dot_product_attention(q, k, v, mask, enable_gqa=True)
 
-    monkeypatch.setattr(shared_heads, "FEWEST_GROUPS", 4)
-    monkeypatch.setattr(masked_tiles, "MANY_KEYS", 0)
+    monkeypatch.setattr(key_parts, "FEWEST_BLOCKS", 4)
     mask = torch.arange(2560) < torch.tensor([700, 1]).view(2, 1, 1, 1)
-    record = run_and_check(attend, [*heads((2, 4, 1, 32), *[(2, 1, 2560, 32)] * 2), mask], target)
+    q, k, v, mask = (x.to(device_of(target)) for x in (*heads((2, 4, 1, 32), *[(2, 1, 2560, 32)] * 2), mask))
+    record = run_and_check(attend, [q, k, v, mask], target)
+    want = attend(q, k, v, mask)
+    v[:, :, 768:] = torch.nan
+    torch.testing.assert_close(compile_recording(attend, target)[0](q, k, v, mask), want, rtol=0, atol=0.01)
     assert "mma" in record.text["gpu"] and " until %" in record.text["loop"]
     assert "bf16[2, 1, 5, 512, 32]" in record.text["graph"]
 

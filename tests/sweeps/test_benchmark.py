@@ -65,7 +65,8 @@ def test_generation_is_compiled_and_checked(device, monkeypatch):
 
     monkeypatch.setattr(workloads, "_gpt2", small)
     job = Job(Choice.parse("gpt2_generate:batch=2,length=4"), "stepwell", "", device, rounds=2)
-    _, figures = run_wave([job], in_processes=False, warm=False, announce=print)[job]
+    *_, outcomes = run_wave([job], in_processes=False, warm=False, announce=print)
+    _, figures = outcomes[job]
     assert figures.passed and figures.kernels > 4 and figures.tokens_per_second > 0, figures
 
 
@@ -95,5 +96,6 @@ def test_an_export_decodes_with_a_static_cache(device, monkeypatch):
     small = hf.GPT2LMHeadModel(hf.GPT2Config(n_layer=1, n_embd=32, n_head=2)).to(device).eval()
     monkeypatch.setattr(workloads, "_gpt2", lambda device, positions: small)
     job = Job(Choice.parse("gpt2_decode:length=4"), "stepwell", "export", device, 1)
-    ((_, figures),) = run_wave([job], False, False, print).values()
+    *_, outcomes = run_wave([job], False, False, print)
+    _, figures = outcomes[job]
     assert figures.passed, figures.failure

@@ -34,8 +34,6 @@ LARGEST_TILE = 24576
 SYMBOLIC_RUN = 128
 """The steps of one partial sum along an axis of symbolic size."""
 MANY_STREAMS = 8
-SHARERS = 8
-"""So many points share what they all load, such as the channels of a pixel do its positions and weights."""
 MOST_POINTS = 96
 """Of a tile, for each thread."""
 NEAR_ITS_BOUND = 1.05
@@ -43,6 +41,11 @@ SAFE_REGISTERS = 128
 """A thread that is estimated to need no more will not spill."""
 LINE_CYCLES = 3
 """What a multiprocessor takes for each cache line that it asks for, however little of it."""
+BLOCK_BYTES, FEW_WAVES = 8192, 8
+"""Blocks start about 1.2 ns apart, in which the L2 cache moves nearly so many bytes. That holds back a kernel
+with more than so many smaller blocks for each multiprocessor."""
+LONG_ARITHMETIC, MANY_ACCESSES = 24, 96
+"""The instructions for each element, and the accesses of a thread in one step."""
 MANY_WAVES = 32
 """With so many blocks for each multiprocessor, larger ones cost little at the end of the launch."""
 
@@ -75,7 +78,7 @@ def streaming_bounds(shape: KernelShape, gpu: Gpu) -> Bounds:
 
 def _best(work: Work, gpu: Gpu) -> tuple[Schedule, Bounds]:
     """Walks downhill from the usual schedule. As the model is coarse, only a clear gain counts."""
-    usual = _coalesced(work, gpu)
+    usual = _with_lighter_threads(work, _coalesced(work, gpu), gpu)
     first = work.bounds(usual, gpu)
     if work.reads_weights:  # Their loads start early and may have spans, which the model does not know.
         return usual, first
@@ -105,13 +108,26 @@ def _like_those_timed(work: Work, usual: Schedule) -> Callable[[Schedule, Counts
     return is_known
 
 
+def _with_lighter_threads(work: Work, schedule: Schedule, gpu: Gpu) -> Schedule:
+    """A thread that moves many elements one by one, or computes long on each, has too few registers to keep
+    its loads under way. The model misses that."""
+    n = work.counts(schedule)
+    is_unaligned = any(work.runs[axis] <= 1 for axis in work.shape.streamed())
+    is_slow = is_unaligned or n.arithmetic / n.steps > LONG_ARITHMETIC * n.widest
+    gathers_much = n.accesses / n.steps >= MANY_ACCESSES and n.widest > LONGEST_RUN
+    is_heavy = gathers_much or (is_slow and n.widest >= 4 * LONGEST_RUN)
+    # More warps would each have to gather more partial results.
+    may_grow = n.blocks > FEW_WAVES * gpu.multiprocessors and n.gathered <= WARP and not work.reads_weights
+    return replace(schedule, warps=2 * schedule.warps) if is_heavy and may_grow else schedule
+
+
 def _two_at_once(work: Work, schedule: Schedule, gpu: Gpu) -> Schedule | None:
     """A block that has a multiprocessor to itself leaves memory idle while it computes. This gives its loop
     shorter steps, so that the registers of two blocks fit."""
     shape, room = work.shape, REGISTERS // (2 * WARP * schedule.warps)
     looped = [axis for axis in shape.reduced if axis.name in schedule.deferred]
     counts = work.counts(schedule)
-    if not looped or counts.blocks <= gpu.multiprocessors or registers(counts) <= room:
+    if not looped or counts.blocks <= gpu.multiprocessors or CLEAR_GAIN * registers(counts) <= room:
         return None
     tiles, contiguous = {axis: schedule.extent(axis.name) for axis in shape.axes}, shape.streamed()[:1]
     while shape.tile_volume(tiles) >= 2 * LONGEST_RUN * WARP * schedule.warps:
@@ -195,10 +211,9 @@ def _coalesced(work: Work, gpu: Gpu) -> Schedule:
         else:
             room = max(LOOPED_TILE // scale // shape.tile_volume(tiles | {axis: 1}), 1)
             tiles[axis] = min(1 << room.bit_length() - 1, max(power_of_two_at_least(shape.size[axis]), WARP))
-    for axis in work.sharing_axes() if not inner else ():
-        while tiles.get(axis, 1) < SHARERS and widen(axis, SMALL_TILE, gpu.multiprocessors):
-            pass
     limits = [(4 * WARP, 0), (SMALL_TILE * (4 if inner else 1), 2 * gpu.multiprocessors)]
+    busy = power_of_two_at_least(BLOCK_BYTES * points // max(shape.bytes, 1))
+    limits.append((min(busy, LOOPED_TILE if inner else 4 * SMALL_TILE), FEW_WAVES * gpu.multiprocessors))
     if len(shape.rows) > 1 and not inner:
         # A transposition then moves whole cache lines, and a thread uses what is broadcast several times.
         limits.append((4 * SMALL_TILE // scale, MANY_WAVES * gpu.multiprocessors))
@@ -210,7 +225,8 @@ def _coalesced(work: Work, gpu: Gpu) -> Schedule:
         while any(widen(axis, most, fewest_blocks) for axis in reversed(shape.rows)):
             pass
 
-    volume = shape.tile_volume(tiles)
+    # Threads cannot share the odd part of a window, so counting it would only shorten their accesses.
+    volume = shape.tile_volume(tiles | {a: tiles[a] & -tiles[a] for a in inner if a not in streamed})
     warps = min(
         power_of_two_at_least(volume // (8 * WARP)),
         4 if volume <= 4 * SMALL_TILE else 8,

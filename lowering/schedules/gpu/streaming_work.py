@@ -10,6 +10,7 @@ from stepwell.dialects.core.ir import Op, Value, Yield
 from stepwell.dialects.core.types import DType
 from stepwell.dialects.gpu.latency import NARROWEST_PREFETCH
 from stepwell.dialects.gpu.layouts import LONGEST_RUN, SECTOR_THREADS
+from stepwell.dialects.gpu.transposition import SHORTEST_SIDE
 from stepwell.dialects.loop.analysis import reusing_contractions, sharing_a_loop, stages_behind, symbols_used
 from stepwell.dialects.loop.costs import Bounds
 from stepwell.dialects.loop.ops import Access, Load, Read, Stage, Store
@@ -105,14 +106,6 @@ class Work:
 
     def bounds(self, schedule: Schedule, gpu: Gpu) -> Bounds:
         return bounds(self.counts(schedule), gpu)
-
-    def sharing_axes(self) -> list[Symbol]:
-        """Those along which most of the bytes that a point touches stay the same."""
-        streamed = self.shape.streamed()[:1]
-        touches = [touch for touch in set(self._touches.values()) if touch.axes.intersection(streamed)]
-        whole = sum(touch.buffer.dtype.bytes for touch in touches)
-        own = {a: sum(t.buffer.dtype.bytes for t in touches if a in t.axes) for a in self.shape.rows}
-        return sorted((axis for axis in own if 2 * own[axis] < whole), key=own.__getitem__)[:1]
 
     def _bytes(self, buffer: Value) -> int:
         return self.shape.hint(buffer.tensor.numel) * buffer.dtype.bytes
@@ -239,12 +232,16 @@ class _Block:
         shape, total = self.work.shape, WARP * self.schedule.warps
         busy = shape.contiguous
         order = sorted((a for a in shape.axes if self.padded[a] > 1), key=lambda a: (-busy[a], a.name))
+        sides = [] if self.work.reads_weights else [a for a in order if self.padded[a] >= SHORTEST_SIDE]
+        self.grain = order[0] if order and order[0] in sides else None
+        self.turned = {axis for axis in sides[1:] if self.grain}
+        """What is contiguous along these passes through shared memory."""
         share, free = max(shape.tile_volume(self.padded) // total, 1), total
         for n, axis in enumerate(order):
             width, waiting = self.padded[axis], order[n + 1 :]
-            run = math.gcd(self.work.runs[axis] or 1, width, max(share, 1))
+            run = 1 if axis in self.turned else math.gcd(self.work.runs[axis] or 1, width, max(share, 1))
             most, share = width // run, share // run
-            if any(4 * busy[other] >= busy[axis] > 0 for other in waiting):
+            if any(4 * busy[other] >= busy[axis] > 0 for other in waiting if other not in self.turned):
                 held = (math.gcd(self.work.runs[a] or 1, max(share, 1)) for a in waiting)
                 usable = math.prod(self.padded[a] for a in waiting) // math.prod(held) or 1
                 most = math.gcd(most, max(SECTOR_THREADS, free // (usable & -usable)))
@@ -274,6 +271,7 @@ class _Block:
                 continue
             self.done.add(key)
             run = math.gcd(touch.run, self.runs.get(touch.strides[0][0], 1)) if touch.strides else 1
+            run = touch.run if self._is_turned(touch) else run
             self._count_touch(touch, steps if is_inside else 1, run)
             if not touch.is_store:
                 words = self._share(touch.axes) * max(touch.buffer.dtype.bytes, 4 / run) / 4
@@ -291,6 +289,9 @@ class _Block:
             if stage.combiner:
                 self._count_reduction(stage, looped, steps)
 
+    def _is_turned(self, touch: _Touch) -> bool:
+        return self.grain in touch.axes and any(axis in self.turned for axis, _ in touch.strides[:1])
+
     def _count_touch(self, touch: _Touch, times: int, run: int) -> None:
         counts, sectors = self.counts, times * _pieces(touch, self.tiles, SECTOR_BYTES)
         counts.accesses += times * touch.weight * self._share(touch.axes) / run
@@ -304,7 +305,12 @@ class _Block:
         counts.lines += times * _pieces(touch, self.tiles, CACHE_LINE_BYTES)
         # What a warp asks for at once may be scattered, even if the whole tile is not.
         at_once = {a: self.lanes.get(a, 1) for a in self.tiles}
-        if touch.strides:
+        if self._is_turned(touch):
+            axis = touch.strides[0][0]
+            along = min(self.tiles[axis], WARP * run)
+            at_once = {a: WARP * run // along if a is self.grain else 1 for a in self.tiles} | {axis: along}
+            counts.exchanges += 2 * times * self._share(touch.axes)
+        elif touch.strides:
             axis = touch.strides[0][0]
             at_once[axis] = run if at_once[axis] == 1 else at_once[axis] * self.runs[axis]
         requests = times * self._share(touch.axes) / run * self.schedule.warps

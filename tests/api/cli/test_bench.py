@@ -311,6 +311,6 @@ def test_a_check_that_ran_out_of_memory_runs_again(monkeypatch):
     for name in ("first", "second"):
         monkeypatch.setitem(WORKLOADS, name, inference(torch.relu))
     jobs = [Job(Choice.parse(name), "stepwell", "", "cpu", 1) for name in ("first", "second")]
-    outcomes = run_wave(jobs, in_processes=False, warm=False, announce=lambda stage: None)
+    *_, outcomes = run_wave(jobs, in_processes=False, warm=False, announce=lambda stage: None)
     assert checks == ["first", "second", "first"]
     assert [(figures.failure, figures.accurate) for _, figures in outcomes.values()] == [(None, True)] * 2

@@ -17,6 +17,7 @@ def assert_same_bits(function, arguments, target, eager_device=None):
     compiled, record = compile_recording(function, target)
     for got, want in zip(compiled(*arguments), wanted, strict=True):
         assert (got.dtype, got.shape) == (want.dtype, want.shape)
+        got, want = got.cpu(), want.cpu()
         if want.is_floating_point():
             assert torch.equal(got.double().isnan(), want.double().isnan())
             got, want = (x.double().nan_to_num(0.0).view(torch.int64) for x in (got, want))

@@ -59,3 +59,12 @@ def test_a_factor_that_eager_may_ignore_is_left_to_it(on, mode, factor):
     with pytest.raises(Exception, match="upsample_") as raised:
         torch.compile(function, backend="stepwell", options={"fallback": "error"})(x)
     assert isinstance(raised.value.inner_exception, StepwellError)
+
+
+def test_autocast_gives_eagers_dtype(on):
+    def function(x):
+        with torch.autocast(on.device, torch.bfloat16):
+            return F.interpolate(x, scale_factor=2), F.interpolate(x, scale_factor=2, mode="bilinear")
+
+    x = torch.randn(1, 2, 4, 4, device=on.device).bfloat16()
+    assert_as_accurate_as_eager(torch.compile(function, backend="stepwell"), function, [x])
