@@ -28,7 +28,9 @@ def target_machine(triple: str, cpu: str, features: str, level: int = 3) -> Any:
 
 
 def host_machine(level: int = 3) -> Any:
-    return target_machine(llvm.get_process_triple(), host_cpu().name, host_cpu().features, level)
+    # SSE4a has no AVX encoding, and on AMD's cores each such instruction among AVX ones stalls.
+    features = host_cpu().features.replace("+sse4a", "-sse4a")
+    return target_machine(llvm.get_process_triple(), host_cpu().name, features, level)
 
 
 def parse(text: str, machine: Any) -> Any:

@@ -51,7 +51,7 @@ class _Rule(Enum):
     PACKED = auto()
     """Also a product's last two reduce axes, if a CPU packs them as well when they are one."""
     SUMS = auto()
-    """Only the parallel axes of sums, if what divides is the same in each of their steps."""
+    """Only the parallel axes of maps and sums, if what divides is small and the same in each step."""
     GPU = auto()
     """Also those two, however the factors lie."""
 
@@ -74,11 +74,22 @@ def merge_product_axes(program: Program) -> None:
 
 
 def merge_summed_axes(program: Program) -> None:
-    """Fill a CPU's vectors with several short rows, such as groups of channels, that are summed apart."""
+    """Fill a CPU's vectors with several short rows, such as groups of channels that have their own sums."""
     for nest in program.body.find(Nest):
         stages = stages_of(nest.body)
-        if any(stage.reduce for stage in stages) and not reusing_contractions(stages):
+        if not reusing_contractions(stages):
             _merge(nest, program, _Rule.SUMS)
+
+
+def merge_mapped_axes(nest: Nest, program: Program) -> None:
+    """The same for what is left of a nest once its sums have moved out. Their results are only loaded."""
+    stages = stages_of(nest.body)
+    domains = {stage.parallel for stage in stages if stage.effects}
+    if len(domains) == 1 and not any(stage.combiner for stage in stages):
+        (domain,) = domains
+        for stage in stages:
+            stage.run_over(domain)
+        _merge(nest, program, _Rule.SUMS)
 
 
 def split_pairs(program: Program) -> None:
@@ -284,13 +295,14 @@ def _is_worth_dividing(
         sides = (contraction.own_axes(side) for contraction in contractions for side in (0, 1))
         neighbours = any([outer, inner] == side[-2:] for side in sides)
         return len(contractions) == 1 and neighbours and length < FILLS_TILES
-    measured = next(stage for stage in stages if stage.reduce) if rule is _Rule.SUMS else stages[-1]
+    measured = next((stage for stage in stages if stage.reduce and rule is _Rule.SUMS), stages[-1])
     points = program.hint(product(axis.size for axis in measured.declared))
     small = all(program.hint(access.buffer.tensor.numel) * FILLS_VECTORS <= points for access in dividing)
     if rule is _Rule.SUMS:
         reduced = {axis for stage in stages for axis in stage.reduce}
         others = (op for stage in stages for op in stage.body.find(Access) if op not in dividing)
-        is_contiguous = any(stride_along(op.offset, inner) == 1 and op.symbols & reduced for op in others)
+        passed = (op for op in others if op.symbols & reduced or not reduced)
+        is_contiguous = any(stride_along(op.offset, inner) == 1 for op in passed)
         is_steady = all(isinstance(op, Load) and not op.symbols & reduced for op in dividing)
         is_short = length < FILLS_VECTORS and length % LANES > 0 and inner not in reduced
         return small and is_short and is_steady and is_contiguous

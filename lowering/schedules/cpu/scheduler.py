@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from stepwell.dialects.core.index import Symbol, ceil_div, round_up, symbols_of
-from stepwell.dialects.core.ir import symbols_in
+from stepwell.dialects.core.ir import Op, symbols_in
 from stepwell.dialects.loop.analysis import axes_behind, reusing_contractions
 from stepwell.dialects.loop.ops import Access, Store
 from stepwell.dialects.loop.schedule import Schedule
@@ -218,7 +218,7 @@ def _streaming(
             tiles[axis] = lanes if shape.reduced else tiles[axis]
         elif along := group_axis(shape, axis):
             tiles[along] = shape.size[along]
-    tiles |= _more_accumulators(shape, vectors, tiles, lanes) or _sharing_positions(shape, vectors, tiles)
+    tiles |= _more_accumulators(shape, vectors, tiles, lanes) or _sharing_rows(shape, vectors, tiles)
     for axis in shape.free:
         if axis not in shape.rows:
             tiles[axis] = round_up(min(shape.size[axis], WIDEST_WHOLE_AXIS), lanes if axis in vectors else 1)
@@ -278,13 +278,20 @@ def _overlapped(shape: KernelShape) -> int:
     return {1: 4, 2: 2, 3: 2}.get(count, 1) if shape.volume(shape.axes) >= TASK_POINTS else 1
 
 
-def _sharing_positions(shape: KernelShape, vectors: list[Symbol], tiles: Tiles) -> Tiles:
-    """Where a map gathers along its vectors, several rows share the work of checking the positions."""
-    behind = {a for stage in shape.stages for bind in stage.body.find(Bind) for a in axes_behind(stage, bind)}
+def _sharing_rows(shape: KernelShape, vectors: list[Symbol], tiles: Tiles) -> Tiles:
+    """Several rows of a map share what is costly and the same for each: checking the positions that it
+    gathers from, or a norm's root for each channel."""
+    ops = ((stage, op) for stage in shape.stages for op in stage.body)
+    costly = [axes_behind(stage, op) for stage, op in ops if isinstance(op, Bind) or _is_root(op)]
+    behind = set[Symbol]().union(*costly)
     if shape.combining or shape.colliding or not behind & set(vectors):
         return {}
     rows = [a for a in shape.free if a not in behind and a not in tiles and shape.size[a] > 2]
     return {a: ceil_div(shape.size[a], shape.tile_count([a], {a: SHARING_ROWS})) for a in rows[-1:]}
+
+
+def _is_root(op: Op) -> bool:
+    return isinstance(op, Apply) and op.function in ("sqrt", "rsqrt")
 
 
 def _more_accumulators(shape: KernelShape, vectors: list[Symbol], tiles: Tiles, lanes: int) -> Tiles:
