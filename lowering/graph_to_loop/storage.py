@@ -8,7 +8,7 @@ from stepwell.dialects.core.index import symbols_of
 from stepwell.dialects.core.ir import Op, Value
 from stepwell.dialects.core.types import DType, index_over
 from stepwell.dialects.graph.algebra import AttentionGradient, Convolution, MatrixProduct, Scored, SpanMatmul
-from stepwell.dialects.graph.movement import Concat, Gather, Iota, Pad, Reshape, Scatter, View
+from stepwell.dialects.graph.movement import Concat, Gather, Iota, Pad, Reshape, Scatter, Slice, View
 from stepwell.dialects.graph.ops import Func, Materialize, Update
 from stepwell.dialects.loop.fusion.legality import LONG_ROW
 from stepwell.dialects.scalar.functions import FUNCTIONS
@@ -102,7 +102,10 @@ def values_to_store(func: Func, on_gpu: bool, in_attention: Collection[Value]) -
         if is_free(op):
             for operand in op.operands:
                 share = size(op.result) / max(size(operand), 1)
-                reads[operand] = reads.get(operand, 0) + reads.get(op.result, 0) * share
+                times = reads.get(op.result, 0)
+                # A gate's half is read twice within one kernel, which storing both halves would not change.
+                times = 1 if isinstance(op, Slice) and 2 * share <= 1 and times == 2 else times
+                reads[operand] = reads.get(operand, 0) + times * share
                 readers[operand] += readers[op.result]
                 if op.result in wanted:
                     wanted.add(operand)

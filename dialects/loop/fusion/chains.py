@@ -11,7 +11,8 @@ from stepwell.dialects.core.index import Index, Symbol, fresh_symbol, round_up
 from stepwell.dialects.core.ir import Op, Value, substituted
 from stepwell.dialects.host.ops import Program
 from stepwell.dialects.loop.analysis import axes_behind, reusing_contractions
-from stepwell.dialects.loop.fusion.legality import Move, Refusal, Summary, check_independent
+from stepwell.dialects.loop.fusion.legality import check_independent
+from stepwell.dialects.loop.fusion.moves import Move, Refusal, Summary
 from stepwell.dialects.loop.ops import Load, Nest, Stage, stages_of
 from stepwell.dialects.scalar.ops import Apply
 

@@ -13,7 +13,8 @@ from stepwell.dialects.host.ops import Alloc, Program, storage_of
 from stepwell.dialects.loop.analysis import reusing_contractions, stages_behind
 from stepwell.dialects.loop.costs import Timing
 from stepwell.dialects.loop.dead_code import remove_dead_stages, remove_dead_stores
-from stepwell.dialects.loop.fusion.legality import MOST_BUFFERS, MOST_OPS, Refusal, Summary, digits_of
+from stepwell.dialects.loop.fusion.legality import MOST_BUFFERS, MOST_OPS
+from stepwell.dialects.loop.fusion.moves import Refusal, Summary, digits_of
 from stepwell.dialects.loop.ops import Load, Nest, Read, Stage, Store, nests_by_segment
 from stepwell.dialects.loop.product_costs import SUMMED_ROWS
 from stepwell.dialects.loop.windows import as_window

@@ -15,9 +15,6 @@ from stepwell.dialects.loop.fusion.chains import chains_with_a_common_factor, pl
 from stepwell.dialects.loop.fusion.legality import (
     SMALL_KERNEL,
     Plan,
-    Refusal,
-    Summary,
-    merge,
     plan_columns,
     plan_merge,
     plan_products,
@@ -27,6 +24,7 @@ from stepwell.dialects.loop.fusion.legality import (
     plan_siblings,
     plan_total,
 )
+from stepwell.dialects.loop.fusion.moves import Refusal, Summary, merge
 from stepwell.dialects.loop.fusion.unequal import (
     fold_projections,
     is_small,

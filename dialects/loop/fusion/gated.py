@@ -13,7 +13,7 @@ from stepwell.dialects.core.remarks import remark
 from stepwell.dialects.host.ops import Program
 from stepwell.dialects.loop.analysis import reusing_contractions
 from stepwell.dialects.loop.dead_code import remove_dead_stages
-from stepwell.dialects.loop.fusion.legality import MOST_PRODUCTS, Summary, digits_of
+from stepwell.dialects.loop.fusion.moves import MOST_PRODUCTS, Summary, digits_of
 from stepwell.dialects.loop.ops import Load, Nest, Read, Stage, Store, is_private, nests_by_segment, stages_of
 from stepwell.dialects.scalar.ops import Masked
 

@@ -1,42 +1,39 @@
-"""Whether two nests may become one and should, and how to join them."""
+"""Whether two nests may become one, and should."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
-from functools import cached_property
-from itertools import pairwise
+from collections.abc import Callable, Sequence
 
 from stepwell.dialects.core.function import Function
 from stepwell.dialects.core.index import (
-    Index,
-    Symbol,
-    constant_part,
     fresh_symbol,
-    highest,
-    is_less,
     lowest,
     product,
-    recombine,
-    stride_along,
-    substitute,
     symbols_of,
 )
-from stepwell.dialects.core.ir import Builder, Value, substituted
-from stepwell.dialects.core.masks import Bound, Mask, needed
+from stepwell.dialects.core.ir import Value
 from stepwell.dialects.host.ops import storage_of
 from stepwell.dialects.loop.analysis import (
     CHEAP_TOTAL,
-    Contraction,
     column_axis,
     reusing_contractions,
-    symbols_used,
 )
-from stepwell.dialects.loop.ops import Access, Load, Nest, Read, Stage, Store, stages_of
+from stepwell.dialects.loop.fusion.moves import (
+    MOST_PRODUCTS,
+    Move,
+    Refusal,
+    Summary,
+    adopting,
+    adopting_a_box,
+    digits_of,
+    matching_axes,
+    moves_between,
+    stage_of,
+)
+from stepwell.dialects.loop.ops import Access, Load, Read, Stage, Store
 from stepwell.dialects.scalar.ops import Bind, Check
 
 MOST_OPS = 400
 MOST_BUFFERS = 48
-MOST_PRODUCTS = 3
 MOST_STREAMS = 16
 SMALL_KERNEL = 1 << 16
 """A kernel with fewer points than this costs little more than its launch."""
@@ -47,89 +44,6 @@ FEW_ROWS, LONG_ROW = 1024, 16384
 MOST_COLUMN_SUMS = 16384
 """The accumulators that a block can hold beside its rows."""
 SHORTEST_HELD_ROW = 64
-
-
-class Refusal(Exception):
-    """Says why two nests stay apart."""
-
-
-def _has_windows(contraction: Contraction) -> bool:
-    """Whether the factor that has all the axes still reads its elements several times."""
-    stage = contraction.stage
-    points = product(axis.size for axis in stage.declared)
-    loads = [load for load in stage.body.find(Load) if set(stage.declared) <= symbols_used(load)]
-    wholes = [parts * points for parts in range(1, MOST_PRODUCTS + 1)]  # A gate reads a matrix in parts.
-    return any(load.buffer.tensor.numel not in wholes for load in loads)
-
-
-class Summary:
-    """What fusion needs to know of a nest, as it is now."""
-
-    def __init__(self, nest: Nest) -> None:
-        self.nest = nest
-        self.stages = stages_of(nest.body)
-        self.ops = [op for stage in self.stages for op in stage.body]
-        self.loads = [op for op in self.ops if isinstance(op, Load)]
-        self.stores = [op for op in self.ops if isinstance(op, Store)]
-        self.reads = dict.fromkeys(storage_of(load.buffer) for load in self.loads).keys()
-        self.writes = dict.fromkeys(storage_of(store.buffer) for store in self.stores).keys()
-        self.axes = tuple(dict.fromkeys(axis for stage in self.stages for axis in stage.declared))
-        self.is_pointwise = all(not s.combiner and len(s.parallel) == len(self.axes) for s in self.stages)
-
-    @property
-    def is_total(self) -> bool:
-        """Whether it reduces, and all that it stores are single numbers."""
-        return bool(self.axes) and not any(stage.parallel for stage in self.stages)
-
-    @property
-    def scans(self) -> bool:
-        return any(stage.scan for stage in self.stages)
-
-    @cached_property
-    def contracts(self) -> bool:
-        return bool(reusing_contractions(self.stages))
-
-    @cached_property
-    def streams(self) -> bool:
-        """Whether no contraction reuses more than a vector, so that all its sums are ordinary reductions."""
-        return not any(found.is_product or _has_windows(found) for found in reusing_contractions(self.stages))
-
-    @property
-    def multiplies_a_vector(self) -> bool:
-        return self.contracts and self.streams
-
-
-@dataclass(frozen=True)
-class Move:
-    """One nest's axes in terms of the other's."""
-
-    nest: Summary
-    axes: Mapping[Symbol, Index]
-    domain: tuple[Symbol, ...] | None = None
-    """If given, the axes that every stage of the nest runs over afterwards, beside the `inner` ones."""
-    inner: tuple[Symbol, ...] = ()
-    """The nest's axes that stay axes all the same."""
-    mask: Mask = ()
-    """Which points of the domain are the nest's."""
-
-    def offset(self, access: Access) -> Index:
-        moved = _stage_of(access).parent is self.nest.nest.body
-        return recombine(substitute(access.offset, self.axes)) if moved else access.offset
-
-    def axes_of(self, stage: Stage) -> tuple[tuple[Symbol, ...], tuple[Symbol, ...]]:
-        """The stage's parallel and reduce axes after the move."""
-        if stage.parent is not self.nest.nest.body:
-            return stage.parallel, stage.reduce
-        if self.domain is not None:
-            kept = tuple(axis for axis in stage.parallel if axis in self.inner)
-            return self.domain + substituted(kept, self.axes), substituted(stage.reduce, self.axes)
-        return substituted(stage.parallel, self.axes), substituted(stage.reduce, self.axes)
-
-
-def _stage_of(access: Access) -> Stage:
-    stage = next(access.ancestors())
-    assert isinstance(stage, Stage)
-    return stage
 
 
 Plan = Callable[[Summary, Summary, Function], Move]
@@ -182,7 +96,7 @@ def plan_products(first: Summary, second: Summary, program: Function) -> Move:
     if not set.intersection(*factors) or len({move.axes_of(stage)[1] for stage in products}) > 1:
         raise Refusal("they share no factor")
     if any(
-        _stage_of(load).combiner or move.offset(store) != move.offset(load)
+        stage_of(load).combiner or move.offset(store) != move.offset(load)
         for store, load in _links(first, second)
     ):
         raise Refusal("the consumer reads elements that other blocks produce")
@@ -199,7 +113,7 @@ def _plan_scan_epilogue(first: Summary, second: Summary) -> Move:
     if any(stage.sorts for stage in first.stages) or not (links and second.is_pointwise):
         raise Refusal("a scan shares its kernel only with its epilogue")
     store, load = links[0]
-    move = _adopting(second, load, store) or _adopting_a_box(second, load, store)
+    move = adopting(second, load, store) or adopting_a_box(second, load, store)
     if not move or any(move.offset(store) != move.offset(load) for store, load in links):
         raise Refusal("the consumer reads elements that other blocks produce")
     _check_overwrites(first, second, move)
@@ -215,7 +129,7 @@ def plan_merge(first: Summary, second: Summary, program: Function) -> Move:
     if not first.streams and not second.is_pointwise:
         raise Refusal("a contraction's tile does not hold whole rows to reduce")
     links = _links(first, second)
-    for move in _moves(first, second, links):
+    for move in moves_between(first, second, links):
         if all(move.offset(store) == move.offset(load) for store, load in links):
             _check_overwrites(first, second, move)
             is_epilogue = first.contracts and second.is_pointwise and len(second.axes) < len(first.axes)
@@ -258,7 +172,7 @@ def _aligned_by_input(first: Summary, second: Summary) -> Move:
         raise Refusal("a contraction's tile does not hold whole rows to reduce")
     links = _links(first, second)
     for earlier, load in _shared_accesses(first, second):
-        move = _matching_axes(first, second, [(earlier, load)])
+        move = matching_axes(first, second, [(earlier, load)])
         if move and all(move.offset(a) == move.offset(b) for a, b in [(earlier, load), *links]):
             _check_overwrites(first, second, move)
             return move
@@ -281,11 +195,11 @@ def plan_readers(first: Summary, second: Summary, program: Function) -> Move:
     _check_streams(first, second, program)
     for earlier, load in _shared_accesses(first, second):
         if len(first.axes) == len(second.axes):
-            move = _matching_axes(first, second, [(earlier, load)])
+            move = matching_axes(first, second, [(earlier, load)])
         elif len(first.axes) > len(second.axes):
-            move = _adopting(second, load, earlier)
+            move = adopting(second, load, earlier)
         else:
-            move = _adopting(first, earlier, load)
+            move = adopting(first, earlier, load)
         is_large = program.hint(load.buffer.tensor.numel) > SMALL_KERNEL
         if move and is_large and move.offset(earlier) == move.offset(load):
             check_independent(first, second, move)
@@ -381,97 +295,11 @@ def _links(first: Summary, second: Summary) -> list[tuple[Store, Load]]:
     for load in second.loads:
         for store in first.stores:
             if storage_of(store.buffer) is storage_of(load.buffer):
-                whole = digits_of(store.offset, _stage_of(store).parallel, store.buffer) is not None
+                whole = digits_of(store.offset, stage_of(store).parallel, store.buffer) is not None
                 if store.buffer is not load.buffer or store.combiner or store.mask or load.mask or not whole:
                     raise Refusal("the buffer between them is written or read in part")
                 links.append((store, load))
     return links
-
-
-def digits_of(offset: Index, axes: Sequence[Symbol], buffer: Value) -> dict[Symbol, Index] | None:
-    """Each axis's stride, if `offset` is a mixed-radix number in the axes that reaches every element once."""
-    strides = {axis: stride_along(offset, axis) for axis in axes}
-    digits: dict[Symbol, Index] = {}
-    reached: Index = 1
-    while axis := next((a for a in axes if a not in digits and strides[a] == reached), None):
-        digits[axis] = reached
-        reached *= axis.size
-    exact = sum(axis * stride for axis, stride in digits.items()) == offset
-    return digits if exact and len(digits) == len(axes) and reached == buffer.tensor.numel else None
-
-
-def _moves(first: Summary, second: Summary, links: list[tuple[Store, Load]]) -> list[Move]:
-    """The ways to line the nests up, best first. Across a reshape, one adopts the other's axes."""
-    moves = [_matching_axes(first, second, links)]
-    for store, load in links[:1]:
-        moves += [_adopting(second, load, store), _adopting(first, store, load)]
-        if first.multiplies_a_vector:
-            moves.append(_adopting_a_slice(second, load, store))
-    return [move for move in moves if move]
-
-
-def _matching_axes(first: Summary, second: Summary, links: Sequence[tuple[Access, Load]]) -> Move | None:
-    matched: dict[Symbol, Index] = {}
-    for store, load in links:
-        for theirs in _stage_of(store).declared:
-            size_and_stride = (theirs.size, stride_along(store.offset, theirs))
-            matched |= {
-                a: theirs for a in second.axes if (a.size, stride_along(load.offset, a)) == size_and_stride
-            }
-    for axis in second.axes:
-        spare = (a for a in first.axes if a.size == axis.size and a not in matched.values() and first.streams)
-        if axis not in matched:
-            if (theirs_too := next(spare, None)) is None:
-                return None
-            matched[axis] = theirs_too
-    return Move(second, matched) if len(set(matched.values())) == len(matched) else None
-
-
-def _adopting(mover: Summary, own: Access, other: Access) -> Move | None:
-    domain = tuple(_stage_of(other).declared)
-    digits = digits_of(own.offset, mover.axes, own.buffer)
-    if not mover.is_pointwise or digits is None or digits_of(other.offset, domain, other.buffer) is None:
-        return None
-    return Move(mover, {axis: other.offset // stride % axis.size for axis, stride in digits.items()}, domain)
-
-
-def _adopting_a_slice(mover: Summary, load: Load, store: Store) -> Move | None:
-    """As the keys' part of a projection to queries, keys and values goes to its cache."""
-    start = constant_part(load.offset)
-    axes = sorted(mover.axes, key=lambda axis: -lowest(stride_along(load.offset, axis) or 0))
-    if not mover.is_pointwise or mover.nest.body.find(Check):
-        return None
-    return within(mover, axes, store.offset - start, _stage_of(store).parallel)
-
-
-def _adopting_a_box(mover: Summary, load: Load, store: Store) -> Move | None:
-    """The mover reads the start of each of the buffer's rows, forwards or backwards."""
-    mirrored = {a: a.size - 1 - a for a in mover.axes if highest(stride_along(load.offset, a) or 0) < 0}
-    strides = {axis: stride_along(substitute(load.offset, mirrored), axis) or 0 for axis in mover.axes}
-    axes, rest, digits = sorted(mover.axes, key=lambda axis: -lowest(strides[axis])), store.offset, {}
-    are_apart = all(is_less(b.size * strides[b], strides[a] + 1) for a, b in pairwise(axes))
-    if mover.nest.body.find(Check) or not are_apart or min(map(lowest, strides.values()), default=0) < 1:
-        return None
-    for axis in axes:
-        digits[axis], rest = rest // strides[axis], rest % strides[axis]
-    mask = needed(Bound(digit, axis.size) for axis, digit in digits.items())
-    moved = {axis: substitute(mirrored.get(axis, axis), digits) for axis in axes}
-    return Move(mover, moved, _stage_of(store).parallel, mask=mask)
-
-
-def within(mover: Summary, axes: Sequence[Symbol], position: Index, domain: tuple[Symbol, ...]) -> Move:
-    """The axes become the digits of a position in the domain, wherever they reach that."""
-    return Move(mover, digits_in(position, axes), domain, mask=needed([Bound(position, volume(axes))]))
-
-
-def volume(axes: Iterable[Symbol]) -> Index:
-    return product(axis.size for axis in axes)
-
-
-def digits_in(position: Index, axes: Sequence[Symbol]) -> dict[Symbol, Index]:
-    """The first axis is the slowest, and takes all that is left."""
-    digits = {axis: position // volume(axes[n + 1 :]) for n, axis in enumerate(axes)}
-    return {axis: digit if axis is axes[0] else digit % axis.size for axis, digit in digits.items()}
 
 
 def _check_overwrites(first: Summary, second: Summary, move: Move) -> None:
@@ -508,31 +336,3 @@ def _check_rows(first: Summary, second: Summary, move: Move, program: Function) 
         late = (stage for stage in sinks if not is_split or stage in waiting or stage.body.find(Check))
         if next(late, None) and not is_passed_again:
             raise Refusal("there are too few rows to keep the machine busy")
-
-
-def merge(first: Summary, second: Summary, move: Move) -> None:
-    """Move the stages of `second` into `first`, where they read its results and not its buffers."""
-    staying = first if move.nest is second else second
-    taken = {symbol.name for op in (*staying.stages, *staying.ops) for symbol in op.declared}
-    symbols = dict(move.axes) | {
-        s: fresh_symbol("t", s.limit, taken) for op in move.nest.ops for s in op.declared
-    }
-    values: dict[Value, Value] = {}
-    for stage in move.nest.stages:
-        stage.parallel, parallel = (), move.axes_of(stage)[0]
-        moved = move.nest.nest.body.insert(stage.clone(values, symbols))
-        moved.run_over(parallel)
-        for op in moved.body:
-            if isinstance(op, Access | Bind):
-                op.mask += move.mask
-    for stage in move.nest.stages:
-        stage.erase()
-    produced = {store.buffer: store.x.defined_by(Read) for store in first.nest.body.find(Store)}
-    for load in second.nest.body.find(Load):
-        if load.buffer in produced:
-            read = produced[load.buffer]
-            assert read is not None, "a whole buffer is always stored from a stage's result"
-            load.replace_with(Builder.ahead_of(load).emit(Read(read.source)))
-    for stage in stages_of(second.nest.body):
-        first.nest.body.insert(stage)
-    second.nest.erase()

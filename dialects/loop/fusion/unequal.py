@@ -8,16 +8,8 @@ from stepwell.dialects.core.function import Function
 from stepwell.dialects.core.index import Index, Symbol, fresh_symbol, stride_along
 from stepwell.dialects.core.ir import Value
 from stepwell.dialects.loop.analysis import axes_behind, reusing_contractions
-from stepwell.dialects.loop.fusion.legality import (
-    SMALL_KERNEL,
-    Move,
-    Refusal,
-    Summary,
-    check_independent,
-    digits_in,
-    volume,
-    within,
-)
+from stepwell.dialects.loop.fusion.legality import SMALL_KERNEL, check_independent
+from stepwell.dialects.loop.fusion.moves import Move, Refusal, Summary, digits_in, volume, within
 from stepwell.dialects.loop.ops import Nest
 from stepwell.dialects.scalar.ops import Check
 

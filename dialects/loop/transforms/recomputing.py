@@ -14,7 +14,8 @@ from stepwell.dialects.host.ops import Program, storage_of
 from stepwell.dialects.loop.analysis import stages_behind
 from stepwell.dialects.loop.costs import Timing
 from stepwell.dialects.loop.dead_code import remove_dead_stages, remove_dead_stores
-from stepwell.dialects.loop.fusion.legality import MOST_BUFFERS, MOST_OPS, SMALL_KERNEL, Summary, digits_of
+from stepwell.dialects.loop.fusion.legality import MOST_BUFFERS, MOST_OPS, SMALL_KERNEL
+from stepwell.dialects.loop.fusion.moves import Summary, digits_of, stage_of
 from stepwell.dialects.loop.ops import Load, Nest, Read, Stage, Store, is_private, nests_by_segment
 from stepwell.dialects.scalar.ops import Bind, Check
 
@@ -47,15 +48,9 @@ def recompute_in_readers(program: Program, timing: Timing) -> None:
     remove_dead_stores(program)
 
 
-def _stage_of(op: Load | Store) -> Stage:
-    stage = next(op.ancestors())
-    assert isinstance(stage, Stage)
-    return stage
-
-
 def _recipe(nest: Nest, buffer: Value) -> _Recipe | None:
     store, *others = (each for each in nest.body.find(Store) if each.buffer is buffer)
-    read, domain = store.x.defined_by(Read), _stage_of(store).parallel
+    read, domain = store.x.defined_by(Read), stage_of(store).parallel
     if others or not read or store.mask or store.combiner or not digits_of(store.offset, domain, buffer):
         return None
     behind = stages_behind([read])
@@ -75,7 +70,7 @@ def _readers(recipe: _Recipe, nests: list[Nest], program: Program) -> list[Nest]
     """The nests that read the buffer, if none would read more than it does. `nests` start with its writer."""
     buffer = recipe.store.buffer
     loads = [user for user in buffer.users if user is not recipe.store]
-    owners = {next(_stage_of(load).ancestors()) for load in loads if isinstance(load, Load | Store)}
+    owners = {next(stage_of(load).ancestors()) for load in loads if isinstance(load, Load | Store)}
     readers = [nest for nest in nests[1:] if nest in owners]
     if not readers or len(readers) < len(owners) or not all(map(_is_plain, loads)):
         return []
@@ -103,7 +98,7 @@ def _readers(recipe: _Recipe, nests: list[Nest], program: Program) -> list[Nest]
 def _is_plain(op: object) -> bool:
     """Whether it loads each element once."""
     return (
-        isinstance(op, Load) and not op.mask and bool(digits_of(op.offset, _stage_of(op).declared, op.buffer))
+        isinstance(op, Load) and not op.mask and bool(digits_of(op.offset, stage_of(op).declared, op.buffer))
     )
 
 
@@ -128,14 +123,14 @@ def _recompute(writer: Nest, readers: list[Nest], buffer: Value) -> None:
     recipe = _recipe(writer, buffer)
     assert recipe is not None
     store = recipe.store
-    digits = digits_of(store.offset, _stage_of(store).parallel, buffer) or {}
+    digits = digits_of(store.offset, stage_of(store).parallel, buffer) or {}
     for reader in readers:
         computed: dict[Index, Value] = {}
         for load in [each for each in reader.body.find(Load) if each.buffer is buffer]:
             if load.offset not in computed:
                 axes = {axis: load.offset // stride % axis.size for axis, stride in digits.items()}
-                stage = Stage(_computed_at(load, recipe, axes), tuple(_stage_of(load).declared))
-                computed[load.offset] = Builder.ahead_of(_stage_of(load)).insert(stage).result
+                stage = Stage(_computed_at(load, recipe, axes), tuple(stage_of(load).declared))
+                computed[load.offset] = Builder.ahead_of(stage_of(load)).insert(stage).result
             load.replace_with(Builder.ahead_of(load).emit(Read(computed[load.offset])))
     if recipe.start:
         store.update(x=Builder.ahead_of(store).emit(Read(recipe.start.result)))
