@@ -10,6 +10,7 @@ from stepwell.dialects.core.rewriter import merge_common_subexpressions, remove_
 from stepwell.dialects.graph.attention import find_masks, recognize_attention
 from stepwell.dialects.graph.canonicalize import canonicalize
 from stepwell.dialects.graph.counted_loops import count_loops
+from stepwell.dialects.graph.crowded_sums import spread_crowded_sums
 from stepwell.dialects.graph.key_parts import cut_keys
 from stepwell.dialects.graph.lookups import multiply_tables
 from stepwell.dialects.graph.masked_tiles import skip_masked_tiles
@@ -92,4 +93,6 @@ def passes_for(gpu: Gpu | None) -> list[Pass[Module]]:
     images = Pass[Module]("unfold-images", on_each(Func, unfold_images), ("fold-positions",), ("cse",))
     sparse = Pass[Module]("sum-sparse-rows", _on_functions(sum_sparse_rows), ("fold-positions",), ("cse",))
     axes = Pass[Module]("follow-axes", _on_functions(follow_axes), ("fold-positions",), ("cse",))
-    return [widening, spans, sorts, axes, *((scans, heads, parts, images) if on_gpu else (scores, sparse))]
+    crowded = Pass[Module]("spread-sums", on_each(Func, spread_crowded_sums), ("follow-axes",), ("cse",))
+    own = (scans, heads, parts, images, crowded) if on_gpu else (scores,)
+    return [widening, spans, sorts, axes, sparse, *own]

@@ -1,4 +1,4 @@
-"""On a CPU, a few rows that are added into a large table of 16-bit zeros are summed among themselves.
+"""A few rows that are added into a large table of 16-bit zeros are summed among themselves.
 
 That is an embedding's gradient. Summing in place would take a second table, in float32, and a pass to round
 it. Here each row of the table picks one of its updates, whose place in a small buffer gets their sum.

@@ -1,7 +1,7 @@
 """Which values get a buffer. The rest are computed where they are read."""
 
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 from stepwell.dialects.core.index import symbols_of
@@ -81,13 +81,15 @@ def _narrows_a_contraction(op: Op, expression: _Expression) -> bool:
     return narrows and any(source.op and reused_operands(source.op) for source in expression.sources)
 
 
-def _unpadded(value: Value, expressions: Collection[Value]) -> Value | None:
-    """What the value pads, if that is arithmetic without a buffer."""
+def _padded_epilogue(value: Value, expressions: Mapping[Value, _Expression]) -> Value | None:
+    """What the value pads, if that could join a contraction's kernel, as a norm before a pool can."""
     core = value
     while pad := core.defined_by(Pad):
         core = pad.x
-    is_arithmetic = isinstance(core.op, Elementwise) and not is_free(core.op)
-    return core if core is not value and is_arithmetic and core in expressions else None
+    if core is value or core not in expressions or not isinstance(core.op, Elementwise) or is_free(core.op):
+        return None
+    makers = (cast.x.op if (cast := x.defined_by(Cast)) else x.op for x in expressions[core].sources)
+    return core if any(op and reused_operands(op) for op in makers) else None
 
 
 def values_to_store(func: Func, on_gpu: bool, in_attention: Collection[Value]) -> set[Value]:
@@ -156,8 +158,8 @@ def values_to_store(func: Func, on_gpu: bool, in_attention: Collection[Value]) -
         is_unwieldy = expression.depth > _DEEPEST_EXPRESSION or expression.index_copies > _MOST_INDEX_COPIES
         stays_inline = is_free(op) or value in prologues or value in in_attention
         is_needed = is_unwieldy or value in wanted or value in factors
-        if worth_storing and not (stays_inline or is_needed) and (core := _unpadded(value, expressions)):
-            # Without its padding, it can be an epilogue of what it follows from.
+        core = None if stays_inline or is_needed else _padded_epilogue(value, expressions)
+        if worth_storing and core:
             stored.add(core)
             del expressions[core]
             expressions[value] = _Expression(1, 1, frozenset([core]))

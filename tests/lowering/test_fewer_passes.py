@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
 from support.lowered import TARGETS, check_training, lowered_kernels, run_and_check
 
 from stepwell.dialects.loop.ops import Store
@@ -69,3 +70,13 @@ def test_a_dimension_indexed_by_its_own_positions(target):
 
     arguments = [torch.randn(7, 9), torch.randint(9, (7, 4))]
     assert "dims = [0, none]" in run_and_check(function, arguments, target).text["graph"]
+
+
+def test_a_norm_before_a_padded_pool_joins_its_convolution():
+    def stem(x, weight, scale):
+        return F.max_pool2d((F.conv2d(x, weight) / scale).relu(), 3, 2, 1)
+
+    shapes = (2, 64, 40, 40), (64, 64, 1, 1), (64, 1, 1)
+    x, weight, scale = (torch.empty(shape, dtype=torch.bfloat16) for shape in shapes)
+    x = x.contiguous(memory_format=torch.channels_last)
+    assert len(lowered_kernels(stem, x, weight, scale, level="loop")) == 2

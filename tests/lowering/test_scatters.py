@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from support.lowered import GPU_TARGETS, forms_of, run_and_check
+from support.lowered import GPU_TARGETS, check_training, compile_recording, device_of, forms_of, run_and_check
 
 import stepwell
 from stepwell.dialects.tile.layout import run_length
@@ -76,3 +76,24 @@ def test_a_gpu_adds_along_an_axis_whose_positions_stay_the_same(target):
 
     record = run_and_check(function, [torch.randn(32, 400), torch.randint(50, (400,))], target)
     assert "f32[32, 50]{1, 32}" in record.text["loop"]
+
+
+@pytest.mark.parametrize("target", GPU_TARGETS)
+def test_many_terms_for_each_element_are_not_summed_in_one_run(target):
+    def function(updates, index):
+        return updates.new_zeros(4, 8).index_add(0, index, updates)
+
+    updates, index = torch.rand(16384, 8) + 1, torch.randint(4, (16384,))
+    got = compile_recording(function, target)[0](*(x.to(device_of(target)) for x in (updates, index)))
+    torch.testing.assert_close(got.cpu().double(), function(updates.double(), index), rtol=3e-7, atol=0)
+
+
+@pytest.mark.parametrize("target", GPU_TARGETS)
+def test_a_few_rows_of_a_large_table_need_no_table_of_float32(target):
+    arguments = [
+        torch.randint(5, (2, 20)),
+        torch.randn(400, 32).bfloat16(),
+        torch.randn(2, 20, 32).bfloat16(),
+    ]
+    record = check_training(lambda ids, table: torch.embedding(table, ids), arguments, target)
+    assert "f32[400, 32]" not in record.text["loop"]

@@ -137,8 +137,6 @@ def _forward_options(kernel: ProductKernel, tiles: Tiles) -> Iterator[_Option]:
             yield _Option(2, step, 2, 1, lag=True, registers=232, persistent=not _has_span(kernel))
         if widest <= 128 and k >= 1024:
             yield _Option(2, step, 3, 1)
-    elif widest > 128 and _has_waves(kernel, tiles, 2) and _can_hand_over(kernel):
-        yield _Option(2, 64, 2, 1, registers=240)  # Two small blocks would not fit in shared memory.
 
 
 def _wide_options(kernel: ProductKernel, tiles: Tiles) -> Iterator[_Option]:

@@ -98,11 +98,12 @@ def _best(work: Work, gpu: Gpu) -> tuple[Schedule, Bounds]:
 
 def _like_those_timed(work: Work, usual: Schedule) -> Callable[[Schedule, Counts], bool]:
     """Few of the timed kernels spill, have narrow tiles or short accesses. The model cannot judge those."""
-    counts, contiguous = work.counts(usual), [axis.name for axis in work.shape.streamed()[:1]]
+    counts, contiguous = work.counts(usual), [axis.name for axis in work.shape.streamed()]
+    narrowest = 2 * WARP if contiguous[1:] else WARP  # Both sides of a transposition need whole cache lines.
     most_registers, fewest_points = max(registers(counts), SAFE_REGISTERS), min(counts.widest, LONGEST_RUN)
 
     def is_known(schedule: Schedule, n: Counts) -> bool:
-        is_wide = all(schedule.extent(axis) >= min(usual.extent(axis), WARP) for axis in contiguous)
+        is_wide = all(schedule.extent(axis) >= min(usual.extent(axis), narrowest) for axis in contiguous)
         return is_wide and n.widest >= fewest_points and registers(n) <= most_registers
 
     return is_known
@@ -219,7 +220,7 @@ def _coalesced(work: Work, gpu: Gpu) -> Schedule:
         limits.append((4 * SMALL_TILE // scale, MANY_WAVES * gpu.multiprocessors))
     for most, fewest_blocks in limits:
         # The contiguous axes grow in turn, so that a transposition gets a square tile.
-        growing = [axis for axis in streamed if axis in shape.rows]
+        growing = sorted((axis for axis in streamed if axis in shape.rows), key=lambda a: tiles.get(a, 1))
         while growing:
             growing = [axis for axis in growing if widen(axis, most, fewest_blocks)]
         while any(widen(axis, most, fewest_blocks) for axis in reversed(shape.rows)):
