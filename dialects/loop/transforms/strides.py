@@ -16,7 +16,7 @@ from stepwell.dialects.core.index import (
 )
 from stepwell.dialects.core.ir import Block, Builder, Value, symbols_in
 from stepwell.dialects.core.types import Tensor, index_over, row_major_strides
-from stepwell.dialects.host.ops import Alias, Alloc, Program, is_fresh
+from stepwell.dialects.host.ops import Alias, Alloc, Program, is_fresh, storage_of
 from stepwell.dialects.loop.analysis import MIN_CONTIGUOUS, axes_behind, factor_loads, stages_behind
 from stepwell.dialects.loop.ops import Access, Load, Nest, Stage, Store, is_private
 from stepwell.dialects.scalar.ops import Bind
@@ -155,17 +155,10 @@ def align_scatters(program: Program, may_transpose: bool = False) -> None:
 
 def _sum_privately(program: Program, alloc: Alloc, type: Tensor) -> None:
     result = alloc.result
-    users = (
-        user
-        for x in (result, *(op.result for op in result.users if isinstance(op, Alias)))
-        for user in x.users
-    )
-    stores = [user for user in users if user is not program.body.last and not isinstance(user, Alias)]
-    if (
-        is_fresh(result)
-        and alloc.parent is program.body
-        and all(isinstance(op, Store) and op.buffer is result for op in stores)
-    ):
+    users = [op for op in program.body.walk() if result in map(storage_of, op.operands)]
+    stores = [op for op in users if op is not program.body.last and not isinstance(op, Alias)]
+    is_only_stored = all(isinstance(op, Store) and op.buffer is result for op in stores)
+    if is_fresh(result) and alloc.parent is program.body and is_only_stored:
         private = Builder.ahead_of(alloc).emit(Alloc(type))
         for store in stores:
             store.update(buffer=private)
