@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, cast
 
 import torch
 from torch._decomp import _core_aten_decompositions_post_autograd, get_decompositions
+from torch._decomp.decompositions import upsample_compute_output_size
 from torch._dynamo.convert_frame import compile_lock
 from torch._library.custom_ops import CustomOpDef
 from torch._ops import OpOverload, OpOverloadPacket
@@ -17,6 +18,9 @@ Decompositions = dict[Any, Callable[..., Any]]
 
 assert_on_device = torch._assert_async
 """Checks a tensor of one bool without waiting for it."""
+
+resampled_sizes: Callable[..., Sequence[Any]] = upsample_compute_output_size
+"""The sides of an `interpolate`'s result, from its input's shape and either those sides or the factors."""
 
 
 def named_decompositions(names: Iterable[str]) -> Decompositions:

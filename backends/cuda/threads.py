@@ -23,8 +23,6 @@ from stepwell.dialects.tile import ops as tile
 from stepwell.dialects.tile.accesses import descends, window_of
 from stepwell.dialects.tile.layout import WARP, bits_below, run_length, thread_bits, thread_position
 
-_ADDED_AS = {DType.F32: "f32", DType.F64: "f64", DType.I32: "u32", DType.I64: "u64"}
-
 
 class ThreadEmitter(TileEmitter):
     def __init__(self, kernel: tile.Kernel, code: Code) -> None:
@@ -161,13 +159,12 @@ class ThreadEmitter(TileEmitter):
         for run in self.moved_runs(op):
             address, packed = self.address(op, run[0]), self.packed(op.x, run)
             active = code.all_of([holder, self.indices.holds(self.at(op.bounds, run[0]))])
-            if op.combiner and op.run > 1:
-                text = f"red.relaxed.gpu.global.add.v{op.run}.f32 [$0], {ptx.listed(1, op.run)};"
-                ptx.instruction(code, text, address, *code.lanes_of(packed), when=active)
-            elif op.combiner is Combiner.ADD and op.x.dtype in _ADDED_AS:
+            if op.combiner is Combiner.ADD and op.x.dtype.bytes >= 4:
                 # LLVM's atomic would wait for the old value.
-                text = f"red.relaxed.gpu.global.add.{_ADDED_AS[op.x.dtype]} [$0], $1;"
-                ptx.instruction(code, text, address, packed, when=active)
+                type = f"{'f' if op.x.dtype.is_float else 'u'}{8 * op.x.dtype.bytes}"
+                vector, terms = (f".v{op.run}", ptx.listed(1, op.run)) if op.run > 1 else ("", "$1")
+                text = f"red.relaxed.gpu.global.add{vector}.{type} [$0], {terms};"
+                ptx.instruction(code, text, address, *code.lanes_of(packed), when=active)
             elif op.combiner:
                 with code.when(active):
                     self.combine_atomically(op.combiner, op.x.dtype, address, packed)

@@ -69,14 +69,18 @@ def _ascending(access: Access, axis: Symbol) -> Index:
     return substitute(access.offset, {axis: width(axis) - 1 - axis} if descends(access, axis) else {})
 
 
-def is_consecutive(access: Access, axis: Symbol, run: int, gathered: Gathered) -> bool:
-    """Whether each run is a stretch of memory, in either direction."""
+def _counts_up(access: Access, offset: Index, axis: Symbol, run: int, gathered: Gathered) -> bool:
     jumps = any(axis in gathered.get(symbol, ()) for symbol in access.symbols)
-    return not jumps and width(axis) % run == 0 and run_start(_ascending(access, axis), axis, run) is not None
+    return not jumps and width(axis) % run == 0 and run_start(offset, axis, run) is not None
 
 
 def is_contiguous(access: Access, axis: Symbol, run: int, gathered: Gathered) -> bool:
-    return is_consecutive(access, axis, run, gathered) and (run == 1 or not descends(access, axis))
+    return _counts_up(access, access.offset, axis, run, gathered)
+
+
+def is_consecutive(access: Access, axis: Symbol, run: int, gathered: Gathered) -> bool:
+    """Whether each run is a stretch of memory, in either direction."""
+    return _counts_up(access, _ascending(access, axis), axis, run, gathered)
 
 
 def is_aligned_run(index: Index, axis: Symbol, run: int) -> bool:
@@ -87,10 +91,10 @@ def is_aligned_run(index: Index, axis: Symbol, run: int) -> bool:
 def longest_run(access: Access, axis: Symbol, most: int, gathered: Gathered) -> int:
     """The longest runs, of at most 16 bytes, that are aligned and that no bound cuts through."""
 
-    run = min(most & -most, 16 // access.buffer.dtype.bytes)
+    run, offset = min(most & -most, 16 // access.buffer.dtype.bytes), _ascending(access, axis)
     while run > 1:
-        is_whole = is_consecutive(access, axis, run, gathered) and _masks_whole_runs(access, axis, run)
-        if is_whole and is_aligned_run(_ascending(access, axis), axis, run):
+        is_whole = _counts_up(access, offset, axis, run, gathered) and is_aligned_run(offset, axis, run)
+        if is_whole and _masks_whole_runs(access, axis, run):
             break
         run //= 2
     return run

@@ -231,14 +231,12 @@ def _declare_pools(rank: int) -> None:
         geometry = _sliding(b.shape[-rank:], kernel_size, stride, padding)
         divisor = divisor_override or _divisor(b, geometry, grad.shape, b.shape, count_include_pad)
         shares = b.div(b.widen(grad), divisor)
-        are_apart = all(sliding.taps == sliding.stride for sliding in geometry)
-        for dim, sliding in enumerate(geometry, grad.rank - rank):
-            if are_apart:
+        if all(sliding.taps == sliding.stride for sliding in geometry):  # One window holds each element.
+            for dim, sliding in enumerate(geometry, grad.rank - rank):
                 shares = sliding.holding(b, shares, dim, b.shape[dim], 0)
-            else:
-                shares = b.pad(shares, dim, 0, grad.shape[dim] * sliding.stride, *static(sliding.stride))
-        if are_apart:
             return shares
+        for dim, sliding in enumerate(geometry, grad.rank - rank):
+            shares = b.pad(shares, dim, 0, grad.shape[dim] * sliding.stride, *static(sliding.stride))
         return _window_sums(b, shares, [_Sliding(s.taps, 1, s.taps - 1 - s.padding) for s in geometry])
 
     @lowers(f"_adaptive_avg_pool{rank}d")

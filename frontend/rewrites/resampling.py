@@ -15,7 +15,12 @@ import torch
 from torch import Tensor
 
 from stepwell.frontend.rewrites.grid_sample import cubic_weights
-from stepwell.internals.operators import Decompositions, named_decompositions, replacing_composites
+from stepwell.internals.operators import (
+    Decompositions,
+    named_decompositions,
+    replacing_composites,
+    resampled_sizes,
+)
 from stepwell.internals.symbols import are_surely_equal
 from stepwell.internals.tensors import suggested_memory_format
 
@@ -132,10 +137,7 @@ def resampling_decompositions() -> Decompositions:
 def _with_sizes(operator: Any, x: Tensor, counts: Any, *more: Any) -> Any:
     """What the overload `vec` does in eager, for symbolic sizes too."""
     *flags, factors = more
-    if counts is None:
-        pairs = zip(x.shape[2:], factors, strict=True)
-        counts = [size * int(n) if int(n) == n else torch.sym_int(size * n) for size, n in pairs]
-    return operator(x, counts, *flags, *(factors or ()))
+    return operator(x, resampled_sizes(x.shape, counts, factors), *flags, *(factors or ()))
 
 
 def keeping_resamplings_whole() -> AbstractContextManager[None]:

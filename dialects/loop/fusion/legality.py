@@ -188,7 +188,7 @@ def plan_reductions(first: Summary, second: Summary, program: Function) -> Move:
 
 def plan_readers(first: Summary, second: Summary, program: Function) -> Move:
     """Pointwise work joins another memory-bound kernel that reads its large input in the same order."""
-    if not (first.streams and second.streams) or first.contracts or second.contracts:
+    if first.contracts or second.contracts:
         raise Refusal("a contraction would compute its operand many times over")
     if any(isinstance(op, Bind) or (isinstance(op, Access) and op.mask) for op in first.ops + second.ops):
         raise Refusal("they read no input in the same order")

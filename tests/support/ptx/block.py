@@ -209,9 +209,6 @@ class Block:
         for n, term in enumerate(terms):
             np.add.at(memory.view(type), addresses // type.itemsize + n, self.read(term, words[-1]))
 
-    def do_atom(self, words, unused, address, source):
-        self.do_red(words, address, source)
-
     def do_shfl(self, words, result, source, lane, *_):
         other, own = self.read(lane, "u32") % 32, np.arange(len(self.threads))
         self.write(
