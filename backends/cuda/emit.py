@@ -21,6 +21,7 @@ from stepwell.dialects.gpu import ops as gpu
 from stepwell.dialects.gpu import swizzle
 from stepwell.dialects.gpu.persistent import grid_position, output_tile_symbol
 from stepwell.dialects.gpu.registers import entry_registers
+from stepwell.dialects.scalar.functions import Combiner
 from stepwell.dialects.targets.gpu import WARPGROUP, Feature
 from stepwell.dialects.tile import ops as tile
 from stepwell.dialects.tile.layout import WARP
@@ -151,6 +152,8 @@ class _KernelEmitter(ProductEmitter):
                             self.element_address(op, run[0]),
                             align=op.run * x.dtype.bytes,
                         )
+            case gpu.ReduceScatter():
+                self.define(op.results, self.reduce_scatter(op))
             case gpu.CopyAsync():
                 self.copy_async(op)
             case gpu.TmaPrefetch():
@@ -267,14 +270,7 @@ class _KernelEmitter(ProductEmitter):
             case gpu.Arrive(_, _, mask, cluster=True):  # One lane for each block.
                 blocks = gpu.cluster_size(self.kernel)
                 active = code.all_of([self.has_no_bits(WARP - blocks), self.indices.holds(mask)])
-                (remote,) = ptx.instruction(
-                    code,
-                    "mapa.shared::cluster.u32 $0, $1, $2;",
-                    address,
-                    self.integer(self.thread % blocks),
-                    results=[I32],
-                    pure=True,
-                )
+                remote = self.in_block(self.thread % blocks, address)
                 ptx.instruction(code, "mbarrier.arrive.shared::cluster.b64 _, [$0];", remote, when=active)
             case gpu.Arrive(_, _, mask, each_thread):
                 first_lane = None if each_thread else self.has_no_bits(WARP - 1)
@@ -285,6 +281,50 @@ class _KernelEmitter(ProductEmitter):
             case gpu.Expect(_, _, expected):
                 text = f"mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], {expected};"
                 ptx.instruction(code, text, address, when=self.elected())
+
+    def in_block(self, rank: Index, address: Register) -> Register:
+        """The same place in the shared memory of another block of the cluster."""
+        text = "mapa.shared::cluster.u32 $0, $1, $2;"
+        return ptx.instruction(self.code, text, address, self.integer(rank), results=[I32], pure=True)[0]
+
+    def reduce_scatter(self, op: gpu.ReduceScatter) -> list[Register]:
+        """The parts have one layout, so a thread trades only with its namesakes, four terms at a time."""
+        code, rank, dtype = self.code, gpu.rank_of(self.kernel), op.x.dtype
+        assert rank is not None and op.exchange is not None
+        blocks, points = tile.width(rank), list(self.points(op.result.axes))
+        quads, barrier = len(points) // 4, self.shared_address(op.barrier)
+        inbox = code.element_at(self.shared, self.integer(op.exchange + 16 * self.thread), I8)
+
+        def terms(owner: int) -> list[Register]:
+            start = owner * tile.width(op.part)
+            return [self.register(op.x, point | {op.along: start + point[op.part]}) for point in points]
+
+        def place(distance: Index, quad: int) -> Index:
+            return 16 * self.thread_count * (quads * (distance - 1) + quad)
+
+        self.mbarrier(gpu.Expect(op.barrier, 0, op.received_bytes))
+        send = "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32"
+        send += f" [$0], {ptx.listed(2, 4)}, [$1];"
+        sums = terms(0)
+        for owner in range(blocks):
+            is_own = code.icmp_unsigned("==", self.integer(rank), I32(owner))
+            sums = [code.select(is_own, *pair) for pair in zip(terms(owner), sums, strict=True)]
+            words = [code.bitcast(x, I32) for x in terms(owner)]
+            start = code.add(
+                code.ptrtoint(inbox, I32), self.integer(place((rank + blocks - owner) % blocks, 0))
+            )
+            with code.when(code.not_(is_own)):
+                there, signal = self.in_block(owner, start), self.in_block(owner, barrier)
+                for n in range(quads):
+                    address = code.add(there, I32(place(1, n)))
+                    ptx.instruction(code, send, address, signal, *words[4 * n : 4 * n + 4])
+        self.mbarrier(gpu.Wait(op.barrier, 0, 0))
+        for distance in range(1, blocks):
+            addresses = (code.element_at(inbox, place(distance, n), I8) for n in range(quads))
+            loaded = (code.load(address, typ=self.run_type(dtype, 4), align=16) for address in addresses)
+            received = [x for quad in loaded for x in code.lanes_of(quad)]
+            sums = [self.combined(Combiner.ADD, dtype, pair) for pair in zip(sums, received, strict=True)]
+        return sums
 
     def copy_async(self, op: gpu.CopyAsync) -> None:
         code, size = self.code, op.run * op.buffer.dtype.bytes

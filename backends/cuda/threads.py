@@ -1,6 +1,7 @@
 """The tile dialect's ops on a GPU: each thread's share of loads, stores, reductions and scans."""
 
 import itertools
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
 from typing import Any
@@ -22,6 +23,9 @@ from stepwell.dialects.scalar.ops import Cast, Elementwise
 from stepwell.dialects.tile import ops as tile
 from stepwell.dialects.tile.accesses import descends, window_of
 from stepwell.dialects.tile.layout import WARP, bits_below, run_length, thread_bits, thread_position
+
+WORTH_A_BARRIER = 24
+"""The loads from shared memory that a second barrier in a reduction must save each thread."""
 
 
 class ThreadEmitter(TileEmitter):
@@ -224,13 +228,25 @@ class ThreadEmitter(TileEmitter):
         first = code.element_at(exchange, code.and_(place, I32(~sum(bits))), type)
         partners = sorted(map(sum, itertools.product(*((0, bit) for bit in bits))))
 
-        def total(n: int) -> Register:
-            parts = (code.load(code.element_at(first, n * places + p, type), typ=type) for p in partners)
+        def total(start: Register, n: int) -> Register:
+            parts = (code.load(code.element_at(start, n * places + p, type), typ=type) for p in partners)
             return self.combined(op.combiner, dtype, [self.arithmetic.cast(x, stored, dtype) for x in parts])
 
         def totals() -> list[Register]:
-            return list(map(total, range(len(partial))))
+            return [total(first, n) for n in range(len(partial))]
 
+        sharers = math.gcd(len(partial), len(partners))
+        if (sharers - 1) * len(partial) >= WORTH_A_BARRIER and partners[-1] == (len(partners) - 1) * bits[0]:
+            # Each warp finishes some of the totals for all, and leaves them in the first one's place.
+            number = code.udiv(code.and_(place, I32(sum(bits))), I32(bits[0]))
+            share = code.element_at(first, code.mul(number, I32(places)), type)
+            is_sharer = code.icmp_unsigned("<", number, I32(sharers))
+            with code.when(code.all_of([is_sharer, self.has_no_bits(sum(lanes))])):
+                for n in range(0, len(partial), sharers):
+                    finished = self.arithmetic.cast(total(share, n), dtype, stored)
+                    code.store(finished, code.element_at(share, n * places, type))
+            self.barrier()
+            partners = [0]
         if len(partial) > 1 and _is_only_stored(op.result):
             return code.either(self.has_no_bits(sum(warps)), totals, lambda: partial)
         return totals()

@@ -36,6 +36,7 @@ class Emulator(Interpreter):
         self.progress = Counter[str]()
         self.roles: list[Iterator[Op]] = []
         self.remote_arrivals: list[tuple[int, Event]] = []
+        self.sent: dict[Op, dict[int, Array]] = {}
         self.meeting = MBarrier(gpu.cluster_size(self.kernel), None)
         for rank in range(gpu.cluster_size(self.kernel)):
             self.rank = rank
@@ -97,6 +98,8 @@ class Emulator(Interpreter):
             while self.meeting.phase == phase:
                 yield op
             self.known.learn(self.meeting.published)
+        elif isinstance(op, gpu.ReduceScatter):
+            yield from self.reduce_scatter(op)
         elif isinstance(op, gpu.FirstWarp):
             known_to_all, self.known = self.known, Clock(self.known)
             yield from self.region(op.body)
@@ -108,6 +111,19 @@ class Emulator(Interpreter):
             self.known.learn(barrier.published)
         else:
             yield from super().step(op)
+
+    def reduce_scatter(self, op: gpu.ReduceScatter) -> Iterator[Op]:
+        for block in self.blocks:
+            self.barrier(op, op.barrier, 0, block)
+        terms, blocks, own = self.sent.setdefault(op, {}), len(self.blocks), self.rank
+        if own in terms:
+            raise points.KernelMisbehaved(f"race in shared memory: a block runs {op.name} twice")
+        terms[own] = self.values[op.x]
+        while len(terms) < blocks:
+            yield op
+        sums = sum(terms[(own + n) % blocks] for n in range(blocks))
+        along, part = (self.space.dims[axis] for axis in (op.along, op.part))
+        self.values[op.result] = np.split(sums, blocks, along)[own].swapaxes(along, part)
 
     def barrier(self, op: Op, barriers: Value, index: Index, block: "Emulator | None" = None) -> MBarrier:
         if barriers not in (block or self).values:

@@ -12,32 +12,33 @@ from stepwell.dialects.core.index import Symbol, fresh_symbol, is_multiple
 from stepwell.dialects.core.ir import Block, Value
 from stepwell.dialects.core.slicing import backward_slice
 from stepwell.dialects.gpu import ops as gpu
-from stepwell.dialects.targets.gpu import CLUSTER, Feature
+from stepwell.dialects.targets.gpu import Feature
 from stepwell.dialects.tile.declining import Declined, declining
 from stepwell.dialects.tile.ops import For, Kernel
 
 
 def form_clusters(kernel: Kernel) -> None:
-    if kernel.schedule.cluster:
+    if (name := kernel.schedule.cluster) and is_on_grid(kernel, name):
         with declining(kernel, "cluster"):
-            _form(kernel, kernel.schedule.cluster)
+            _form(kernel, name)
+
+
+def is_on_grid(kernel: Kernel, name: str) -> bool:
+    return name in kernel.schedule.grid or any(axis.name == f"{name}_block" for axis in kernel.grid)
 
 
 def _form(kernel: Kernel, name: str) -> None:
     if not gpu.target_of(kernel).has(Feature.CLUSTERS):
         raise Declined(f"{kernel.schedule.target} has no clusters")
     axis = next((axis for axis in kernel.grid if axis.name == f"{name}_block"), None)
-    if axis is None or not is_multiple(axis.size, CLUSTER):
-        raise Declined(f"the tiles along {name} are not known to be an even number")
-    names = kernel.names
-    pair, rank = (
-        fresh_symbol(f"{name}_pair", axis.size // CLUSTER, names),
-        fresh_symbol("rank", CLUSTER, names),
-    )
+    names, size = kernel.names, kernel.schedule.cluster_size
+    if axis is None or not is_multiple(axis.size, size):
+        raise Declined(f"the tiles along {name} are not known to be a multiple of {size}")
+    pair, rank = fresh_symbol(f"{name}_pair", axis.size // size, names), fresh_symbol("rank", size, names)
     body, values = Block(), dict[Value, Value]()
     work = list(dropwhile(partial(is_not, gpu.first_op_of_work(kernel)), kernel.body))
     for op in work:
-        body.insert(op.clone(values, {axis: CLUSTER * pair + rank}))
+        body.insert(op.clone(values, {axis: size * pair + rank}))
     differing = _following_from(rank, body)
     common = [fetch for fetch in body.find(gpu.Fetch) if not fetch.symbols & differing]
     is_in_step = not any(loop.symbols & differing for loop in body.find(For))

@@ -7,7 +7,7 @@ on to their next output tile. The epilogue warps (`finishing_warps`) do the rest
 import math
 
 from stepwell.dialects.core.index import Symbol, fresh_symbol, minimum, stride_along
-from stepwell.dialects.core.ir import Block, Builder, Value, Yield, substituted, yielded
+from stepwell.dialects.core.ir import Block, Builder, Value, Yield, yielded
 from stepwell.dialects.core.slicing import backward_slice
 from stepwell.dialects.core.types import Tile
 from stepwell.dialects.gpu import ops as gpu
@@ -35,7 +35,7 @@ from stepwell.dialects.tile.ops import (
     Store,
     width,
 )
-from stepwell.dialects.tile.passes import hoist_invariants, simplify
+from stepwell.dialects.tile.passes import hoist_invariants, on_part, simplify
 
 FEWEST_ROWS = 16
 
@@ -125,12 +125,7 @@ def _separate(kernel: Kernel) -> None:
         values[x] = b.emit(gpu.Read(in_shared, height * step + row, column, Tile(x.dtype, (row, column))))
     for op in kernel.body:
         if op in epilogue:
-            # A type names the new axes, while an index must also advance with each step.
-            copy = b.insert(op.clone(values, {rows: row, columns: column}))
-            for name in (name for name in copy.attribute_fields if name != "type"):
-                setattr(
-                    copy, name, substituted(getattr(op, name), {rows: height * step + row, columns: column})
-                )
+            b.insert(on_part(op, values, {rows: (row, height * step), columns: (column, 0)}))
     # Each thread sums its own rows in the loop, and the threads meet once after it.
     zeros, running = [], []
     for total, type, held in zip(sums.values(), totals, b.block.arguments, strict=True):

@@ -12,7 +12,7 @@ from stepwell.dialects.core.parser import TYPE_SYNTAX, Parser
 from stepwell.dialects.core.types import DType, Tile, Type
 from stepwell.dialects.targets.gpu import GPUS, MMA_SYNC, WARPGROUP, WGMMA, Gpu, MatrixInstruction
 from stepwell.dialects.tile.layout import WARP
-from stepwell.dialects.tile.ops import Access, Axis, Kernel, Shared, axes_of, width
+from stepwell.dialects.tile.ops import Access, Axis, Kernel, Shared, axes_of, volume, width
 
 
 @dataclass(frozen=True, slots=True)
@@ -90,6 +90,36 @@ def rank_of(kernel: Kernel) -> Symbol | None:
 
 def cluster_size(kernel: Kernel) -> int:
     return width(rank) if (rank := rank_of(kernel)) else 1
+
+
+@op("gpu.reduce_scatter", "$x along $along as $part signal $barrier", effect=Effect.WRITE)
+class ReduceScatter(Op):
+    """Sums `x` over the cluster's blocks, and gives each its own `part` of the positions `along` an axis.
+
+    They send each other their terms, which arrive at byte `exchange` of shared memory and signal the
+    `barrier`. A block may run this only once.
+    """
+
+    x: Value
+    along: Symbol
+    part: Symbol
+    barrier: Value
+    exchange: int | None = None
+
+    def infer(self) -> Tile:
+        self.require(self.along in self.x.axes and self.x.dtype.bytes == 4, "needs 32 bits along that axis")
+        return Tile(self.x.dtype, tuple(self.part if axis is self.along else axis for axis in self.x.axes))
+
+    def verify(self) -> None:
+        kernel = next(op for op in self.ancestors() if isinstance(op, Kernel))
+        blocks = cluster_size(kernel)
+        self.require(
+            width(self.along) == blocks * width(self.part), f"needs a part for each of {blocks} blocks"
+        )
+
+    @property
+    def received_bytes(self) -> int:
+        return self.x.dtype.bytes * (volume(self.x.axes) - volume(self.result.axes))
 
 
 @op("gpu.first_warp", effect=Effect.WRITE)
@@ -466,6 +496,12 @@ class WgmmaResult(Op):
         pending = self.accumulator.type
         self.require(isinstance(pending, Pending), "needs a pending accumulator")
         return pending.tile if isinstance(pending, Pending) else pending
+
+
+def accumulator_axes(kernel: Kernel) -> set[frozenset[Symbol]]:
+    """Those of the tiles that have an accumulator's layout."""
+    products = (product.axes[:2] for product in kernel.body.find(TensorProduct))
+    return set(map(frozenset, (*products, *(op.result.axes for op in kernel.body.find(ReduceScatter)))))
 
 
 def first_op_of_work(kernel: Kernel) -> Op | None:

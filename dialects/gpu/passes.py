@@ -20,6 +20,7 @@ from stepwell.dialects.gpu.pipeline import build_pipeline, copy_in_step
 from stepwell.dialects.gpu.prologue import stage_prologue
 from stepwell.dialects.gpu.registers import hand_over_registers
 from stepwell.dialects.gpu.sinking import sink_epilogue
+from stepwell.dialects.gpu.split_k import split_k_in_clusters
 from stepwell.dialects.gpu.staging import stage_loads
 from stepwell.dialects.gpu.tma import fetch_with_tma, prefetch_epilogue, store_through_shared
 from stepwell.dialects.gpu.transposition import transpose_in_shared
@@ -43,7 +44,8 @@ PASSES = PassManager[Module](
         _pass("select-dots", select_dots, "fetch-with-tma", required=True),
         _pass("group-products", group_products, "select-dots"),
         _pass("load-during-products", load_during_products, "group-products"),
-        _pass("prefetch-epilogue", prefetch_epilogue, "select-dots"),
+        _pass("split-k-in-clusters", split_k_in_clusters, "load-during-products"),
+        _pass("prefetch-epilogue", prefetch_epilogue, "split-k-in-clusters"),
         _pass("stage-epilogue", separate_epilogue, "prefetch-epilogue"),
         _pass("sink-epilogue", sink_epilogue, "stage-epilogue"),
         _pass("stage-stores", store_through_shared, "sink-epilogue"),
@@ -62,13 +64,14 @@ PASSES = PassManager[Module](
         _pass("split-spread-dots", split_spread_dots, "assign-layouts", required=True),
         _pass("vectorise", vectorise, "assign-layouts"),
         _pass("copy-asynchronously", copy_asynchronously, "vectorise", "overlap-products"),
-        _pass("batch-loads", batch_loads, "copy-asynchronously"),
-        _pass("skip-masks", skip_masks, "batch-loads"),
         _pass("load-before-reducing", load_before_reducing, "vectorise"),
         _pass("prefetch-steps", prefetch_steps, "vectorise"),
         _pass("launch-early", allow_dependent_launch, "hand-over-epilogue"),
-        _pass("load-ahead", load_ahead, "launch-early", "batch-loads"),
-        _pass("place-barriers", place_barriers, "load-ahead", required=True),
+        _pass("load-ahead", load_ahead, "launch-early", "copy-asynchronously"),
+        # Unrolling would hide from `load-ahead` which slot each step fills.
+        _pass("batch-loads", batch_loads, "load-ahead"),
+        _pass("skip-masks", skip_masks, "batch-loads"),
+        _pass("place-barriers", place_barriers, "batch-loads", required=True),
         _pass("allocate-shared", allocate_shared, "split-spread-dots", "place-barriers", required=True),
     ],
 )

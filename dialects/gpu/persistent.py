@@ -1,6 +1,15 @@
 """Which output tiles a block works on: the order of the grid, and persistent blocks that take many."""
 
-from stepwell.dialects.core.index import Index, Symbol, ceil_div, fresh_symbol, is_multiple, minimum, product
+from stepwell.dialects.core.index import (
+    Index,
+    Symbol,
+    ceil_div,
+    fresh_symbol,
+    is_multiple,
+    maximum,
+    minimum,
+    product,
+)
 from stepwell.dialects.core.ir import Block
 from stepwell.dialects.gpu import ops as gpu
 from stepwell.dialects.tile.declining import decline
@@ -16,22 +25,21 @@ def output_tile_symbol(kernel: Kernel) -> Symbol:
     )
 
 
-def _can_use_strips(kernel: Kernel, strip: int) -> bool:
-    return len(kernel.grid) > 1 and is_multiple(kernel.grid[-1].size, strip)
-
-
 def grid_position(kernel: Kernel, output_tile: Symbol) -> dict[Symbol, Index]:
-    digits: list[tuple[Symbol, Index, int]] = [(axis, axis.size, 1) for axis in kernel.grid]
-    strip = kernel.schedule.strip
-    if strip and _can_use_strips(kernel, strip):
-        last = kernel.grid[-1]
-        digits[-2:] = (last, last.size // strip, strip), digits[-2], (last, strip, 1)
-    position: dict[Symbol, Index] = dict.fromkeys(reversed(kernel.grid), 0)
-    rest = output_tile + 0
-    for n, (axis, count, step) in reversed(list(enumerate(digits))):
-        size = minimum(count, MOST_BLOCKS)
-        position[axis] += step * (rest % size if n else rest)
-        rest //= size
+    position: dict[Symbol, Index] = {}
+    axes, rest, strip = list(kernel.grid), output_tile + 0, kernel.schedule.strip
+    if strip and len(axes) > 1:
+        *axes, down, across = axes
+        height, columns = (minimum(axis.size, MOST_BLOCKS) for axis in (down, across))
+        area = minimum(height * columns, MOST_BLOCKS)
+        within, rest = rest % area if axes else rest, rest // area
+        first = within // minimum(strip * height, MOST_BLOCKS) * strip
+        within %= minimum(strip * height, MOST_BLOCKS)
+        width = strip if is_multiple(columns, strip) else maximum(minimum(columns - first, strip), 1)
+        position = {across: first + within % width, down: within // width}
+    for axis in reversed(axes):
+        size = minimum(axis.size, MOST_BLOCKS)
+        position[axis], rest = rest if axis is axes[0] else rest % size, rest // size
     return position
 
 
@@ -52,8 +60,8 @@ def _back_and_forth(block: Symbol, blocks: int, tiles: Index, kernel: Kernel) ->
 def make_persistent(kernel: Kernel) -> None:
     """Let each block take many output tiles, so that it fetches for the next during the last's epilogue."""
     resident, output_tile = kernel.schedule.resident_blocks, output_tile_symbol(kernel)
-    if (strip := kernel.schedule.strip) and not _can_use_strips(kernel, strip):
-        decline(kernel, "strip", "the grid needs two axes, and whole strips along the last")
+    if kernel.schedule.strip and len(kernel.grid) < 2:
+        decline(kernel, "strip", "the grid needs two axes")
     if resident is None:
         return
     resident = ceil_div(resident, gpu.cluster_size(kernel))

@@ -19,7 +19,7 @@ LOOP_REGISTERS = 24
 def sink_epilogue(kernel: Kernel) -> None:
     ops, schedule = list(kernel.body), kernel.schedule
     loops = [op for op in ops if isinstance(op, For) and op.body.find(gpu.TensorProduct)]
-    if not loops:
+    if not loops or loops[-1] is ops[-1]:
         return
     loop, order = loops[-1], list(kernel.body.walk())
     position = ops.index(loop)

@@ -227,7 +227,7 @@ def fetch_with_tma(kernel: Kernel) -> None:
 def prefetch_epilogue(kernel: Kernel) -> None:
     """Ask for the tiles that an epilogue loads to be brought into the L2 cache. The producer will do that
     once it has fetched the last operands, which is well before the epilogue starts."""
-    accumulators = {frozenset(product.axes[:2]) for product in kernel.body.find(gpu.TensorProduct)}
+    accumulators = gpu.accumulator_axes(kernel)
     loads = [op for op in kernel.body if isinstance(op, Load) and frozenset(op.axes) in accumulators]
     if not kernel.schedule.resident_blocks or not gpu.target_of(kernel).has(Feature.TMA):
         return
@@ -246,7 +246,7 @@ def prefetch_epilogue(kernel: Kernel) -> None:
 
 def store_through_shared(kernel: Kernel) -> None:
     """An accumulator gives each thread two elements of many rows. Shared memory regroups them into rows."""
-    accumulators = {frozenset(product.axes[:2]) for product in kernel.body.find(gpu.TensorProduct)}
+    accumulators = gpu.accumulator_axes(kernel)
     room = shared_budget(kernel) - operand_bytes(kernel, min(kernel.schedule.stages, FEWEST_STAGES))
     for store in kernel.body.find(Store):
         if frozenset(store.axes) not in accumulators or store.x.dtype.bytes != 2 or store.combiner:

@@ -3,15 +3,18 @@
 Both the scheduler and the pass that splits K ask it. Its rates are fitted to kernels timed on an H100.
 """
 
+import itertools
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass
-from functools import lru_cache
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 from stepwell.dialects.core.index import Symbol, calls_in, ceil_div, is_unit_stride
+from stepwell.dialects.host.ops import storage_of
 from stepwell.dialects.loop.analysis import Contraction, cone
-from stepwell.dialects.loop.ops import Load
+from stepwell.dialects.loop.ops import Kernel, Load, Stage, Store
+from stepwell.dialects.scalar.ops import Bind, Check
 from stepwell.dialects.targets.gpu import (
     CACHE_LINE_BYTES,
     CLUSTER,
@@ -22,6 +25,8 @@ from stepwell.dialects.targets.gpu import (
     registers_per_thread,
 )
 
+HEIGHTS = (WGMMA.m, 2 * WGMMA.m, 3 * WGMMA.m)
+PARTS = (1, 2, 4, 8)
 WIDTHS = (16, 32, 48, 64, 80, 96, 128, 160, 192, 224, 256)
 SPARE_REGISTERS = 32
 """What a consumer thread needs beside its accumulators."""
@@ -33,6 +38,8 @@ LOADED_AHEAD = 96
 """The bytes that each thread of the epilogue warps has under way."""
 STEP = 64
 """Of K, in 16-bit elements."""
+SLOTS = 8
+"""The most that a ring has."""
 SUMMED_ROWS = 128
 """The height of a tile whose epilogue sums its columns."""
 
@@ -40,22 +47,33 @@ SUMMED_ROWS = 128
 class Rates(NamedTuple):
     """What a multiprocessor does in a cycle, or the cycles that a thing takes, while the others work too."""
 
-    multiply_adds: float = 1890
-    shared_bytes: float = 133
-    fetched_row: float = 2.3
-    """Cycles to fetch a row of a tile from the L2 cache. A short one takes as long as a whole cache line."""
-    copied_row: float = 2.5
-    """The same without TMA."""
-    multicast: float = 0.8
-    """What is left of that for a tile that a cluster shares."""
-    step: float = 200
-    tile: float = 420
-    start: float = 2600
-    cluster_start: float = 660
+    multiply_adds: float = 2000
+    shared_bytes: float = 135
+    received_row: float = 1.9
+    """Cycles to take in a row of a tile. A short one takes as long as a whole cache line."""
+    requested_row: float = 2.2
+    """The same for the L2 cache to send it, while every multiprocessor asks. A cluster asks once."""
+    copied_row: float = 1.1
+    """What a row counts for without TMA."""
+    missing_row: float = 0.65
+    """What a row beyond the matrix counts for in addition, as TMA is slow to fill it with zeros."""
+    ahead: float = 0.5
+    """The share of a weight's row that is saved by fetching it during the previous kernel."""
+    power: float = 0.08
+    """Traffic from the L2 cache takes power, and so slows the clock, by this share of its own cycles."""
+    step: float = 215
+    tile: float = 240
+    start: float = 2200
+    cluster_start: float = 500
+    exchange: float = 1100
+    exchanged_bytes: float = 10
+    """Between the blocks of a cluster that divides K."""
     ops: float = 125
     vector_ops: float = 7.5
+    swapped_ops: float = 3.3
+    """For each byte of an element that is stored or loaded across the accumulator's rows."""
     handed_over_ops: float = 120
-    stored_bytes: float = 15
+    stored_bytes: float = 21
     loaded_bytes: float = 25
     spilled_bytes: float = 18
     hand_over: float = 580
@@ -73,6 +91,10 @@ class Tiling(NamedTuple):
     """With these, one tile's epilogue overlaps the next tile's main loop."""
     paired: int | None = None
     """The side along which blocks form clusters: 0 for M, and 1 for N."""
+    parts: int = 1
+    """The blocks of a cluster that divide K."""
+    is_swapped: bool = False
+    """Whether the tile's rows lie along N. It has 64 at least, so that suits a short M."""
 
 
 @dataclass(frozen=True)
@@ -85,6 +107,8 @@ class Side:
     """Whether neighbours in memory lie along this side, and not along K."""
     is_boxed: bool = True
     """Whether its tiles look like the strided boxes that TMA moves."""
+    is_weight: bool = False
+    """Whether it can be read before the previous kernel has ended."""
 
     @classmethod
     def of(cls, contraction: Contraction, axis: Symbol, length: int) -> "Side":
@@ -97,14 +121,37 @@ class Side:
             isinstance(axis.size, int),
             factor.value.dtype.is_half and any(is_unit_stride(load.offset, axis) for load in loads),
             len(loads) == 1 and not is_divided,
+            len(loads) == 1 and not is_divided and _is_settled(loads[0]),
         )
 
-    def fetch_cycles(self, extent: int, rates: Rates) -> float:
+    def fetched_rows(self, extent: int, waves: int, rates: Rates) -> float:
         """For each position along K. A matrix in shared memory is cut into panels of equal width."""
-        rows = 2 * min(extent, self.length) / CACHE_LINE_BYTES
+        rows = 2 * extent / CACHE_LINE_BYTES
         if self.is_contiguous:
             rows = 2 * extent / math.gcd(2 * extent, CACHE_LINE_BYTES)
-        return rows * (rates.fetched_row if self.is_boxed else rates.copied_row)
+        if not self.is_boxed:
+            return rows * min(self.length / extent, 1) * rates.copied_row
+        missing = -self.length % extent / extent / min(waves, ceil_div(self.length, extent))
+        return rows * (1 + missing * rates.missing_row)
+
+
+def _is_settled(load: Load) -> bool:
+    """Before outlining has found out, any argument of the program counts."""
+    kernel = next((op for op in load.ancestors() if isinstance(op, Kernel)), None)
+    if kernel is None:
+        return storage_of(load.buffer).op is None
+    return kernel.body.arguments.index(load.buffer) in kernel.settled
+
+
+def is_plain(stages: Sequence[Stage]) -> bool:
+    """Whether products run over all of one K, and only elementwise work at fixed addresses follows them."""
+    sums = [stage for stage in stages if stage.combiner]
+    ops = [op for stage in stages for op in stage.body]
+    return (
+        all(stage.reduce == sums[0].reduce and not stage.mask and not stage.stop for stage in sums)
+        and all(set(stage.parallel) == set(sums[0].parallel) for stage in stages if stage.effects)
+        and not any(isinstance(op, Bind | Check) or (isinstance(op, Store) and op.combiner) for op in ops)
+    )
 
 
 @dataclass(frozen=True)
@@ -137,6 +184,18 @@ class ProductSize:
     """How many sums down the columns of each tile its epilogue stores."""
     shares_right: bool = False
     """Whether the factor that they share is K x N, and not M x K."""
+    steps: int = 1
+    """Along the tiled axis of K."""
+    is_plain: bool = False
+    """Whether a cluster could divide those, and the tile's rows could lie along N."""
+
+    @cached_property
+    def _swapped(self) -> "ProductSize":
+        return replace(self, m=self.n, n=self.m, shares_right=not self.shares_right, vectors=0)
+
+    def facing(self, tiling: Tiling) -> "ProductSize":
+        """The product whose M lies along the tile's rows."""
+        return self._swapped if tiling.is_swapped else self
 
     @property
     def factors(self) -> tuple[int, int]:
@@ -147,15 +206,34 @@ class ProductSize:
         return tiling.height * self.factors[0] + tiling.width * self.factors[1]
 
     def tilings(self) -> Iterator[Tiling]:
+        yield from self._whole_tilings()
+        if self.is_plain and WGMMA in self.gpu.matrix_instructions:
+            yield from self._tilings_of_one_wave()
+
+    def _tilings_of_one_wave(self) -> Iterator[Tiling]:
+        """Those that swap the sides or divide K, which only pays if there are few output tiles."""
+        counts = [n for n in PARTS if n <= self.steps]
+        swaps = (False, True) if self.m.is_boxed and self.n.is_boxed else (False,)
+        for parts, is_swapped in list(itertools.product(counts, swaps))[1:]:
+            most = self.gpu.clustered_blocks(parts) // parts
+            for height, width in itertools.product(HEIGHTS[:2], WIDTHS):
+                size = self.facing(tiling := Tiling(height, width, parts=parts, is_swapped=is_swapped))
+                if width % (parts * WGMMA.n) == 0 and size.tiles(tiling) <= most and size._fits(tiling):
+                    yield tiling
+
+    def _whole_tilings(self) -> Iterator[Tiling]:
         can_pair = self.gpu.has(Feature.CLUSTERS) and self.m.is_boxed and self.n.is_boxed
-        for height in (WGMMA.m, 2 * WGMMA.m, 3 * WGMMA.m):
+        for height in HEIGHTS:
             for width in WIDTHS:
                 plain = Tiling(height, width)
                 sides = ((self.m, height), (self.n, width))
                 even = [
                     n
                     for n, (s, tile) in enumerate(sides)
-                    if s.is_fixed and ceil_div(s.length, tile) % CLUSTER == 0
+                    if s.is_fixed
+                    and ceil_div(s.length, tile) % CLUSTER == 0
+                    # In one wave, what a pair saves the L2 cache is lost in waiting for each other.
+                    and self.waves(plain) > 1
                 ]
                 hands_over = self.can_hand_over and self.waves(plain) > 1 and height <= 2 * WGMMA.m
                 for warps in (0, WARPGROUP, 2 * WARPGROUP) if hands_over else (0,):
@@ -190,12 +268,31 @@ class ProductSize:
         one, every = tiling.width // 2 + SPARE_REGISTERS, self.accumulators(tiling.width) + SPARE_REGISTERS
         slot = 2 * STEP * self._fetched_rows(tiling)
         staged = 2 * tiling.height * tiling.width * self.count if tiling.epilogue_warps else 0
+        staged += self._exchanged_bytes(tiling)
         if self.column_sums:
             if tiling.height != SUMMED_ROWS or tiling.width.bit_count() > 1:
                 return False
             staged = (2 * tiling.height + 64 * self.column_sums) * tiling.width
         has_room = 3 * slot + staged < self.gpu.shared_bytes
         return has_room and one <= self.entry_registers(tiling) and every <= self.most_registers(tiling)
+
+    def _exchanged_bytes(self, tiling: Tiling) -> int:
+        return 4 * self.count * tiling.height * (tiling.width - tiling.width // tiling.parts)
+
+    def own_k(self, tiling: Tiling) -> int:
+        """What the busiest block of a cluster sums."""
+        return self.k * ceil_div(self.steps, tiling.parts) // self.steps
+
+    def step(self, tiling: Tiling) -> int:
+        """Each step of the main loop has a fixed cost, which small tiles spread over twice the K."""
+        is_small = not self.precise and self._fetched_rows(tiling) <= 112
+        return 2 * STEP if is_small and self.steps % (2 * tiling.parts) == 0 else STEP
+
+    def _ahead(self, tiling: Tiling) -> float:
+        """The share of a block's steps whose weights fit in its ring at once."""
+        room = self.gpu.shared_bytes - self._exchanged_bytes(tiling) - 2 * tiling.height * tiling.width
+        held = min(room / (2 * self._fetched_rows(tiling)), SLOTS * self.step(tiling))
+        return min(held / self.own_k(tiling), 1) / self.waves(tiling)
 
     def tiles(self, tiling: Tiling) -> int:
         return self.batch * ceil_div(self.m.length, tiling.height) * ceil_div(self.n.length, tiling.width)
@@ -205,19 +302,28 @@ class ProductSize:
 
     def _main_loop(self, tiling: Tiling, rates: Rates) -> float:
         columns, warpgroups = tiling.width * self.count, tiling.height // WGMMA.m
-        fetches = [
-            self.m.fetch_cycles(tiling.height, rates) * self.factors[0],
-            self.n.fetch_cycles(tiling.width, rates) * self.factors[1],
-        ]
-        if tiling.paired is not None:
-            fetches[1 - tiling.paired] *= rates.multicast
-        return rates.tile + self.k * _slowest(
-            tiling.height * columns / rates.multiply_adds,
-            (2 * warpgroups * (WGMMA.m * self.count + columns) + self._fetched_rows(tiling))
-            / rates.shared_bytes,
-            sum(fetches),
-            rates.step / STEP,
+        received = requested = 0.0
+        for n, (side, extent) in enumerate(((self.m, tiling.height), (self.n, tiling.width))):
+            rows = side.fetched_rows(extent, self.waves(tiling), rates) * self.factors[n]
+            rows *= 1 - side.is_weight * rates.ahead * self._ahead(tiling)
+            received += rows
+            requested += rows / (CLUSTER if tiling.paired == 1 - n else 1)
+        busy = min(self.tiles(tiling) * tiling.parts / self.gpu.multiprocessors, 1)
+        cache = requested * busy * rates.requested_row
+        shared_bytes = 2 * warpgroups * (WGMMA.m * self.count + columns) + self._fetched_rows(tiling)
+        shared = shared_bytes / rates.shared_bytes
+        multiplying = tiling.height * columns / rates.multiply_adds + rates.power * cache
+        step = rates.step / self.step(tiling)
+        slowest = _slowest(multiplying, shared, received * rates.received_row, cache, step)
+        return rates.tile + self.own_k(tiling) * slowest
+
+    def _memory_cycles(self) -> float:
+        """Weights come from memory, and so does whatever outgrows half of the L2 cache."""
+        rows = sum(
+            side.is_weight * side.length * n for side, n in zip((self.m, self.n), self.factors, strict=True)
         )
+        cold = max(self.bytes - self.gpu.cache_bytes // 2, 2 * rows * self.k)
+        return cold / self.gpu.memory_bytes
 
     def _spilled_bytes(self, tiling: Tiling) -> int:
         """Without warps of its own, an epilogue computes a whole tile before it stores any of it."""
@@ -233,7 +339,13 @@ class ProductSize:
         )
 
     def cycles(self, tiling: Tiling, rates: Rates = RATES) -> float:
-        loop, waves, area = self._main_loop(tiling, rates), self.waves(tiling), tiling.height * tiling.width
+        return self.facing(tiling)._cycles(tiling, rates)
+
+    def _cycles(self, tiling: Tiling, rates: Rates) -> float:
+        loop, waves = self._main_loop(tiling, rates), self.waves(tiling)
+        area = tiling.height * tiling.width // tiling.parts
+        if tiling.parts > 1:
+            loop += rates.exchange + self._exchanged_bytes(tiling) / rates.exchanged_bytes
         stores = area * self.stored_bytes / rates.stored_bytes + self.column_sums * rates.column_sum
         if tiling.epilogue_warps:
             # A thread holds eight columns of each vector, or more where its warps cannot share a row evenly.
@@ -251,11 +363,11 @@ class ProductSize:
                 area * self.loaded_bytes / rates.loaded_bytes
                 + self._spilled_bytes(tiling) / rates.spilled_bytes
             )
-            busy = waves * (
-                loop + area * (self.epilogue + self.vectors * rates.vector_ops) / rates.ops + stores + loads
-            )
-        memory = max(self.bytes - self.gpu.cache_bytes // 2, 0) / self.gpu.memory_bytes
-        return rates.start + (0 if tiling.paired is None else rates.cluster_start) + _slowest(busy, memory)
+            ops = self.epilogue + self.vectors * rates.vector_ops
+            ops += tiling.is_swapped * rates.swapped_ops * (self.result_bytes + self.loaded_bytes)
+            busy = waves * (loop + area * ops / rates.ops + stores + loads)
+        is_clustered = tiling.paired is not None or tiling.parts > 1
+        return rates.start + is_clustered * rates.cluster_start + _slowest(busy, self._memory_cycles())
 
     @property
     def multiplying_cycles(self) -> float:

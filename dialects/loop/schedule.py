@@ -46,7 +46,9 @@ class Schedule:
     """GPU: the registers of each consumer thread, if the other roles are to hand theirs over."""
 
     cluster: str | None = None
-    """GPU: the grid axis along which blocks pair up, to fetch their common operands once."""
+    """GPU: the axis along which blocks form clusters. Along a grid axis they fetch their common operands
+    once, and along a product's K each sums a part."""
+    cluster_size: int = 2
 
     lag: bool = False
     """GPU: whether a chain's last products start a step late, to run beside the next step's arithmetic."""

@@ -13,7 +13,7 @@ Capability = tuple[int, int]
 WARPGROUP = 4
 """The warps in a warpgroup. A multiprocessor has as many schedulers, each with its own registers."""
 CLUSTER = 2
-"""The blocks in a cluster. Larger ones would leave some multiprocessors without any."""
+"""The blocks in a cluster that leaves no multiprocessor without one."""
 CACHE_LINE_BYTES = 128
 
 
@@ -92,6 +92,13 @@ class Gpu:
 
     def has(self, feature: Feature) -> bool:
         return feature in self.features
+
+    def clustered_blocks(self, size: int) -> int:
+        """How many blocks surely run at once in clusters of this size, one on each multiprocessor.
+
+        A cluster stays within a group of at most 18, and which groups have lost some differs by card.
+        """
+        return self.multiprocessors - max(size - CLUSTER, 0) * ceil_div(self.multiprocessors, 24)
 
     def matrix_instruction(self, dtypes: Iterable[DType], tf32: bool) -> MatrixInstruction | None:
         """The instruction for a kernel whose products have operands of these dtypes, if the tensor cores

@@ -3,6 +3,8 @@
 An index that mentions a tile axis has one value for each position along it.
 """
 
+import math
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from stepwell.dialects.core.function import SIGNATURE, Function
@@ -47,6 +49,10 @@ def width(axis: Symbol) -> int:
     """The extent of a tile axis, which is always a number."""
     assert isinstance(axis.limit, int)
     return axis.limit
+
+
+def volume(axes: Iterable[Symbol]) -> int:
+    return math.prod(map(width, axes))
 
 
 def axes_of(value: Value) -> tuple[Symbol, ...]:

@@ -1,9 +1,9 @@
 """Rewrites of tile kernels that suit every target."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
-from stepwell.dialects.core.index import highest
-from stepwell.dialects.core.ir import Block, Effect, Op, Value
+from stepwell.dialects.core.index import Index, Symbol, highest
+from stepwell.dialects.core.ir import Block, Effect, Op, Value, substituted
 from stepwell.dialects.core.masks import needed
 from stepwell.dialects.core.passes import on_each
 from stepwell.dialects.core.rewriter import Rules
@@ -35,6 +35,15 @@ def mask_before_rounding(op: Masked, b: ScalarBuilder) -> Value | None:
         return None
     type = Tile(DType.F32, op.type.axes)
     return b.cast(b.emit(Masked(cast.x, b.cast(op.otherwise, DType.F32), type, op.mask)), cast.dtype)
+
+
+def on_part(op: Op, values: dict[Value, Value], parts: Mapping[Symbol, tuple[Symbol, Index]]) -> Op:
+    """A copy of an op that works on part of its tile. Each part is a shorter axis, and where that starts."""
+    copy = op.clone(values, {whole: part for whole, (part, _) in parts.items()})
+    positions = {whole: start + part for whole, (part, start) in parts.items()}
+    for name in (name for name in copy.attribute_fields if name != "type"):
+        setattr(copy, name, substituted(getattr(op, name), positions))
+    return copy
 
 
 def on_kernels(run: Callable[[Kernel], None], on_cpu: bool) -> Callable[[Block], None]:

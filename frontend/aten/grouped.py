@@ -106,13 +106,26 @@ def _height(b: OpBuilder, rows: Index, groups: Index) -> int:
     )
 
 
+def _row_by_row(b: OpBuilder, x: Value, matrices: Value, offsets: Value) -> Value:
+    """Each row is a tile, and belongs to the first group that ends after it. One in none sums nothing."""
+    (rows, k), groups = x.shape, offsets.shape[0]
+    ends_later = b.less(b.iota(rows, 1), b.cast(offsets, DType.I64))
+    first = b.reshape(b.reduce(Combiner.MIN, b.where(ends_later, b.iota(groups), groups), [1]), (rows,))
+    stop = b.mul(b.cast(b.less(first, groups), DType.I64), ceil_div(k, WHOLE_STEPS))
+    own = by_slice(b, matrices, 0, b.apply("min", first, groups - 1)).read(matrices)
+    sums = b.emit(SpanMatmul(b.unsqueeze(x, 1), own, stop, WHOLE_STEPS))
+    return b.reshape(b.cast(sums, b.dtype), (rows, matrices.shape[2]))
+
+
 def rows_by_group(b: OpBuilder, x: Value, matrices: Value, offsets: Value) -> Value:
     """`[rows, k]` times `[groups, k, n]`."""
     (rows, k), (groups, _, n) = x.shape, matrices.shape
     if 0 in (rows, k, groups):
         return b.full(0, x.dtype, (rows, n))
     matrices = b.broadcast(matrices, (offsets.shape[0], k, n))
-    tiles = _Tiles.of(b, offsets, rows, _height(b, rows, groups))
+    if (height := _height(b, rows, groups)) == 1:
+        return _row_by_row(b, x, matrices, offsets)
+    tiles = _Tiles.of(b, offsets, rows, height)
     # A spare tile's stop is zero, so it sums over nothing.
     starts, group, stop = tiles.table(b.iota(offsets.shape[0]), ceil_div(k, WHOLE_STEPS))
     operands = tiles.split(x, starts), by_slice(b, matrices, 0, group).read(matrices)

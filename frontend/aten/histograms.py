@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from stepwell.dialects.core.index import Index, minimum
+from stepwell.dialects.core.index import Index, highest, minimum
 from stepwell.dialects.core.ir import Value
 from stepwell.dialects.core.types import DType
 from stepwell.dialects.scalar.functions import Combiner, Fault
@@ -17,6 +17,8 @@ from stepwell.internals.operators import Decompositions
 
 _MOST_COPIES, _ELEMENTS_FOR_A_COUNT = 256, 16
 """Threads that add to one count wait for each other, so a GPU counts a long input into several copies."""
+_FEW_PAIRS = 1 << 18
+"""Comparing each element with each bin takes one launch, and a scatter up to three."""
 
 
 def _counted(b: OpBuilder, bins: Value, size: Index, weights: Operand, dtype: DType) -> Value:
@@ -68,7 +70,10 @@ def histc(b: OpBuilder, x: Value, bins: Index, least: Number, most: Number) -> V
     is_inside = b.apply("and", b.apply("le", low, x), b.apply("le", x, high))
     place = b.cast(b.where(is_inside, b.div(b.mul(b.sub(x, low), bins), b.sub(high, low)), 0), DType.I64)
     place = b.apply("max", b.apply("min", place, bins - 1), 0)
-    return _counted(b, place, bins, b.cast(is_inside, DType.I64), DType.I64)
+    if b.on_cpu or highest(x.shape[0] * bins) > _FEW_PAIRS:
+        return _counted(b, place, bins, b.cast(is_inside, DType.I64), DType.I64)
+    is_own = b.apply("and", is_inside, b.equal(place, b.iota(bins, 1)))
+    return b.sum(b.cast(is_own, DType.I32), 1, keepdim=False)
 
 
 def _range_of(b: OpBuilder, x: Value) -> tuple[Value, Value]:

@@ -11,6 +11,7 @@ from stepwell.dialects.graph.movement import Iota
 from stepwell.dialects.graph.sorting.expand import CPU_SHORT_ROW
 from stepwell.dialects.graph.sorting.ops import ArgSort
 from stepwell.dialects.scalar.functions import Combiner, Fault
+from stepwell.dialects.scalar.networks import network_length
 from stepwell.dialects.scalar.ops import Bitcast, Cast, applied, constant_of
 from stepwell.frontend.aten.builder import OpBuilder, Operand, dim_of, promoted
 from stepwell.frontend.aten.indexing import by_element, by_slice
@@ -81,7 +82,7 @@ def first_in_order(b: OpBuilder, keys: Value, count: Index) -> Value:
     while len(best) < count:
         remaining = b.where(b.less(best[-1], tagged), tagged, Combiner.MIN.identity(DType.I64))
         best.append(b.reduce(Combiner.MIN, remaining, [last]))
-    return b.apply("and", b.concat(best, last), (1 << 32) - 1)
+    return b.apply("and", b.concat(best, last), network_length(min(highest(length), 1 << 32)) - 1)
 
 
 def _at_rank(b: OpBuilder, keys: Value, rank: Index) -> Value:

@@ -71,4 +71,5 @@ def _check(kernel: Kernel, schedule: Schedule, shape: KernelShape) -> None:
     kernel.require(
         schedule.registers in (None, *range(24, 257, 8)), "registers must be a multiple of 8 from 24 to 256"
     )
+    kernel.require(schedule.cluster_size in (2, 4, 8), "cluster_size must be 2, 4 or 8")
     kernel.require(schedule.finishing_warps in (0, 1, 2, 4, 8), "finishing_warps must be 0, 1, 2, 4 or 8")

@@ -64,7 +64,7 @@ def test_gathered_matrices_are_not_copied(target):
     record = run_and_check(lambda x, w, n: x @ w[n].mT, (x, weights, torch.tensor([4, -5, 2])), target)
     assert record.launches == 1
     if target == "emulator":
-        assert record.text["gpu"].count("gpu.tma_load") == 2
+        assert len(set(re.findall(r"gpu.tma_load (%\d+)", record.text["gpu"]))) == 2
         assert "gpu.role" in record.text["gpu"]
 
 

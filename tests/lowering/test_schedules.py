@@ -1,7 +1,6 @@
 """Every schedule that tuning may pick gives the same results, and tuning's records."""
 
 import json
-import re
 from contextlib import nullcontext
 from dataclasses import replace
 from itertools import islice
@@ -10,7 +9,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from support.backends import on_each_device
-from support.hopper import assembler_log, halves
+from support.hopper import assembler_log, halves, pinned
 from support.lowered import GPU_TARGETS, assert_as_accurate_as_eager, forms_of, run_and_check
 
 import stepwell
@@ -131,10 +130,11 @@ def test_tuned_kernels_are_right(device):
 
 
 @pytest.mark.parametrize("target", GPU_TARGETS)
-def test_strips_cover_the_whole_grid(target, monkeypatch):
-    monkeypatch.setattr("stepwell.lowering.schedules.gpu.product_kernel.ProductKernel.strip", lambda *_: 2)
-    record = run_and_check(torch.bmm, halves((2, 1600, 32), (2, 32, 1536)), target)
-    assert re.search(r"tile.let .* = .*output_tile % 2\b", record.text["gpu"])
+@pytest.mark.parametrize(("strip", "dynamic"), [(2, False), (5, False), (3, True)])
+def test_strips_cover_the_whole_grid(target, strip, dynamic):
+    with pinned(m=64, n=64, strip=strip, resident_blocks=5):
+        record = run_and_check(torch.bmm, halves((2, 300, 32), (2, 32, 232)), target, dynamic=dynamic)
+    assert f"strip = {strip}" in record.text["gpu"]
 
 
 @pytest.mark.parametrize(("rows", "has_strips"), [(512, False), (4096, True)])

@@ -1,5 +1,6 @@
 """Sums whose limits depend on data: grouped products, and attention that skips what its mask hides."""
 
+import re
 from itertools import product
 
 import pytest
@@ -66,9 +67,18 @@ def test_a_group_sees_nothing_of_its_neighbours(target):
     assert of_weights.isnan().flatten(1).any(1).tolist() == [False, True, False]
 
 
+@pytest.mark.parametrize("target", TARGETS)
+def test_a_few_rows_follow_offsets_that_fall_or_end_early(target):
+    x, weights, *_ = (each.to(device_of(target)) for each in experts((6,) + (0,) * 15))
+    offsets = torch.tensor([2, 1, 0, 3, *[4] * 12], dtype=torch.int32, device=x.device)
+    result = compile_recording(grouped, target)[0](x, weights, offsets)
+    expected = (weights[[0, 0, 3, 4]].double() @ x[:4, :, None].double())[..., 0]
+    torch.testing.assert_close(result, F.pad(expected, (0, 0, 0, 2)).to(BF16))
+
+
 def test_both_operands_of_a_grouped_product_come_by_tma():
     record = run_and_check(grouped, experts((70, 0, 200, 9), 64, 256)[:3], "emulator")
-    assert record.text["gpu"].count("gpu.tma_load") == 2
+    assert len(set(re.findall(r"gpu.tma_load (%\d+)", record.text["gpu"]))) == 2
     assert "gpu.wgmma_wait" in record.text["gpu"]
     (product,) = (ptx for ptx in record.code["ptx"] if "wgmma" in ptx)
     assert "serialized" not in assembler_log(product)

@@ -27,9 +27,11 @@ def pinned(m=None, n=None, k=None, along=None, **fields):
     usual = choose.candidates_for
 
     def candidates(kernel, machine):
-        schedule = next(usual(kernel, machine))
+        schedule = next(offered := usual(kernel, machine))
         if schedule.rows:
             rows, products = KernelShape(kernel).products()
+            whole = (s for s in (schedule, *offered) if s.cluster in (None, *s.grid))
+            schedule = next(s for s in whole if s.rows == rows.name)
             axes = {"m": rows.name, "n": products[-1].n.name, "k": products[-1].k.name}
             tile = {axes[side]: size for side, size in zip("mnk", (m, n, k), strict=True) if size}
             plain = {"cluster": None, "registers": None, "lag": False, "take_turns": False, "self_fed": False}

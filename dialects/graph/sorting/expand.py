@@ -13,6 +13,7 @@ from stepwell.dialects.graph.sorting.merge import merge_sorted
 from stepwell.dialects.graph.sorting.ops import ArgSort
 from stepwell.dialects.graph.sorting.radix import radix_sorted
 from stepwell.dialects.graph.sorting.rows import iota, picked, placed, position_bits, positions_in, tagged
+from stepwell.dialects.graph.sorting.short_keys import shorten_keys
 from stepwell.dialects.scalar.networks import network_length
 
 GPU_TILE, CPU_TILE = 4096, 16
@@ -25,6 +26,8 @@ GPU_SHORT_ROW, CPU_SHORT_ROW, FEW_PAIRS = 256, 448, 1 << 22
 
 def expand_sorts(func: Func, on_gpu: bool) -> None:
     sorts = func.body.find(ArgSort)
+    for op in sorts:
+        shorten_keys(op)
     for op in sorts:
         sorter = _Sorter(GraphBuilder.ahead_of(op), func.hint, on_gpu and not op.keys.tensor.on_host)
         op.replace_with(sorter.order(op.keys))

@@ -17,7 +17,8 @@ from stepwell.dialects.loop.costs import LAUNCH_CYCLES
 from stepwell.dialects.loop.dead_code import remove_dead_stages
 from stepwell.dialects.loop.fusion.driver import fuse_with_readers
 from stepwell.dialects.loop.ops import Load, Nest, Stage, Store, stages_of
-from stepwell.dialects.loop.product_costs import ProductSize, Side, least_cycles
+from stepwell.dialects.loop.product_costs import STEP as PRODUCT_STEP
+from stepwell.dialects.loop.product_costs import ProductSize, Side, is_plain, least_cycles
 from stepwell.dialects.loop.transforms.parts import PART_ALIGNMENT, Parts, split_in_parts
 from stepwell.dialects.loop.windows import as_window
 from stepwell.dialects.scalar.ops import ScalarBuilder
@@ -111,7 +112,11 @@ def _best_parts(contraction: Contraction, count: int, most: int, program: Progra
     operand_bytes = sum(program.hint(buffer.tensor.numel) * buffer.dtype.bytes for buffer in operands)
 
     whole = ProductSize(
-        rows, columns, k * element_bytes // 2, batch, count, gpu, stage.precise, bytes=operand_bytes
+        *(rows, columns, k * element_bytes // 2, batch, count, gpu, stage.precise),
+        bytes=operand_bytes,
+        steps=ceil_div(program.hint(contraction.k_axis(program.hint).size) * element_bytes, 2 * PRODUCT_STEP)
+        or 1,
+        is_plain=is_plain(stages_of(nest.body)),
     )
 
     def adding_up(parts: int) -> float:
@@ -120,6 +125,7 @@ def _best_parts(contraction: Contraction, count: int, most: int, program: Progra
 
     def cycles(parts: int) -> float:
         split = replace(whole, k=whole.k // parts, batch=batch * parts, stored_bytes=4 * count)
+        split = replace(split, steps=ceil_div(whole.steps, parts))
         return least_cycles(whole) if parts == 1 else least_cycles(split) + adding_up(parts)
 
     few = range(1, max(min(most, k // SHORTEST_K, MOST_PARTS), 1) + 1)

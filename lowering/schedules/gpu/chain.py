@@ -10,6 +10,7 @@ from typing import NamedTuple
 from stepwell.dialects.core.index import round_up
 from stepwell.dialects.loop.ops import Load, Stage
 from stepwell.dialects.loop.schedule import Schedule
+from stepwell.dialects.scalar.ops import Apply
 from stepwell.dialects.targets.gpu import WARPGROUP, WGMMA, Feature
 from stepwell.lowering.schedules.gpu.product_kernel import LONG_K, ProductKernel, has_aligned_rows
 from stepwell.lowering.schedules.shape import Tiles
@@ -140,11 +141,17 @@ def _forward_options(kernel: ProductKernel, tiles: Tiles) -> Iterator[_Option]:
 
 
 def _wide_options(kernel: ProductKernel, tiles: Tiles) -> Iterator[_Option]:
-    """With more products, two warpgroups share each fetched tile, or the L2 cache could not keep up.
+    """For more products. Narrow ones run best in small blocks, which hide each other's start and end.
 
-    Their accumulators fit only if the producer hands over its registers, or if there is no producer.
+    Otherwise two warpgroups share each fetched tile, or the L2 cache could not keep up. Their accumulators
+    fit only if the producer hands over its registers, or if there is no producer.
     """
     widest, has_two_results = max(tiles.values()), len(kernel.products) > 3
+    is_lean = _can_hand_over(kernel) and not _has_heavy_links(kernel)
+    if widest <= 64 and is_lean and _has_waves(kernel, tiles, 2):
+        if not kernel.is_causal and not _has_span(kernel):
+            yield _Option(1, 64, 2, 2 if has_two_results else 3, persistent=True)
+        yield _Option(1, 64, 2, 3, self_fed=True) if has_two_results else _Option(1, 64, 2, 2)
     if widest <= 128 and _has_waves(kernel, tiles, 0.9):
         if _can_hand_over(kernel) and has_two_results:
             yield _Option(2, 64, 3, 1, registers=240)
@@ -176,6 +183,14 @@ def _link_bytes(kernel: ProductKernel) -> int:
     loads = (load for stage in _link(kernel) if not stage.reduce for load in stage.body.find(Load))
     moving = (load for load in loads if kernel.products[-1].k in load.symbols)
     return sum(load.buffer.dtype.bytes * (2 if kernel.m in load.symbols else 1) for load in moving)
+
+
+def _has_heavy_links(kernel: ProductKernel) -> bool:
+    """Whether the work between the products needs whole tiles of its own, loaded or drawn at random."""
+    ops = [op for stage in _link(kernel) for op in stage.body]
+    is_drawn = any(isinstance(op, Apply) and op.function == "philox" for op in ops)
+    is_loaded = any(isinstance(op, Load) and {kernel.m, kernel.products[-1].k} <= op.symbols for op in ops)
+    return is_drawn or is_loaded or _link_bytes(kernel) > WIDE_LOADS
 
 
 def _has_light_links(kernel: ProductKernel) -> bool:

@@ -2,16 +2,15 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import replace
 
 from stepwell.dialects.core.index import round_up
 from stepwell.dialects.core.ir import Yield
 from stepwell.dialects.core.remarks import Unit, cheapest_first
 from stepwell.dialects.loop.analysis import axes_behind
 from stepwell.dialects.loop.ops import Load, Store
-from stepwell.dialects.loop.product_costs import STEP, ProductSize, Side
+from stepwell.dialects.loop.product_costs import SLOTS, STEP, ProductSize, Side, Tiling, is_plain
 from stepwell.dialects.loop.schedule import Schedule
-from stepwell.dialects.targets.gpu import WGMMA
+from stepwell.dialects.targets.gpu import CLUSTER, WGMMA
 from stepwell.lowering.schedules.gpu.product_kernel import LONG_K, ProductKernel, has_aligned_rows
 from stepwell.lowering.schedules.shape import Tiles, by_name
 
@@ -66,36 +65,38 @@ def product_size(kernel: ProductKernel) -> ProductSize:
         shares_right=len(set.union(*left_buffers)) > len(left_buffers[0]),
         can_hand_over=not has_two_sums and stores == every_store and _rounds_before_storing(kernel),
         column_sums=len(every_store) - len(stores),
+        steps=shape.tile_count([first.k], k_tiles),
+        is_plain=is_plain(shape.stages) and _swapped(kernel) is not None,
     )
 
 
+def _swapped(kernel: ProductKernel) -> ProductKernel | None:
+    found = kernel.shape.products(kernel.products[0].n)
+    return found and ProductKernel(kernel.shape, *found, kernel.gpu)
+
+
 def wgmma_candidates(kernel: ProductKernel) -> Iterator[Schedule]:
-    shape, first, k_tiles, size = kernel.shape, kernel.products[0], _k_tiles(kernel), product_size(kernel)
-    precise, sides = first.contraction.stage.precise, (kernel.m, first.n)
-    for rank, tiling in enumerate(cheapest_first(size.tilings(), size.cycles, Unit.CYCLES)):
-        tiles = k_tiles | {kernel.m: tiling.height, first.n: tiling.width}
-        schedule = kernel.schedule(
-            tiles,
-            cluster=None if tiling.paired is None else sides[tiling.paired],
-            block=by_name(dict.fromkeys(k_tiles, PRECISE_K)) if precise else {},
-            tf32=kernel.uses_tf32,
-            warps=tiling.height // WGMMA.m * WGMMA.warps,
-            stages=8,
-            resident_blocks=kernel.gpu.multiprocessors,
-            finishing_warps=tiling.epilogue_warps,
-            registers=size.registers(tiling),
-        )
-        # Each step of the main loop has a fixed cost, which small tiles spread over twice the K.
-        long_k = 4 * STEP // first.contraction.factors[0].value.dtype.bytes
-        doubled = replace(schedule, tile=by_name(tiles | dict.fromkeys(k_tiles, long_k)))
-        may_double = not precise and all(shape.size[k] % long_k == 0 for k in k_tiles)
-        sides_together = tiling.height + tiling.width * size.count
-        if rank > 0 or not may_double or sides_together > 192:
-            yield schedule
-        elif sides_together <= 112:
-            yield from (doubled, schedule)
-        else:
-            yield from (schedule, doubled)
+    size = product_size(kernel)
+    for tiling in cheapest_first(size.tilings(), size.cycles, Unit.CYCLES):
+        yield wgmma_schedule((tiling.is_swapped and _swapped(kernel)) or kernel, size.facing(tiling), tiling)
+
+
+def wgmma_schedule(kernel: ProductKernel, size: ProductSize, tiling: Tiling) -> Schedule:
+    first, k_tiles = kernel.products[0], _k_tiles(kernel)
+    cluster = None if tiling.paired is None else (kernel.m, first.n)[tiling.paired]
+    return kernel.schedule(
+        {k: tile * size.step(tiling) // STEP for k, tile in k_tiles.items()}
+        | {kernel.m: tiling.height, first.n: tiling.width},
+        cluster=first.k if tiling.parts > 1 else cluster,
+        cluster_size=max(tiling.parts, CLUSTER),
+        block=by_name(dict.fromkeys(k_tiles, PRECISE_K)) if first.contraction.stage.precise else {},
+        tf32=kernel.uses_tf32,
+        warps=tiling.height // WGMMA.m * WGMMA.warps,
+        stages=SLOTS,
+        resident_blocks=kernel.gpu.multiprocessors if tiling.parts == 1 else None,
+        finishing_warps=tiling.epilogue_warps,
+        registers=size.registers(tiling),
+    )
 
 
 def _rounds_before_storing(kernel: ProductKernel) -> bool:

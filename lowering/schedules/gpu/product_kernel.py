@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from stepwell.dialects.core.index import Symbol, is_multiple
+from stepwell.dialects.core.index import Symbol, ceil_div, is_multiple
 from stepwell.dialects.loop.ops import Access, Load
 from stepwell.dialects.loop.schedule import Schedule
 from stepwell.dialects.targets.gpu import CLUSTER, GPUS, Gpu, MatrixInstruction
@@ -122,6 +122,6 @@ class ProductKernel:
         shape, contraction = self.shape, self.products[0].contraction
         tile_bytes = tile * shape.volume(contraction.stage.reduce) * contraction.factors[0].value.dtype.bytes
         count, fitting = shape.tile_count([side], {side: tile}), CACHED_BYTES // 2 // tile_bytes
-        if count <= fitting or not shape.is_fixed(side):
+        if count <= fitting:
             return None
-        return next((n for n in range(fitting, NARROWEST_STRIP - 1, -1) if count % n == 0), None)
+        return ceil_div(count, ceil_div(count, max(fitting, NARROWEST_STRIP)))

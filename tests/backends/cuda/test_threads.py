@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from support.hopper import halves
+from support.hopper import halves, pinned
 from support.lowered import compile_recording, run_and_check
 from support.ptx import thread_by_thread
 
@@ -38,6 +38,17 @@ def test_weights_are_decoded_into_the_fragments_of_a_left_operand(target):
 @BOTH
 def test_attention_multiplies_transposed_values_and_its_own_weights(target):
     run_and_check(F.scaled_dot_product_attention, halves((1, 1, 40, 64), *[(1, 1, 150, 64)] * 2), target)
+
+
+def test_the_blocks_of_a_cluster_trade_their_partial_sums():
+    with pinned(m=64, n=64, k=64, along="k", cluster_size=4, resident_blocks=None):
+        record = run_and_check(F.linear, halves((40, 320), (56, 320), (56,)), "emulator")
+    assert "st.async" in record.code["ptx"][0]
+
+
+def test_each_warp_finishes_some_of_many_column_sums():
+    record = run_and_check(lambda x: x - x.amax(0), halves((512, 2304)), "emulator")
+    assert record.code["ptx"][0].count("bar.sync") == 2
 
 
 @pytest.mark.parametrize(

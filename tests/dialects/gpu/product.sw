@@ -29,10 +29,12 @@ tile.kernel @f (%x: f16[100, 512]{512, 1}, %w: f16[32, 512]{512, 1}, %y: f16[192
 # CHECK: gpu.barrier
 # CHECK-NEXT: gpu.start_next
 # CHECK-NEXT: gpu.role {first_warp = 4, warps = 4}
-# CHECK-NEXT: gpu.await_previous
+# CHECK-NEXT: tile.for ahead < 4
+# CHECK: gpu.tma_load
+# CHECK: gpu.await_previous
 # CHECK: tile.for visit
 # CHECK: gpu.expect
-# CHECK-NEXT: gpu.tma_load
+# CHECK-NEXT: if 0 < t + 4*visit - 3
 # CHECK-NEXT: gpu.copy_async
 # CHECK-NEXT: gpu.arrive_after_copies
 # CHECK: gpu.role {first_warp = 0, warps = 4}

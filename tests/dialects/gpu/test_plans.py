@@ -1,5 +1,6 @@
 """Clusters, handed-over registers, lagging products and turns, each pinned on small kernels."""
 
+import re
 from dataclasses import replace
 
 import pytest
@@ -39,9 +40,41 @@ def layer_inputs(rows=760):
 def test_a_cluster_fetches_its_common_operand_once(plan, target):
     with pinned(**plan):
         record = run_and_check(layer, layer_inputs(), target)
-    assert record.text["gpu"].count("multicast = true") == 1
+    assert len(set(re.findall(r"gpu.tma_load (%\d+).*multicast = true", record.text["gpu"]))) == 1
     assert ("setmaxnreg" in record.code["ptx"][0]) == ("registers" in plan)
     assert_runs_freely(record)
+
+
+def gate(x, up, down):
+    return F.silu(F.linear(x, up)) * F.linear(x, down)
+
+
+def convolution(x, weight):
+    return F.conv2d(x.permute(0, 3, 1, 2), weight.permute(0, 3, 1, 2), padding=1).relu()
+
+
+@pytest.mark.parametrize("target", HOPPER)
+@pytest.mark.parametrize(
+    ("function", "arguments", "plan"),
+    [
+        (layer, layer_inputs(100), {"m": 128, "n": 128, "k": 64, "stages": 1}),
+        (layer, layer_inputs(60), {"m": 64, "n": 64, "k": 32, "cluster_size": 8}),
+        (gate, halves((70, 328), (72, 328), (72, 328)), {"m": 64, "n": 64, "k": 64, "cluster_size": 4}),
+        (convolution, halves((1, 8, 8, 192), (32, 3, 3, 192)), {"m": 64, "n": 32, "k": 64}),
+    ],
+    ids=["one slot", "a block without steps", "two products", "three loops"],
+)
+def test_a_cluster_along_k_shares_one_output_tile(function, arguments, plan, target):
+    with pinned(along="k", resident_blocks=None, **plan):
+        record = run_and_check(function, arguments, target, skip=["split-products"])
+    assert "gpu.reduce_scatter" in record.text["gpu"]
+    assert_runs_freely(record)
+
+
+def test_a_cluster_does_not_divide_a_softmax(caplog):
+    with pinned(m=64, along="k", resident_blocks=None), caplog.at_level("DEBUG", "stepwell.schedules"):
+        run_and_check(F.scaled_dot_product_attention, halves(*[(1, 1, 200, 64)] * 3), "emulator")
+    assert "does more than sum products" in caplog.text
 
 
 def test_a_symbolic_side_pairs_only_along_the_other(caplog):
@@ -52,7 +85,7 @@ def test_a_symbolic_side_pairs_only_along_the_other(caplog):
         with pinned(m=64, n=128, along=along), caplog.at_level("DEBUG", "stepwell.schedules"):
             record = run_and_check(layer, arguments, "emulator", dynamic=None)
         assert ("gpu.cluster" in record.text["gpu"]) == pairs
-    assert "not known to be an even number" in caplog.text
+    assert "not known to be a multiple of 2" in caplog.text
 
 
 def _free_only_locally(kernel):
@@ -88,7 +121,7 @@ def test_the_emulator_catches_a_missing_wait_between_blocks(fault, message, monk
         fault(module.find(gpu.Cluster)[0].parent.owner)
 
     monkeypatch.setitem(PASSES.passes, "allocate-shared", replace(usual, run=faulty))
-    with pinned(m=128, n=64, along="m", stages=2), pytest.raises(KernelMisbehaved, match=message):
+    with pinned(m=128, n=64, k=64, along="m", stages=2), pytest.raises(KernelMisbehaved, match=message):
         run_and_check(layer, layer_inputs(), "emulator")
 
 

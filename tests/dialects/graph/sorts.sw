@@ -31,3 +31,16 @@ graph.func @radix sizes(n) (%x: i8[2, n]{n, 1}) {
 # CHECK: graph.sort
 # CHECK: graph.scatter
 # CHECK-NOT: graph.argsort
+
+# Positions in a row of 300 are sorted as 16-bit keys, in one pass.
+graph.func @positions (%x: i16[2, 300]{300, 1}) {
+  %0 = graph.argsort %x
+  %1 = graph.argsort %0
+  %2 = graph.materialize %1 : i64[2, 300]{300, 1}
+  return %2
+}
+# CHECK: graph.sort
+# CHECK-NOT: graph.reduce
+# CHECK: graph.sort
+# CHECK-NOT: graph.sort
+# CHECK: return

@@ -21,9 +21,10 @@ def sizes_from_data():
         yield
 
 
-def test_histc_leaves_out_what_is_not_in_its_range(on, counting):
+@pytest.mark.parametrize("length", [100, 4000])
+def test_histc_leaves_out_what_is_not_in_its_range(on, counting, length):
     def make():
-        x = on.whole(7, 100, low=-30, high=30) / 4
+        x = on.whole(7, length, low=-30, high=30) / 4
         x[0, :2] = on.tensor([float("nan"), float("inf")])
         return (x,)
 

@@ -197,8 +197,13 @@ class Block:
                 register, tensor_units.elements(memory, addresses + n * size, size).view(TYPES[words[-1]])
             )
 
-    def do_st(self, words, address, sources):
+    def do_st(self, words, address, sources, signal=None):
         data = np.stack([self.read(each, words[-1]) for each in _listed(sources)], 1).view(np.uint8)
+        if signal:
+            rank, barrier = divmod(self.address(signal)[0], 1 << RANK_SHIFT)
+            addresses = self.address(address) - (rank << RANK_SHIFT)
+            self.cluster[rank - 1].shared[addresses[:, None] + np.arange(data.shape[1])] = data
+            return self.cluster[rank - 1].mbarriers[barrier].count(more_bytes=-data.size)
         memory, addresses = self.located(words[1], address, data.shape[1])
         memory[addresses[:, None] + np.arange(data.shape[1])] = data
 
