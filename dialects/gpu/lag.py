@@ -61,7 +61,7 @@ class _Rotation:
         slots = {p.b.op for p in products if p.b.op in ops}
         turns = {symbol for op in (*slots, *late) if op for symbol in op.symbols}
         counts = {op.symbol: op for op in ops if isinstance(op, gpu.Count) and op.symbol in turns}
-        if any(turn.limit == 2 for turn in counts):
+        if any(op.symbol.limit == 2 for op in ops if isinstance(op, gpu.Count)):
             raise Declined("a ring has only one slot")
         early = (op for op in ops if op not in late)
         early_turns = {

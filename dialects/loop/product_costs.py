@@ -191,7 +191,7 @@ class ProductSize:
 
     @cached_property
     def _swapped(self) -> "ProductSize":
-        return replace(self, m=self.n, n=self.m, shares_right=not self.shares_right, vectors=0)
+        return replace(self, m=self.n, n=self.m, shares_right=not self.shares_right)
 
     def facing(self, tiling: Tiling) -> "ProductSize":
         """The product whose M lies along the tile's rows."""
@@ -322,7 +322,7 @@ class ProductSize:
         rows = sum(
             side.is_weight * side.length * n for side, n in zip((self.m, self.n), self.factors, strict=True)
         )
-        cold = max(self.bytes - self.gpu.cache_bytes // 2, 2 * rows * self.k)
+        cold = max(self.bytes - self.gpu.cache_bytes // 2, min(2 * rows * self.k * self.batch, self.bytes))
         return cold / self.gpu.memory_bytes
 
     def _spilled_bytes(self, tiling: Tiling) -> int:

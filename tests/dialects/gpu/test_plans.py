@@ -152,6 +152,12 @@ def test_attention_multiplies_its_values_a_step_late(plan, target):
     assert_runs_freely(record)
 
 
+def test_products_do_not_lag_behind_a_ring_of_one_slot():
+    with pinned(m=64, k=64, lag=True, stages=1):
+        record = run_and_check(causal, halves(*[(1, 1, 200, 64)] * 3), "emulator")
+    assert "in_flight = 1" not in record.text["gpu"]
+
+
 @pytest.mark.parametrize("target", HOPPER)
 def test_a_lagging_loop_may_have_no_steps(target):
     rows, columns = torch.arange(256)[:, None], torch.arange(1280)
