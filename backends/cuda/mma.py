@@ -105,7 +105,11 @@ class ProductEmitter(ThreadEmitter):
             start = code.lshr(code.and_(self.shared_address(value, offset(first, 0)), I32(0x3FFFF)), I32(4))
             return code.or_(code.zext(start, I64), I64(swizzle.descriptor_fields(matrix, k_major)))
 
-        return code.add(code.once(("descriptor", value), at_start), I64(offset(0, step) // 16))
+        start, distance = code.once(("descriptor", value), at_start), offset(0, step) // 16
+        if not distance:
+            return start
+        # LLVM would work out each step's descriptor ahead of the loop, and keep them all in registers.
+        return ptx.instruction(code, f"add.s64 $0, $1, {distance};", start, results=[I64])[0]
 
     def wgmma(self, op: gpu.Wgmma) -> None:
         code, (rows, columns, k) = self.code, op.axes

@@ -14,6 +14,7 @@ from stepwell.dialects.gpu import ops as gpu
 from stepwell.dialects.gpu.allocation import shared_budget
 from stepwell.dialects.gpu.pipeline import operand_bytes
 from stepwell.dialects.gpu.registers import registers_of
+from stepwell.dialects.gpu.rings import Ring, new_counter
 from stepwell.dialects.gpu.swizzle import slot_bytes
 from stepwell.dialects.loop.product_costs import LOADED_AHEAD, SPARE_REGISTERS
 from stepwell.dialects.scalar.ops import Bind, Cast, Constant, Elementwise
@@ -180,33 +181,30 @@ def _hand_over(kernel: Kernel) -> None:
     if not epilogue.body.find(gpu.Read) or not all(isinstance(op, Reduce | Store) for op in sums):
         raise Declined("no loop over output tiles ends in a separate epilogue")
     (producer, consumer), warps, names = roles, kernel.schedule.finishing_warps, kernel.names
-    full, free = (gpu.declare(kernel, gpu.MBarriers(1, WARP * n)).result for n in (consumer.warps, warps))
+    ring = Ring.declare(kernel, 1, consumer.warps, warps, each_thread=True)
     matrices = {read.matrix for read in epilogue.body.find(gpu.Read)}
     writes = [write for write in visits.body.find(gpu.Write) if write.matrix in matrices]
 
-    def take_turn(b: Builder, top: Block) -> Symbol:
-        counter = Builder(top, top.first).emit(gpu.Counter())
-        return b.insert(gpu.Count(counter, fresh_symbol("turn", 2, names))).symbol
-
     top = Block()
     b = Builder(top.insert(For(visits.counter, Block())).body)
-    wait = gpu.Wait(full, 0, take_turn(b, top))
+    turn = ring.next_turn(b, new_counter(kernel, top), names)
     needed = backward_slice([*epilogue.body, *(x.op for x in epilogue.initial)], short_of=matrices)
     values: dict[Value, Value] = {}
     for op in (*consumer.body, *visits.body):
         if isinstance(op, Let) or op in needed:
             b.insert(op.clone(values))
     steps = b.insert(epilogue.clone(values))
-    b.insert(gpu.Arrive(free, 0, each_thread=True))
+    b.insert(ring.release(turn))
     for op in sums:
         b.insert(op.clone(values))
-    Builder.ahead_of(_loading_ahead(steps)).insert(wait)
+    Builder.ahead_of(_loading_ahead(steps)).insert(ring.until_full(turn))
     kernel.body.insert(gpu.Role(top, consumer.warps, warps), consumer)
     producer.first_warp += warps
 
     b = Builder.ahead_of(writes[0])
-    b.insert(gpu.Wait(free, 0, 1 - take_turn(b, consumer.body)))
-    Builder.ahead_of(epilogue).insert(gpu.Arrive(full, 0, each_thread=True))
+    turn = ring.next_turn(b, new_counter(kernel, consumer.body), names)
+    b.insert(ring.until_free(turn))
+    Builder.ahead_of(epilogue).insert(ring.publish(turn))
     for op in reversed([epilogue, *sums]):
         op.erase()
     for access in (*writes, *top.find(gpu.Read)):  # `place_barriers` leaves slots to their mbarriers

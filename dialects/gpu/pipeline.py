@@ -1,8 +1,8 @@
 """Turning copies into shared memory into asynchronous ones.
 
 In a pipeline, producer warps run ahead through the same loops and fill rings of slots, while the consumer
-warps compute. Each slot has a `full` and a `free` barrier. Consumers that need all the registers fill their
-ring themselves, a few steps ahead. Any other copy is made where it stands, and waited for.
+warps compute. Consumers that need all the registers fill their ring themselves, a few steps ahead. Any other
+copy is made where it stands, and waited for.
 
 In a cluster the blocks take turns to multicast a common tile, so its slot is free once all have read it.
 """
@@ -20,11 +20,11 @@ from stepwell.dialects.core.masks import Bound
 from stepwell.dialects.core.slicing import backward_slice
 from stepwell.dialects.gpu import ops as gpu
 from stepwell.dialects.gpu.allocation import shared_budget
+from stepwell.dialects.gpu.rings import Ring, Turn, new_counter
 from stepwell.dialects.gpu.swizzle import matrix_bytes, slot_bytes
 from stepwell.dialects.scalar.ops import Bind
 from stepwell.dialects.targets.gpu import WARPGROUP, Feature
 from stepwell.dialects.tile.declining import decline
-from stepwell.dialects.tile.layout import WARP
 from stepwell.dialects.tile.ops import Copy, For, Kernel, Let, Load, axes_of, width
 from stepwell.dialects.tile.passes import simplify
 
@@ -86,18 +86,13 @@ def operand_bytes(kernel: Kernel, stages: int) -> int:
 
 
 @dataclass
-class _Ring:
-    """The slots of the transfers that are used together."""
+class _Feed:
+    """The transfers that are used together, and their ring."""
 
     transfers: list[Transfer]
-    slots: int
     matrices: list[Value]
-    full: Value
-    free: Value | None
+    ring: Ring
     writers: int
-    each_thread: bool
-    rank: Symbol | None
-    """The block's number in its cluster, if the ring takes multicasts."""
 
     @classmethod
     def declare(
@@ -108,76 +103,33 @@ class _Ring:
         writers: int,
         readers: int,
         rank: Symbol | None = None,
-    ) -> "_Ring":
-        rings = {
+    ) -> "_Feed":
+        allocated = {
             each: gpu.declare(kernel, gpu.Allocate(each.type, slots)).result for each in _distinct(transfers)
         }
-        matrices = [rings[original] for original in _originals(transfers)]
         # A lone producer warp only starts TMA, whose `gpu.expect` is its arrival. With several, all must
         # arrive, or the one that starts TMA could get a whole phase ahead of the others.
         if writers == 1:
             writers = 0
         copied_for = [user for each in transfers if isinstance(each, Copy) for user in each.result.users]
         each_thread = not all(isinstance(user, gpu.Wgmma) for user in copied_for)
-        lanes = WARP if each_thread else 1
-        arrivals = lanes * writers
-        if any(isinstance(transfer, gpu.Fetch) for transfer in transfers):
-            arrivals += 1
-        full = gpu.declare(kernel, gpu.MBarriers(slots, arrivals)).result
-        if each_thread or not any(isinstance(each, gpu.Fetch) and each.multicast for each in transfers):
+        fetches = [each for each in transfers if isinstance(each, gpu.Fetch)]
+        if each_thread or not any(each.multicast for each in fetches):
             rank = None
-        releases = lanes * readers * (width(rank) if rank else 1)
-        free = gpu.declare(kernel, gpu.MBarriers(slots, releases)).result if readers else None
-        return cls(transfers, slots, matrices, full, free, writers, each_thread, rank)
-
-    def next_turn(self, b: Builder, counter: Value, names: set[str]) -> tuple[Index, Index, list[Value]]:
-        """The slot that is next, the parity of its phase, and its matrices."""
-        turn = fresh_symbol("turn", 2 * self.slots, names)
-        b.insert(gpu.Count(counter, turn))
-        slot, parity = turn % self.slots, turn // self.slots
-        if not self.free:
-            return slot, parity, self.matrices
-        renamed = (
-            () if r.type == t.type else axes_of(t.result)
-            for r, t in zip(self.matrices, self.transfers, strict=True)
+        ring = Ring.declare(
+            kernel, slots, writers, readers, has_tma=bool(fetches), each_thread=each_thread, rank=rank
         )
-        return (
-            slot,
-            parity,
-            [b.emit(gpu.Slot(r, slot, axes)) for r, axes in zip(self.matrices, renamed, strict=True)],
-        )
+        return cls(transfers, [allocated[original] for original in _originals(transfers)], ring, writers)
 
-    def fill(
-        self,
-        b: Builder,
-        slot: Index,
-        matrices: Sequence[Value],
-        values: dict[Value, Value],
-        symbols: dict[Symbol, Index],
-        parity: Index = 0,
-    ) -> None:
-        """`values` and `symbols` stand in for those that the transfers name."""
-        pairs = [(each, matrices[self.transfers.index(each)]) for each in _distinct(self.transfers)]
-        if fetched := sum(
-            matrix_bytes(transfer.type) for transfer, _ in pairs if isinstance(transfer, gpu.Fetch)
-        ):
-            b.insert(gpu.Expect(self.full, slot, fetched))
-        for transfer, matrix in pairs:
-            if isinstance(transfer, gpu.Fetch):
-                load = gpu.TmaLoad(
-                    transfer.map, substituted(transfer.start, symbols), matrix, self.full, slot
-                )
-                if self.rank and transfer.multicast:
-                    turn = slot + self.slots * parity
-                    load.update(multicast=True, mask=(Bound((turn + self.rank) % self.rank.size, 1),))
-                b.insert(load)
-        copies = [(transfer, matrix) for transfer, matrix in pairs if isinstance(transfer, Copy)]
-        for copy, matrix in copies:
-            b.insert(gpu.Write(matrix, copy.rows, copy.columns, values.get(copy.x, copy.x)))
-        if copies:
-            b.insert(gpu.Fence())
-        if self.writers:
-            b.insert(gpu.Arrive(self.full, slot, each_thread=self.each_thread))
+    def next_turn(self, b: Builder, counter: Value, names: set[str]) -> tuple[Turn, list[Value]]:
+        """With the matrices of its slot."""
+        turn = self.ring.next_turn(b, counter, names)
+        if not self.ring.free:
+            return turn, self.matrices
+        return turn, [
+            b.emit(gpu.Slot(x, turn.slot, () if x.type == transfer.type else axes_of(transfer.result)))
+            for x, transfer in zip(self.matrices, self.transfers, strict=True)
+        ]
 
     def fill_next(
         self,
@@ -186,20 +138,30 @@ class _Ring:
         names: set[str],
         values: dict[Value, Value],
         symbols: dict[Symbol, Index],
-    ) -> None:
-        slot, parity, matrices = self.next_free(b, counter, names)
-        self.fill(b, slot, matrices, values, symbols, parity)
-
-    def next_free(self, b: Builder, counter: Value, names: set[str]) -> tuple[Index, Index, list[Value]]:
-        assert self.free is not None
-        slot, parity, matrices = self.next_turn(b, counter, names)
-        b.insert(gpu.Wait(self.free, slot, 1 - parity))  # every slot starts out free
-        return slot, parity, matrices
-
-
-def _new_counter(kernel: Kernel, role: Block | None = None) -> Value:
-    b = Builder(role, role.first) if role is not None else Builder(kernel.body, gpu.first_op_of_work(kernel))
-    return b.emit(gpu.Counter())
+    ) -> Turn:
+        """`values` and `symbols` stand in for those that the transfers name."""
+        ring, (turn, matrices) = self.ring, self.next_turn(b, counter, names)
+        if ring.free:
+            b.insert(ring.until_free(turn))
+        pairs = [(each, matrices[self.transfers.index(each)]) for each in _distinct(self.transfers)]
+        fetches = [(transfer, matrix) for transfer, matrix in pairs if isinstance(transfer, gpu.Fetch)]
+        if fetches:
+            b.insert(gpu.Expect(ring.full, turn.slot, sum(matrix_bytes(fetch.type) for fetch, _ in fetches)))
+        for fetch, matrix in fetches:
+            load = b.insert(
+                gpu.TmaLoad(fetch.map, substituted(fetch.start, symbols), matrix, ring.full, turn.slot)
+            )
+            if ring.rank and fetch.multicast:
+                number = turn.slot + ring.slots * turn.parity
+                load.update(multicast=True, mask=(Bound((number + ring.rank) % ring.rank.size, 1),))
+        copies = [(transfer, matrix) for transfer, matrix in pairs if isinstance(transfer, Copy)]
+        for copy, matrix in copies:
+            b.insert(gpu.Write(matrix, copy.rows, copy.columns, values.get(copy.x, copy.x)))
+        if copies:
+            b.insert(gpu.Fence())
+        if self.writers:
+            b.insert(ring.publish(turn))
+        return turn
 
 
 def _producer_slice(transfer: Transfer, kernel: Kernel) -> set[Op] | None:
@@ -251,7 +213,7 @@ def _decline_pipeline(kernel: Kernel, reason: str) -> None:
 
 
 def _stages_that_fit(kernel: Kernel, transfers: list[Transfer], cycling: list[Transfer]) -> int:
-    room = shared_budget(kernel) - sum(slot_bytes(each.type) for each in transfers if each not in cycling)
+    room = shared_budget(kernel) - sum(slot_bytes(t.type) for t in _distinct(transfers) if t not in cycling)
     fitting = kernel.schedule.stages
     while fitting > 1 and sum(slot_bytes(t.type) * _slots(t, fitting) for t in _distinct(cycling)) > room:
         fitting -= 1
@@ -298,32 +260,32 @@ def build_pipeline(kernel: Kernel) -> None:
     if loop := _self_fed_loop(kernel, cycling, stages):
         for group in (group for group in groups.values() if group[0] in cycling):
             writers = consumers if any(isinstance(transfer, Copy) for transfer in group) else 1
-            ring = _Ring.declare(kernel, group, stages, writers, consumers)
-            _feed_ahead(kernel, loop, ring, set().union(*map(slices.__getitem__, group)))
+            feed = _Feed.declare(kernel, group, stages, writers, consumers)
+            _feed_ahead(kernel, loop, feed, set().union(*map(slices.__getitem__, group)))
         simplify(kernel)
         return
     producers = WARPGROUP if any(isinstance(transfer, Copy) for transfer in slices) else 1
     rank = gpu.rank_of(kernel)
-    rings = []
+    feeds = []
     for group in groups.values():
         slots = min(_repeats(group[0]), *(_slots(each, stages) for each in group))
-        rings.append(_Ring.declare(kernel, group, max(slots, 1), producers, consumers, rank))
+        feeds.append(_Feed.declare(kernel, group, max(slots, 1), producers, consumers, rank))
 
     names = kernel.names
     consumer = Block()
     while work := gpu.first_op_of_work(kernel):
         consumer.insert(work)
-    producer = _producer(consumer, rings, set().union(*slices.values()), names)
-    for ring in rings:
-        _consume(ring, _new_counter(kernel, consumer), names)
+    producer = _producer(consumer, feeds, set().union(*slices.values()), names)
+    for feed in feeds:
+        _consume(feed, new_counter(kernel, consumer), names)
     kernel.body.insert(gpu.Role(producer, consumers, producers))
     kernel.body.insert(gpu.Role(consumer, 0, consumers))
     simplify(kernel)
 
 
-def _producer(work: Block, rings: list[_Ring], producer_ops: set[Op], names: set[str]) -> Block:
+def _producer(work: Block, feeds: list[_Feed], producer_ops: set[Op], names: set[str]) -> Block:
     """The loops around the transfers, and nothing of the computation."""
-    filled_at = {_distinct(ring.transfers)[-1]: ring for ring in rings}
+    filled_at = {_distinct(feed.transfers)[-1]: feed for feed in feeds}
     enclosing = {loop for transfer in filled_at for loop in transfer.ancestors()}
     values: dict[Value, Value] = {}
     top = Block()
@@ -335,22 +297,23 @@ def _producer(work: Block, rings: list[_Ring], producer_ops: set[Op], names: set
                 copy_loops(op.body, Builder(b.insert(For(op.counter, Block())).body))
             elif isinstance(op, Let) or op in producer_ops:
                 b.insert(op.clone(values))
-            elif isinstance(op, Transfer) and (ring := filled_at.get(op)):
-                ring.fill_next(b, counters[op], names, values, {})
+            elif isinstance(op, Transfer) and (feed := filled_at.get(op)):
+                feed.fill_next(b, counters[op], names, values, {})
             elif isinstance(op, gpu.TmaPrefetch):
                 b.insert(op)
 
     copy_loops(work, Builder(top))
-    for transfer, ring in filled_at.items():
-        if ring.rank:  # The block must outlive the other blocks' last arrivals at its barriers.
-            drain = top.insert(For(fresh_symbol("drained", ring.slots, names), Block()))
-            ring.next_free(Builder(drain.body), counters[transfer], names)
+    for transfer, feed in filled_at.items():
+        if feed.ring.rank:  # The block must outlive the other blocks' last arrivals at its barriers.
+            drain = top.insert(For(fresh_symbol("drained", feed.ring.slots, names), Block()))
+            b = Builder(drain.body)
+            b.insert(feed.ring.until_free(feed.ring.next_turn(b, counters[transfer], names)))
     return top
 
 
-def _feed_ahead(kernel: Kernel, loop: For, ring: _Ring, producer_ops: set[Op]) -> None:
+def _feed_ahead(kernel: Kernel, loop: For, feed: _Feed, producer_ops: set[Op]) -> None:
     """All slots but one are filled before the loop, and each step fills the one before its own."""
-    names, step, lead, filled = kernel.names, loop.counter, ring.slots - 1, _new_counter(kernel)
+    names, step, lead, filled = kernel.names, loop.counter, feed.ring.slots - 1, new_counter(kernel)
 
     def filling(first: Index, most: int) -> Op:
         """`most` steps from `first` on, as far as the loop has them."""
@@ -363,29 +326,27 @@ def _feed_ahead(kernel: Kernel, loop: For, ring: _Ring, producer_ops: set[Op]) -
                 symbols[op.symbol] = substitute(op.index, symbols)
             elif op in producer_ops:
                 b.insert(op.clone(values, symbols))
-        ring.fill_next(b, filled, names, values, symbols)
-        if ring.writers:
+        feed.fill_next(b, filled, names, values, symbols)
+        if feed.writers:
             return For(count, b.block)
         alone = gpu.FirstWarp(Block())
         alone.body.insert(For(count, b.block))
         return alone
 
     Builder.ahead_of(loop).insert(filling(0, lead))
-    last, refill = users_in_block(ring.transfers)[-1], filling(step + lead, 1)
-    release = _consume(ring, _new_counter(kernel), names)
+    last, refill = users_in_block(feed.transfers)[-1], filling(step + lead, 1)
+    release = _consume(feed, new_counter(kernel), names)
     # `wgmma` is asynchronous, so the next copy can start before its result is waited for.
     Builder.after(last if isinstance(last, gpu.Wgmma) else release).insert(refill)
 
 
-def _consume(ring: _Ring, counter: Value, names: set[str]) -> Op:
+def _consume(feed: _Feed, counter: Value, names: set[str]) -> Op:
     """Returns the op that frees the slot."""
-    assert ring.free is not None
-    b = Builder.ahead_of(users_in_block(ring.transfers)[0])
-    slot, parity, matrices = ring.next_turn(b, counter, names)
-    b.insert(gpu.Wait(ring.full, slot, parity))
-    release = gpu.Arrive(ring.free, slot, each_thread=ring.each_thread, cluster=ring.rank is not None)
-    Builder.after(end_of_use(ring.transfers)).insert(release)
-    for transfer, matrix in zip(ring.transfers, matrices, strict=True):
+    b = Builder.ahead_of(users_in_block(feed.transfers)[0])
+    turn, matrices = feed.next_turn(b, counter, names)
+    b.insert(feed.ring.until_full(turn))
+    release = Builder.after(end_of_use(feed.transfers)).insert(feed.ring.release(turn))
+    for transfer, matrix in zip(feed.transfers, matrices, strict=True):
         transfer.replace_with(matrix)
     return release
 
@@ -399,12 +360,10 @@ def copy_in_step(kernel: Kernel) -> None:
             matrix = gpu.declare(kernel, gpu.Allocate(transfer.type)).result
             b.insert(gpu.Write(matrix, transfer.rows, transfer.columns, transfer.x))
         else:
-            ring = _Ring.declare(kernel, [transfer], slots=1, writers=0, readers=0)
+            feed = _Feed.declare(kernel, [transfer], slots=1, writers=0, readers=0)
             role = next((op for op in transfer.ancestors() if isinstance(op, gpu.Role)), None)
-            slot, parity, (matrix,) = ring.next_turn(
-                b, _new_counter(kernel, role.body if role else None), names
-            )
-            ring.fill(b, slot, [matrix], {}, {})
+            turn = feed.fill_next(b, new_counter(kernel, role.body if role else None), names, {}, {})
+            (matrix,) = feed.matrices
             # Waiting only where the matrix is needed lets several copies be in flight.
-            Builder.ahead_of(users_in_block([transfer])[0]).insert(gpu.Wait(ring.full, slot, parity))
+            Builder.ahead_of(users_in_block([transfer])[0]).insert(feed.ring.until_full(turn))
         transfer.replace_with(matrix)

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from stepwell.dialects.core.arrays import NUMPY, Array, with_more_digits
-from stepwell.dialects.core.index import Index, ceil_div
+from stepwell.dialects.core.index import Index, ceil_div, is_multiple
 from stepwell.dialects.core.ir import Value, op
 from stepwell.dialects.core.types import BYTES, DType, Shape, Tensor
 from stepwell.dialects.graph.ops import Sizes, TensorOp, concrete
@@ -410,6 +410,9 @@ class AttentionGradient(Scored):
 
     With `peak_is_highest`, a `log_mass` of 0 shows that one key has all of the row's weight. That key's
     score then gets no gradient, where its two terms would cancel only to within rounding.
+
+    A gradient of keys or values is summed over each run of `summed_heads` along the last leading dimension.
+    `unordered` allows its terms to be added in an order that changes from run to run.
     """
 
     grad: Value = field(kw_only=True)
@@ -419,6 +422,8 @@ class AttentionGradient(Scored):
     of: str = field(kw_only=True)
     peak_is_highest: bool = False
     slope: Value | None = field(default=None, kw_only=True)
+    summed_heads: int = field(default=1, kw_only=True)
+    unordered: bool = field(default=False, kw_only=True)
 
     @property
     def pointwise_operands(self) -> list[Value]:
@@ -436,10 +441,18 @@ class AttentionGradient(Scored):
         self.require_type(self.grad, self.query.dtype, (*scores.shape[:-1], self.value.shape[-1]))
         for statistic in (self.peak, self.log_mass, self.expected):
             self.require_type(statistic, scores.dtype, scores.shape[:-1])
-        return scores.with_shape(shapes[self.of])
+        if self.summed_heads == 1:
+            return scores.with_shape(shapes[self.of])
+        self.require(self.sums_rows and scores.shape[2:] and not self.stop, "cannot sum heads")
+        *batch, heads, keys, width = shapes[self.of]
+        self.require(is_multiple(heads, self.summed_heads), "sums whole runs of heads")
+        return scores.with_shape((*batch, heads // self.summed_heads, keys, width))
 
     def evaluate(self, sizes: Sizes, *operands: Array) -> Any:
-        held = self.exact(operands)
+        x, run = self._of_each_head(self.exact(operands)), self.summed_heads
+        return x if run == 1 else sum(x[..., n::run, :, :] for n in range(run))
+
+    def _of_each_head(self, held: dict[Value, Array]) -> Any:
         peak, log_mass, expected = (held[x][..., None] for x in (self.peak, self.log_mass, self.expected))
         weights = np.exp(self.scores(held) - peak - log_mass)
         if self.of == "value":

@@ -8,7 +8,7 @@ from stepwell.dialects.core.ir import Op, Value, symbols_in
 from stepwell.dialects.core.slicing import backward_slice
 from stepwell.dialects.core.types import BYTES
 from stepwell.dialects.host.ops import Program
-from stepwell.dialects.loop.ops import Access, Load, Nest, Read, Stage, stages_of
+from stepwell.dialects.loop.ops import Access, Load, Nest, Read, Stage, Store, stages_of
 from stepwell.dialects.scalar.functions import Combiner
 from stepwell.dialects.scalar.ops import Apply, Bind, Cast, Constant, applied, before_widening
 
@@ -149,6 +149,19 @@ def as_contraction(stage: Stage) -> Contraction | None:
     if set(stage.reduce) <= left.axes & right.axes and (masked <= left.axes or masked <= right.axes):
         return Contraction(stage, (left, right))
     return None
+
+
+def scattered_product(stage: Stage) -> Store | None:
+    """The stage's one effect, if that adds the terms of a product of matrices to memory."""
+    store = stage.body.last
+    if stage.effects != [store] or not isinstance(store, Store):
+        return None
+    if store.combiner is not Combiner.ADD or store.over:
+        return None
+    axes = [axes_behind(stage, factor.op) for factor in applied(store.x, "mul")]
+    summed = set(stage.parallel) - symbols_of(store.offset)
+    is_product = axes and axes[0] - axes[1] and axes[1] - axes[0] and summed and summed <= axes[0] & axes[1]
+    return store if is_product and not stage.body.find(Bind) else None
 
 
 def reusing_contractions(stages: Iterable[Stage]) -> list[Contraction]:

@@ -91,6 +91,8 @@ class Stage(Op):
     granule: int = 1
     of_bytes: bool = False
     """Whether the factors of a contraction, which are widened from 8 bits, may be multiplied as they were."""
+    unordered: bool = False
+    """Whether the terms may be added in an order that changes from run to run."""
 
     def infer(self) -> list[Tile]:
         self.require(

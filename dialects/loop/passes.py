@@ -9,6 +9,7 @@ from stepwell.dialects.host.ops import Program
 from stepwell.dialects.loop.costs import Timing
 from stepwell.dialects.loop.dead_code import remove_dead_stores
 from stepwell.dialects.loop.fusion.columns import sum_columns_in_epilogues
+from stepwell.dialects.loop.fusion.crossed import fuse_crossed_chains
 from stepwell.dialects.loop.fusion.driver import (
     fuse_chains,
     fuse_producers,
@@ -113,6 +114,7 @@ def gpu_only(gpu: Gpu, timing: Timing) -> list[Pass[Module]]:
     recompute = partial(recompute_in_readers, timing=timing)
     in_epilogues = partial(sum_columns_in_epilogues, gpu=gpu, timing=timing)
     for_wgmma = [bf16x3, between("fuse-columns", "fuse-epilogue-sums", in_epilogues, "split-reductions")]
+    for_wgmma.append(between("split-products", "fuse-crossed-chains", fuse_crossed_chains, "fuse-prologues"))
     return [
         between("fuse-producers", "fuse-products", fuse_products, "remove-dead-stores"),
         between("fuse-products", "fuse-chains", fuse_chains, "remove-dead-stores"),

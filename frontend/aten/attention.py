@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from stepwell.dialects.core.index import highest, lowest, maximum, minimum
+from stepwell.dialects.core.index import highest, lowest, maximum, minimum, product
 from stepwell.dialects.core.ir import Value
 from stepwell.dialects.core.types import DType, Shape, Tensor
 from stepwell.dialects.graph.algebra import Attention, AttentionGradient, Softmax
@@ -16,6 +16,9 @@ from stepwell.dialects.graph.builder import with_rank
 from stepwell.frontend.aten.builder import Number, OpBuilder
 from stepwell.frontend.aten.random import surviving_weights, survivors, survivors_gain
 from stepwell.frontend.aten.table import lowers
+
+_KEYS_FOR_A_GPU = 1 << 16
+"""About four waves of blocks. Causal ones differ in length and fill each other's gaps, so two will do."""
 
 
 def _per_query_head(b: OpBuilder, x: Value, query: Value) -> Value:
@@ -265,18 +268,40 @@ def _gradients(
     if grad_log_mass:
         shared["expected"] = b.sub(shared["expected"], b.cast(grad_log_mass, wide))
 
-    def gradient(operand: str) -> Value:
+    def gradient(operand: str, type: Tensor) -> Value:
         if operand == "value" and rows[-1] == 1 and not query.dtype.is_half:
             # A lone row's forward kernel sums its scores in another order. Beside that kernel's peak, a
             # weight of 1 would be off by an ulp of its score, which 16 bits do not show.
             return b.mul(b.swap(_weights(b, shared)), b.widen(grad))
-        return b.emit(AttentionGradient(**shared, of=operand))
+        summed = _heads_summed_at_once(b, shared, type) if operand in ("key", "value") else 1
+        unordered = operand == "query" and query.dtype.is_half and not b.state.deterministic
+        return b.emit(AttentionGradient(**shared, of=operand, summed_heads=summed, unordered=unordered))
 
     return [
-        _summed_to(b, b.scaled(gradient(operand), gain), type)
+        _summed_to(b, b.scaled(gradient(operand, type), gain), type)
         for operand, type in zip(("query", "key", "value", "bias"), b.types, strict=False)
         if isinstance(type, Tensor)
     ]
+
+
+def _heads_summed_at_once(b: OpBuilder, shared: dict[str, Any], type: Tensor) -> int:
+    """Of the query heads that share a key. One block then takes them all, so enough blocks must be left.
+
+    A mask may give each head its own span.
+    """
+    *batch, heads, keys, _ = shared["key"].shape
+    group = heads // with_rank(type.shape, 3)[-3]
+    if (
+        b.on_cpu
+        or shared["mask"]
+        or shared["bias"]
+        or not isinstance(heads, int)
+        or not isinstance(group, int)
+    ):
+        return 1
+    points = b.memory.sizes.hint(product((*batch, heads, keys)))
+    fewest = _KEYS_FOR_A_GPU // 2 if shared["causal"] else _KEYS_FOR_A_GPU
+    return max(n for n in range(1, max(group, 1) + 1) if n == 1 or (group % n == 0 and points >= n * fewest))
 
 
 def _corrected(b: OpBuilder, shared: dict[str, Any], always: bool) -> Value:

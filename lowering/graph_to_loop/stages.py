@@ -282,15 +282,6 @@ def _convolution(op: Convolution, nest: NestBuilder) -> Results:
     ]
 
 
-def _pairs(op: Scored, nest: NestBuilder) -> tuple[Shape, Symbol, Symbol]:
-    """The leading index, and the axes of the rows and the keys."""
-    return (
-        nest.axes(op.query.shape[:-2]),
-        nest.axis(op.query.shape[-2], "i"),
-        nest.axis(op.key.shape[-2], "k"),
-    )
-
-
 def _visible(op: Scored, nest: NestBuilder, batch: Sequence[Index], i: Index, j: Symbol) -> dict[str, Any]:
     """The fields of a stage that leaves out the pairs which are known to be hidden."""
     own, over = (j, i) if op.sums_rows else (i, j)
@@ -378,8 +369,10 @@ def _attention(op: Attention, nest: NestBuilder) -> Results:
 
 @build_stages.register
 def _attention_gradient(op: AttentionGradient, nest: NestBuilder) -> Results:
-    """Each gradient computes the scores again and sums along one side of them, so none needs atomics."""
-    batch, i, j = _pairs(op, nest)
+    """Each gradient computes the scores again and sums along one side of them."""
+    outer, (member,) = nest.axes(op.result.shape[: op.query.rank - 2]), nest.axes([op.summed_heads], "k")
+    batch = (*outer[:-1], *(op.summed_heads * head + member for head in outer[-1:]))
+    i, j = nest.axis(op.query.shape[-2], "i"), nest.axis(op.key.shape[-2], "k")
     row, pair = (*batch, i), (*batch, i, j)
     visible = _visible(op, nest, batch, i, j)
 
@@ -425,12 +418,12 @@ def _attention_gradient(op: AttentionGradient, nest: NestBuilder) -> Results:
         ]
     own, over, factor = {"query": (i, j, op.key), "key": (j, i, op.query), "value": (j, i, op.grad)}[op.of]
     (column,) = nest.axes(factor.shape[-1:])
-    index = (*batch, own, column)
+    index = (*outer, own, column)
 
     def term(b: Body) -> Value:
         return _weighted(op, b, b.read(terms), factor, (*batch, over, column))
 
-    total = nest.reduce(Combiner.ADD, index, [over], term, **visible)
+    total = nest.reduce(Combiner.ADD, index, [member, over], term, unordered=op.unordered, **visible)
     if op.of != "value":
         total = nest.map(index, lambda b: b.apply("mul", b.read(total), b.element(op.scale, ())))
     return [(index, total)]

@@ -20,6 +20,7 @@ from stepwell.dialects.core.index import (
     is_unit_stride,
     maximum,
     minimum,
+    recombine,
     symbols_of,
 )
 from stepwell.dialects.core.ir import Block, Value, Yield, substituted
@@ -33,6 +34,7 @@ from stepwell.dialects.loop.analysis import (
     cone,
     is_triangular,
     reusing_contractions,
+    scattered_product,
     sharing_a_loop,
     stages_behind,
 )
@@ -46,6 +48,7 @@ from stepwell.lowering.loop_to_tile.scope import Scope
 
 Carried = Sequence[Value]
 Step = Callable[[Scope, Carried], Carried]
+Hook = Callable[[Scope], None]
 
 CASCADE_LEVELS, JOINED_PARTS = 3, 16
 
@@ -199,9 +202,11 @@ class _Tiler:
     ) -> list[loop.Stage]:
         """Let a reduction's loop store what it passes over anyway, to read it once. Gives the other sinks.
 
-        A product's loops have their own passes.
+        A product's loops have their own passes, and store only further products.
         """
-        if self.schedule.rows or (self.schedule.target == "cpu" and reusing_contractions(self.stages)):
+        if self.schedule.rows:
+            return [sink for sink in sinks if not self.scatter_in_loop(sink, scope)]
+        if self.schedule.target == "cpu" and reusing_contractions(self.stages):
             return sinks
         for stage in self.stages:
             over, is_open = set(stage.reduce), scope.origins.__contains__
@@ -221,6 +226,39 @@ class _Tiler:
                         self.reduce(self.group(stage, scope), scope, partial(self.store_all, passed, spread))
                     sinks = [sink for sink in sinks if sink not in passed]
         return sinks
+
+    def scatter_in_loop(self, sink: loop.Stage, scope: Scope) -> bool:
+        """If the sink adds a product to memory, let a reduction over the same points do that at each step."""
+        store = scattered_product(sink)
+        for stage in self.stages if store else ():
+            is_alike = store and set(stage.declared) == set(sink.parallel) and stage.mask == store.mask
+            if (
+                is_alike
+                and stage.reduce
+                and not stage.stop
+                and scope.key(stage, stage.kept) not in scope.known
+            ):
+                with lowering(stage):
+                    self.reduce(self.group(stage, scope), scope, after=partial(self.scatter, sink, stage))
+                return True
+        return False
+
+    def scatter(self, sink: loop.Stage, host: loop.Stage, scope: Scope) -> None:
+        """One tile of terms is summed before it is added, as if the sink were a reduction."""
+        (store,), body, values = sink.body.find(loop.Store), Block(), dict[Value, Value]()
+        for op in sink.body:
+            body.insert(Yield((values[store.x],)) if op is store else op.clone(values))
+        kept = tuple(axis for axis in sink.parallel if axis in symbols_of(store.offset))
+        over = tuple(axis for axis in sink.parallel if axis not in kept)
+        summed = loop.Stage(body, kept, over, combiner=store.combiner, mask=store.mask)
+        # The host's own result has fixed the layout of these.
+        own = {a: self.new_tile_axis(a) for a in kept if a in host.parallel and a in scope.coordinates}
+        scope = replace(scope, coordinates={**scope.coordinates, **own})
+        total = self.add_terms(summed, scope, self.start(summed, scope), ())
+        offset = recombine(substituted(store.offset, {axis: scope.position(axis) for axis in kept}))
+        buffer = self.bodies.buffers[store.buffer]
+        scope.b.insert(tile.Store(buffer, offset, total, store.combiner, mask=scope.edges(kept)))
+        summed.erase()
 
     def store(self, sinks: list[loop.Stage], scope: Scope, guard: Mask) -> None:
         scans = [stage for stage in stages_behind(op for sink in sinks for op in sink.body) if stage.scan]
@@ -302,8 +340,9 @@ class _Tiler:
         return scope.b.emit(Constant(initial, Tile(dtype, scope.tile_axes((*stage.parallel, *deferred)))))
 
     def reduce(
-        self, group: list[loop.Stage], scope: Scope, at_each_step: Callable[[Scope], None] | None = None
+        self, group: list[loop.Stage], scope: Scope, before: Hook | None = None, after: Hook | None = None
     ) -> None:
+        """The hooks run at each step, around the accumulating."""
         first = group[0]
         deferred = [axis for axis in first.reduce if axis.name in self.schedule.deferred]
 
@@ -317,10 +356,13 @@ class _Tiler:
 
         def open_axes(scope: Scope, axes: Sequence[Symbol], carried: Carried) -> Carried:
             if not axes:
-                if at_each_step:
-                    at_each_step(scope)
+                if before:
+                    before(scope)
                 self.rows.write(rows, scope)
-                return self.accumulate(group, scope, carried)
+                totals = self.accumulate(group, scope, carried)
+                if after:
+                    after(scope)
+                return totals
             axis, (skipped, stop) = axes[0], self.reach.of(first, axes[0], scope)
             begin = skipped * self.tile(axis)
             length = maximum(stop - begin, 0) if first.stop or skipped != 0 else stop
@@ -452,5 +494,7 @@ class _Tiler:
             axes.sort(key=stage.reduce.__contains__)  # The tensor cores take these only K-major.
         elif offsets and [is_unit_stride(offsets[-1], axis) for axis in axes] == [True, False]:
             axes.reverse()
+        elif not offsets:  # An accumulator's threads hold neighbours along its columns.
+            axes.sort(key=lambda axis: axis.name != self.schedule.rows)
         rows, columns = scope.tile_axes(axes)
         return scope.b.emit(tile.Copy(x, rows, columns, tile.Shared(x.dtype, *outer.tile_axes(axes))))

@@ -8,7 +8,7 @@ from collections.abc import Hashable
 
 from stepwell.dialects.core.function import Function
 from stepwell.dialects.core.index import Index, Symbol, fresh_symbol, round_up
-from stepwell.dialects.core.ir import Op, Value, substituted
+from stepwell.dialects.core.ir import Op, Value, substituted, symbols_in
 from stepwell.dialects.host.ops import Program
 from stepwell.dialects.loop.analysis import axes_behind, reusing_contractions
 from stepwell.dialects.loop.fusion.legality import check_independent
@@ -23,15 +23,15 @@ Numbers = dict[object, Hashable]
 """Value numbers, of values and of the descriptions of ops."""
 
 
-def _describe(op: Op, numbers: Numbers, axes: dict[Symbol, Index]) -> Hashable:
+def describe(op: Op, numbers: Numbers, axes: dict[Symbol, Index]) -> Hashable:
     """Equal for two ops that compute the same, once the axes are renamed. It numbers the op's results."""
     attributes = tuple(
-        frozenset(held) if name == "parallel" else repr(held) if isinstance(held, float) else held
+        frozenset(symbols_in(held)) if name == "parallel" else repr(held) if isinstance(held, float) else held
         for name in op.attribute_fields
         for held in [substituted(getattr(op, name), axes)]
     )
     operands = tuple(numbers.get(x, x) for x in op.operands)
-    body = tuple(_describe(inner, numbers, axes) for inner in op.region or ())
+    body = tuple(describe(inner, numbers, axes) for inner in op.region or ())
     description: tuple[object, ...] = type(op), attributes, operands, body
     # Interning keeps the descriptions flat, however long the chain of ops.
     number = numbers.setdefault(description, len(numbers))
@@ -59,17 +59,17 @@ def plan_chains(first: Summary, second: Summary, program: Function) -> Move:
         raise Refusal("the accumulators would not fit in registers")
     axes: dict[Symbol, Index] = dict(zip(theirs[-1].declared, ours[-1].declared, strict=True))
     numbers: Numbers = {}
-    known = {_describe(stage, numbers, {}) for stage in first.stages}
+    known = {describe(stage, numbers, {}) for stage in first.stages}
     shares = False
     for stage in theirs[:-1]:
         alike = (other for other in ours[:-1] if _sizes(other) == _sizes(stage))
         guesses = (axes | dict(zip(stage.reduce, other.reduce, strict=True)) for other in alike)
-        if same := next((guess for guess in guesses if _describe(stage, numbers, guess) in known), None):
+        if same := next((guess for guess in guesses if describe(stage, numbers, guess) in known), None):
             axes, shares = same, True
     taken = {symbol.name for op in (*first.stages, *first.ops) for symbol in op.declared}
     axes |= {axis: fresh_symbol("k", axis.size, taken) for axis in second.axes if axis not in axes}
     for stage in second.stages:
-        _describe(stage, numbers, axes)
+        describe(stage, numbers, axes)
     if not shares or _points(ours[-1], numbers, {}) != _points(theirs[-1], numbers, axes):
         raise Refusal("they share no factor")
     move = Move(second, axes)
@@ -106,6 +106,6 @@ def share_stages(nest: Nest) -> None:
     numbers: Numbers = {}
     seen: dict[Hashable, Stage] = {}
     for stage in stages_of(nest.body):
-        twin = seen.setdefault(_describe(stage, numbers, {}), stage)
+        twin = seen.setdefault(describe(stage, numbers, {}), stage)
         if twin is not stage and not stage.effects:
             stage.replace_with(*twin.results)

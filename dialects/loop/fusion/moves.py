@@ -195,6 +195,10 @@ def volume(axes: Iterable[Symbol]) -> Index:
     return product(axis.size for axis in axes)
 
 
+def flat_position(axes: Sequence[Symbol]) -> Index:
+    return sum(axis * volume(axes[n + 1 :]) for n, axis in enumerate(axes))
+
+
 def digits_in(position: Index, axes: Sequence[Symbol]) -> dict[Symbol, Index]:
     """The first axis is the slowest, and takes all that is left."""
     digits = {axis: position // volume(axes[n + 1 :]) for n, axis in enumerate(axes)}

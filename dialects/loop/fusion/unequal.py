@@ -9,7 +9,15 @@ from stepwell.dialects.core.index import Index, Symbol, fresh_symbol, stride_alo
 from stepwell.dialects.core.ir import Value
 from stepwell.dialects.loop.analysis import axes_behind, reusing_contractions
 from stepwell.dialects.loop.fusion.legality import SMALL_KERNEL, check_independent
-from stepwell.dialects.loop.fusion.moves import Move, Refusal, Summary, digits_in, volume, within
+from stepwell.dialects.loop.fusion.moves import (
+    Move,
+    Refusal,
+    Summary,
+    digits_in,
+    flat_position,
+    volume,
+    within,
+)
 from stepwell.dialects.loop.ops import Nest
 from stepwell.dialects.scalar.ops import Check
 
@@ -22,10 +30,6 @@ def _axes_of(nest: Summary) -> tuple[tuple[Symbol, ...], tuple[Symbol, ...]]:
     """Those of its rows, and those that it reduces."""
     inner = tuple(axis for axis in nest.axes if any(axis in stage.reduce for stage in nest.stages))
     return tuple(axis for axis in nest.axes if axis not in inner), inner
-
-
-def _flat(axes: tuple[Symbol, ...]) -> Index:
-    return sum(axis * volume(axes[n + 1 :]) for n, axis in enumerate(axes))
 
 
 def _fixed(axes: Iterable[Symbol]) -> int:
@@ -52,7 +56,7 @@ def plan_side_by_side(first: Summary, second: Summary, program: Function) -> Mov
         raise Refusal("a stage cannot be left out at some points")
     if first.reads & second.writes:
         raise Refusal("one overwrites what the other still reads")
-    spread = within(mover, rows, _flat(domain), domain)
+    spread = within(mover, rows, flat_position(domain), domain)
     move = Move(mover, {**spread.axes, **dict(zip(inner, theirs, strict=True))}, domain, inner, spread.mask)
     check_independent(first, second, move)
     return move
@@ -98,7 +102,7 @@ def _fold(nest: Summary, common: int, taken: set[str]) -> None:
     rows, _ = _axes_of(nest)
     shared, own = (fresh_symbol("f", size, taken) for size in (common, _fixed(rows) // common))
     domain = (shared,) if own.size == 1 else (shared, own)
-    digits, values = digits_in(_flat(domain[::-1]), rows), dict[Value, Value]()
+    digits, values = digits_in(flat_position(domain[::-1]), rows), dict[Value, Value]()
     for stage in nest.stages:
         kept, stage.parallel = tuple(axis for axis in stage.parallel if axis not in rows), ()
         nest.nest.body.insert(stage.clone(values, digits)).run_over(domain + kept)

@@ -102,6 +102,9 @@ def _mma_sync_options(kernel: ProductKernel, tiles: Tiles) -> list[_Option]:
 
 
 def _wgmma_options(kernel: ProductKernel, tiles: Tiles) -> list[_Option]:
+    if kernel.scatters:  # The columns of the chain's results are the rows of what it scatters.
+        fed = [_Option(2, 64, 2, 1, registers=240)] if _can_hand_over(kernel) else []
+        return [*fed, _Option(2, 64, 2, 1, self_fed=True)]
     return [
         *(_forward_options(kernel, tiles) if len(kernel.products) == 2 else _wide_options(kernel, tiles)),
         _Option(1, 64, 2, 1),

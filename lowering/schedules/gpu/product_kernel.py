@@ -4,7 +4,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from stepwell.dialects.core.index import Symbol, ceil_div, is_multiple
-from stepwell.dialects.loop.ops import Access, Load
+from stepwell.dialects.loop.analysis import scattered_product
+from stepwell.dialects.loop.ops import Access, Load, Store
 from stepwell.dialects.loop.schedule import Schedule
 from stepwell.dialects.targets.gpu import CLUSTER, GPUS, Gpu, MatrixInstruction
 from stepwell.lowering.schedules.shape import KernelShape, Product, Tiles, by_name, is_chain, names
@@ -42,6 +43,11 @@ class ProductKernel:
         return any(
             s.reduce not in [p.contraction.stage.reduce for p in self.products] for s in self.shape.combining
         )
+
+    @property
+    def scatters(self) -> list[Store]:
+        """The stores that add further products to memory, at each step of a chain."""
+        return list(filter(None, map(scattered_product, self.shape.stages)))
 
     @property
     def uses_tf32(self) -> bool:
@@ -84,7 +90,7 @@ class ProductKernel:
         """
         shape, last = self.shape, self.products[-1]
         loads = (load for each in self.products for load in each.contraction.stage.body.find(Load))
-        revisited = {load.buffer for load in loads if last.k in load.symbols}
+        revisited = {access.buffer for access in (*loads, *self.scatters) if last.k in access.symbols}
         total = sum(shape.hint(buffer.tensor.numel) * buffer.dtype.bytes for buffer in revisited)
         fitting = CACHED_BYTES * shape.volume(batch) // max(total, 1)
         outer = next(n for n in range(len(batch) + 1) if shape.volume(batch[n:]) <= max(fitting, 1))

@@ -7,6 +7,7 @@ import math
 from collections.abc import Iterator
 from itertools import chain
 
+from stepwell.dialects.loop.analysis import scattered_product
 from stepwell.dialects.loop.costs import Bounds
 from stepwell.dialects.loop.ops import Nest, Store
 from stepwell.dialects.loop.product_costs import least_cycles
@@ -62,6 +63,7 @@ def _tiles_are_matrices(shape: KernelShape, products: list[Product]) -> bool:
     """Whether every stage but the products themselves works on M by N or M by K."""
     tiled = {axis for product in products for axis in (product.n, product.k)}
     contractions = {product.contraction.stage for product in products}
+    contractions.update(filter(scattered_product, shape.stages))
     return not shape.scanned and all(
         len(tiled.intersection(stage.declared)) <= (2 if stage in contractions else 1)
         for stage in shape.stages
