@@ -14,7 +14,7 @@ from stepwell.backends.cuda.mma import ProductEmitter
 from stepwell.backends.cuda.sorting import Sorter
 from stepwell.backends.llvm.code import I1, I8, I16, I32, I64, VOID, Code, Register
 from stepwell.backends.llvm.tiles import Point
-from stepwell.dialects.core.index import Index
+from stepwell.dialects.core.index import Index, Symbol
 from stepwell.dialects.core.ir import Op, Value
 from stepwell.dialects.core.types import DType
 from stepwell.dialects.gpu import ops as gpu
@@ -145,7 +145,7 @@ class _KernelEmitter(ProductEmitter):
                 ]
                 self.define(op.results, self.unpacked(op.result, loaded))
             case gpu.Write(_, _, _, x):
-                with code.when(self.is_first_holder(x.axes)):
+                with code.when(self.is_first_holder(x.axes)), self.sparing_registers(op):
                     for run in self.runs(x.axes, op.along, op.run):
                         code.store(
                             self.packed(x, run),
@@ -181,6 +181,9 @@ class _KernelEmitter(ProductEmitter):
                 else:
                     paths = partial(self.finished_loop, op), partial(self.registers, *op.initial)
                     self.define(op.results, code.either(has_steps, *paths))
+            case tile.For() if not op.body.find(gpu.Wgmma):
+                with self.sparing_registers(op):
+                    super().op(op)
             case tile.Sort():
                 self.define(op.results, Sorter(self, op).run())
             case gpu.TensorMap():
@@ -235,6 +238,17 @@ class _KernelEmitter(ProductEmitter):
             self.enter_group(code.sub(self.thread_number, I32(first * WARP)), warp, count, barrier)
             yield
         self.enter_group(*group)
+
+    @contextmanager
+    def sparing_registers(self, op: Op) -> Iterator[None]:
+        """In a loop of products, addresses are worked out anew, or LLVM would keep each in a register."""
+        thread, loop = self.thread, next(op.ancestors())
+        if isinstance(loop, tile.For) and loop.initial and loop.body.find(gpu.Wgmma):
+            (number,) = ptx.instruction(self.code, "mov.b32 $0, $1;", self.thread_number, results=[I32])
+            self.thread = Symbol(f"{thread} as {number.name}", thread.size)
+            self.indices.bind(self.thread, number)
+        yield
+        self.thread = thread
 
     def element_address(self, op: gpu.SharedAccess | gpu.CopyAsync, point: Point) -> Register:
         return self.shared_pointer(op.matrix, *self.at((op.row, op.column), point))
@@ -349,7 +363,11 @@ class _KernelEmitter(ProductEmitter):
     def tma(self, op: gpu.TmaLoad | gpu.TmaStore) -> None:
         """One instruction for each panel of the matrix."""
         matrix, rank = gpu.shared_type(op.matrix), len(op.start)
-        opcode, box = f"cp.async.bulk.tensor.{rank}d", f"[$1, {ptx.listed(2, rank)}]"
+        adds = isinstance(op, gpu.TmaStore) and op.adds
+        opcode, box = (
+            f"cp{'.reduce' if adds else ''}.async.bulk.tensor.{rank}d",
+            f"[$1, {ptx.listed(2, rank)}]",
+        )
         is_asked = self.indices.holds(op.mask) if isinstance(op, gpu.TmaLoad) else None
         with self.code.when(self.code.all_of([self.elected(), is_asked])):
             for column in range(0, tile.width(matrix.columns), swizzle.panel_columns(matrix)):
@@ -370,8 +388,7 @@ class _KernelEmitter(ProductEmitter):
                         operands.append(I16((1 << gpu.cluster_size(self.kernel)) - 1))
                     ptx.instruction(self.code, f"{text};", *operands)
                 else:
-                    ptx.instruction(
-                        self.code, f"{opcode}.global.shared::cta.bulk_group {box}, [$0];", *operands
-                    )
+                    text = f"{opcode}.global.shared::cta{'.add' if adds else ''}.bulk_group {box}, [$0];"
+                    ptx.instruction(self.code, text, *operands)
             if isinstance(op, gpu.TmaStore):
                 ptx.instruction(self.code, "cp.async.bulk.commit_group;")

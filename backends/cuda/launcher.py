@@ -52,7 +52,7 @@ DRIVER_FUNCTIONS = (
 MAX_DYNAMIC_SHARED_SIZE_BYTES = 8
 _PROGRAMMATIC_STREAM_SERIALIZATION = 6
 _MAP_TYPE_BY_BYTES = {1: 0, 2: 1, 4: 2, 8: 4}
-_MAP_TYPE_TF32 = 11
+_MAP_TYPE_F32, _MAP_TYPE_TF32 = 7, 11
 _MAP_SWIZZLE_BY_BYTES = {32: 1, 64: 2, 128: 3}
 _L2_PROMOTION_128_BYTES = 2
 
@@ -132,6 +132,13 @@ def emit_launcher(kernel: tile.Kernel) -> ir.Module:
     return module
 
 
+def _map_type(described: gpu.TensorMap) -> int:
+    """A copy only moves bits, but an addition takes its type from the map."""
+    if any(isinstance(user, gpu.TmaStore) and user.adds for user in described.result.users):
+        return _MAP_TYPE_F32
+    return _MAP_TYPE_TF32 if described.rounds_to_tf32 else _MAP_TYPE_BY_BYTES[described.buffer.dtype.bytes]
+
+
 def _encode(indices: Indices, described: gpu.TensorMap, addresses: dict[Value, Register]) -> Register:
     code, rank, element = indices.code, len(described.sizes), described.buffer.dtype.bytes
     for size in described.sizes:
@@ -145,7 +152,7 @@ def _encode(indices: Indices, described: gpu.TensorMap, addresses: dict[Value, R
         "cuTensorMapEncodeTiled",
         I32,
         encoded,
-        I32(_MAP_TYPE_TF32 if described.rounds_to_tf32 else _MAP_TYPE_BY_BYTES[element]),
+        I32(_map_type(described)),
         I32(rank),
         code.add(addresses[described.buffer], indices.value(described.offset * element)),
         record(code, *(indices.value(maximum(size, 1)) for size in described.sizes)),

@@ -243,9 +243,11 @@ class Emulator(Interpreter):
             case gpu.ArriveAfterCopies(barriers, index):
                 landed = Clock({(self, COPIES): self.started[COPIES]})
                 self.barrier(op, barriers, index).signal(landed, arrivals=WARP * gpu.warps_running(op))
-            case gpu.TmaStore(matrix, tensor_map, start):
+            case gpu.TmaStore(matrix, tensor_map, start, adds):
                 contents = self.contents(matrix, self.event(STORES, op), asynchronous=True)
-                points.store(*self.box(tensor_map, start, gpu.shared_type(matrix)), contents)
+                points.store(
+                    *self.box(tensor_map, start, gpu.shared_type(matrix)), contents, np.add if adds else None
+                )
             case gpu.TmaDrain():
                 self.finish(STORES)
             case gpu.TensorProduct(a, b):

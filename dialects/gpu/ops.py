@@ -386,11 +386,15 @@ class TmaPrefetch(Op):
 
 @op("gpu.tma_store", "$matrix -> $map[$start]", effect=Effect.WRITE)
 class TmaStore(Op):
-    """One thread starts a copy."""
+    """One thread starts a copy, or one that `adds` float32 elements to what is there, each atomically."""
 
     matrix: Value
     map: Value
     start: tuple[Index, ...]
+    adds: bool = False
+
+    def verify(self) -> None:
+        self.require(not self.adds or self.matrix.dtype is DType.F32, "adds only f32")
 
 
 @op("gpu.tma_drain", effect=Effect.WRITE)

@@ -24,11 +24,12 @@ from stepwell.dialects.core.index import (
 )
 from stepwell.dialects.core.ir import Builder, Value, substituted, symbols_in
 from stepwell.dialects.core.masks import Bound, Mask
-from stepwell.dialects.core.types import Tile
+from stepwell.dialects.core.types import DType, Tile
 from stepwell.dialects.gpu import ops as gpu
 from stepwell.dialects.gpu.allocation import shared_budget
 from stepwell.dialects.gpu.pipeline import operand_bytes
 from stepwell.dialects.gpu.swizzle import panel_columns, slot_bytes
+from stepwell.dialects.scalar.functions import Combiner
 from stepwell.dialects.scalar.ops import Bind, applied
 from stepwell.dialects.targets.gpu import Feature
 from stepwell.dialects.tile.accesses import gathered_axes
@@ -249,7 +250,10 @@ def store_through_shared(kernel: Kernel) -> None:
     accumulators = gpu.accumulator_axes(kernel)
     room = shared_budget(kernel) - operand_bytes(kernel, min(kernel.schedule.stages, FEWEST_STAGES))
     for store in kernel.body.find(Store):
-        if frozenset(store.axes) not in accumulators or store.x.dtype.bytes != 2 or store.combiner:
+        # Threads would wait for their own atomics, which TMA makes in the background.
+        adds = store.combiner is Combiner.ADD and store.x.dtype is DType.F32
+        is_narrow = store.x.dtype.bytes == 2 and not store.combiner
+        if frozenset(store.axes) not in accumulators or not (adds or is_narrow):
             continue
         rows, columns = sorted(store.axes, key=lambda axis: stride_along(store.offset, axis) == 1)
         matrix = Shared(store.x.dtype, rows, columns)
@@ -258,11 +262,15 @@ def store_through_shared(kernel: Kernel) -> None:
         if slot_bytes(matrix) > room:
             decline(kernel, "stores through shared memory", "the operands' slots leave no room")
             continue
+        if not (address := _address(kernel, store, rows, columns, matrix)) and adds:
+            continue
         room -= slot_bytes(matrix)
-        b = Builder.ahead_of(store)
+        # Later products may still run while a finished one is written.
+        finished = store.x.defined_by(gpu.WgmmaResult)
+        b = Builder.after(finished) if finished and adds else Builder.ahead_of(store)
         in_shared = b.emit(Copy(store.x, rows, columns, matrix))
-        if address := _address(kernel, store, rows, columns, matrix):
-            b.insert(gpu.TmaStore(in_shared, *address))
+        if address:
+            b.insert(gpu.TmaStore(in_shared, *address, adds))
         else:
             own = {axis: fresh_symbol(f"{axis}_out", axis.limit, kernel.names) for axis in (rows, columns)}
             for axis in own.values():

@@ -23,7 +23,7 @@ from stepwell.dialects.core.index import (
     recombine,
     symbols_of,
 )
-from stepwell.dialects.core.ir import Block, Value, Yield, substituted
+from stepwell.dialects.core.ir import Block, Op, Value, Yield, substituted
 from stepwell.dialects.core.masks import Bound, Mask, needed
 from stepwell.dialects.core.types import Tile
 from stepwell.dialects.loop import ops as loop
@@ -48,7 +48,6 @@ from stepwell.lowering.loop_to_tile.scope import Scope
 
 Carried = Sequence[Value]
 Step = Callable[[Scope, Carried], Carried]
-Hook = Callable[[Scope], None]
 
 CASCADE_LEVELS, JOINED_PARTS = 3, 16
 
@@ -239,12 +238,12 @@ class _Tiler:
                 and scope.key(stage, stage.kept) not in scope.known
             ):
                 with lowering(stage):
-                    self.reduce(self.group(stage, scope), scope, after=partial(self.scatter, sink, stage))
+                    self.reduce(self.group(stage, scope), scope, partial(self.scatter, sink, stage))
                 return True
         return False
 
-    def scatter(self, sink: loop.Stage, host: loop.Stage, scope: Scope) -> None:
-        """One tile of terms is summed before it is added, as if the sink were a reduction."""
+    def scatter(self, sink: loop.Stage, host: loop.Stage, scope: Scope) -> Op:
+        """Sums one tile of terms, as if the sink were a reduction, and gives the store that adds them."""
         (store,), body, values = sink.body.find(loop.Store), Block(), dict[Value, Value]()
         for op in sink.body:
             body.insert(Yield((values[store.x],)) if op is store else op.clone(values))
@@ -256,9 +255,10 @@ class _Tiler:
         scope = replace(scope, coordinates={**scope.coordinates, **own})
         total = self.add_terms(summed, scope, self.start(summed, scope), ())
         offset = recombine(substituted(store.offset, {axis: scope.position(axis) for axis in kept}))
-        buffer = self.bodies.buffers[store.buffer]
-        scope.b.insert(tile.Store(buffer, offset, total, store.combiner, mask=scope.edges(kept)))
         summed.erase()
+        return tile.Store(
+            self.bodies.buffers[store.buffer], offset, total, store.combiner, mask=scope.edges(kept)
+        )
 
     def store(self, sinks: list[loop.Stage], scope: Scope, guard: Mask) -> None:
         scans = [stage for stage in stages_behind(op for sink in sinks for op in sink.body) if stage.scan]
@@ -340,9 +340,9 @@ class _Tiler:
         return scope.b.emit(Constant(initial, Tile(dtype, scope.tile_axes((*stage.parallel, *deferred)))))
 
     def reduce(
-        self, group: list[loop.Stage], scope: Scope, before: Hook | None = None, after: Hook | None = None
+        self, group: list[loop.Stage], scope: Scope, at_each_step: Callable[[Scope], Op | None] | None = None
     ) -> None:
-        """The hooks run at each step, around the accumulating."""
+        """An op that `at_each_step` gives is to end the step."""
         first = group[0]
         deferred = [axis for axis in first.reduce if axis.name in self.schedule.deferred]
 
@@ -356,12 +356,11 @@ class _Tiler:
 
         def open_axes(scope: Scope, axes: Sequence[Symbol], carried: Carried) -> Carried:
             if not axes:
-                if before:
-                    before(scope)
+                last = at_each_step and at_each_step(scope)
                 self.rows.write(rows, scope)
                 totals = self.accumulate(group, scope, carried)
-                if after:
-                    after(scope)
+                if last:
+                    scope.b.insert(last)
                 return totals
             axis, (skipped, stop) = axes[0], self.reach.of(first, axes[0], scope)
             begin = skipped * self.tile(axis)

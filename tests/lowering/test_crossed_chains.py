@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from support.assembly import assert_products_run_freely
 from support.hopper import halves
 from support.lowered import GPU_TARGETS, check_training, forms_of
+from support.ptx import thread_by_thread
 
 from stepwell.dialects.loop.fusion import crossed
 from stepwell.frontend.aten import attention
@@ -31,13 +32,13 @@ def operands(heads, shared, rows, keys, size):
 
 
 def scatters(record):
-    return record.text["gpu"].count(" with add")
+    return record.text["gpu"].count("{adds = true}")
 
 
 @pytest.mark.parametrize("target", HOPPER)
 @pytest.mark.parametrize(
     ("sizes", "causal"),
-    [((4, 2, 256, 256, 128), True), ((2, 2, 74, 200, 104), False), ((3, 1, 300, 190, 128), True)],
+    [((4, 2, 256, 256, 128), True), ((2, 2, 76, 200, 104), False), ((3, 1, 300, 190, 128), True)],
     ids=str,
 )
 def test_the_gradient_of_the_queries_is_scattered(sizes, causal, target):
@@ -48,7 +49,7 @@ def test_the_gradient_of_the_queries_is_scattered(sizes, causal, target):
 
 @pytest.mark.parametrize("target", HOPPER)
 def test_any_batch(target):
-    arguments = [x.repeat(3, 1, 1, 1) for x in operands(2, 1, 150, 150, 128)]
+    arguments = [x.repeat(3, 1, 1, 1) for x in operands(2, 1, 148, 148, 128)]
 
     def attend(*xs):
         for x in xs:
@@ -59,16 +60,20 @@ def test_any_batch(target):
     assert scatters(check_training(attend, arguments, target, dynamic=True)) == 1
 
 
+def test_thread_by_thread():
+    with thread_by_thread():
+        assert scatters(check_training(attending(True), operands(1, 1, 132, 132, 128), "emulator"))
+
+
 def test_its_main_loop_keeps_to_the_registers(tmp_path):
-    block = "attention:length=256,batch=1,heads=1,group=2,size=128,mask=causal,train"
-    assert assert_products_run_freely(block, tmp_path) == 2
+    assert assert_products_run_freely("attention_128_causal_train", tmp_path) == 2
 
 
 @pytest.mark.parametrize("target", HOPPER)
 def test_the_deterministic_form_has_no_atomics(target):
     torch.use_deterministic_algorithms(True)
     try:
-        assert not scatters(check_training(attending(False), operands(1, 1, 130, 130, 128), target))
+        assert not scatters(check_training(attending(False), operands(1, 1, 132, 132, 128), target))
     finally:
         torch.use_deterministic_algorithms(False)
 

@@ -36,7 +36,7 @@ def fuse_crossed_chains(program: Program) -> None:
 
 
 def _worth_scattering(nest: Summary, program: Program) -> Contraction | None:
-    """Its columns become the rows of a tile, so they must fill two warpgroups. One atomic adds two rows."""
+    """Its columns become the rows of a tile, so they must fill two warpgroups. TMA adds the tile."""
     products = reusing_contractions(nest.stages)
     if len(products) < 2:
         return None
@@ -45,8 +45,8 @@ def _worth_scattering(nest: Summary, program: Program) -> Contraction | None:
     columns, terms = (volume(axes) for axes in (last.own_axes(1), last.stage.reduce))
     fills_a_tile = isinstance(columns, int) and round_up(columns, 32) == WIDEST
     is_long = program.hint(terms) >= FEWEST_TERMS * (2 if last.stage.mask else 1)
-    has_pairs = is_multiple(last.own_axes(0)[-1].size, 2)
-    return last if fills_a_tile and is_long and has_pairs and not last.stage.body.find(Bind) else None
+    is_aligned = is_multiple(last.own_axes(0)[-1].size * last.stage.result.dtype.bytes, 16)
+    return last if fills_a_tile and is_long and is_aligned and not last.stage.body.find(Bind) else None
 
 
 def _join_a_host(summed: Contraction, nests: list[Nest]) -> bool:

@@ -168,6 +168,8 @@ def order_images(program: Program) -> None:
                 or not _batch_suits_tiles(pixels, image, program)
             ):
                 continue
+            if any(stride_along(store.offset, pixels[-1]) == 1 for store in nest.body.find(Store)):
+                continue  # A tile's neighbours would be stored far apart.
             for stage in stages:
                 others = [axis for axis in stage.parallel if axis is not pixels[0]]
                 if pixels[0] in stage.parallel and pixels[-1] in others:

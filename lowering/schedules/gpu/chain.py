@@ -133,7 +133,7 @@ def _forward_options(kernel: ProductKernel, tiles: Tiles) -> Iterator[_Option]:
             # Over a long K it pays for more rows to share each fetched tile, if they fit in the registers.
             yield _Option(2, 128, 3, 2, self_fed=True) if is_light else _Option(2, 64, 3, 2)
         elif not (is_long and _has_span(kernel)) and not kernel.is_causal and _has_waves(kernel, tiles, 8):
-            yield _Option(1, 64, 2, 4, persistent=True)
+            yield _Option(1, 64, 2, 3 if _link_bytes(kernel) else 4, persistent=True)
     elif k >= LAGGING_K and _has_waves(kernel, tiles, 0.9):
         if _can_hand_over(kernel) and widest > 128:
             yield _Option(2, 80 if is_light else 64, 2, 1, lag=True, registers=240)
@@ -141,6 +141,9 @@ def _forward_options(kernel: ProductKernel, tiles: Tiles) -> Iterator[_Option]:
             yield _Option(2, step, 2, 1, lag=True, registers=232, persistent=not _has_span(kernel))
         if widest <= 128 and k >= 1024:
             yield _Option(2, step, 3, 1)
+    elif widest > 128 and k < LAGGING_K and not _has_span(kernel):
+        # It is alone on its multiprocessor, so only its next tile can hide its start.
+        yield _Option(1, 64, 2, 1, persistent=True)
 
 
 def _wide_options(kernel: ProductKernel, tiles: Tiles) -> Iterator[_Option]:
@@ -150,14 +153,15 @@ def _wide_options(kernel: ProductKernel, tiles: Tiles) -> Iterator[_Option]:
     fit only if the producer hands over its registers, or if there is no producer.
     """
     widest, has_two_results = max(tiles.values()), len(kernel.products) > 3
+    is_even = not kernel.is_causal and not _has_span(kernel)
     is_lean = _can_hand_over(kernel) and not _has_heavy_links(kernel)
     if widest <= 64 and is_lean and _has_waves(kernel, tiles, 2):
-        if not kernel.is_causal and not _has_span(kernel):
+        if is_even:
             yield _Option(1, 64, 2, 2 if has_two_results else 3, persistent=True)
         yield _Option(1, 64, 2, 3, self_fed=True) if has_two_results else _Option(1, 64, 2, 2)
     if widest <= 128 and _has_waves(kernel, tiles, 0.9):
         if _can_hand_over(kernel) and has_two_results:
-            yield _Option(2, 64, 3, 1, registers=240)
+            yield _Option(2, 64, 2 if is_even else 3, 1, registers=240, persistent=is_even)
         elif _can_hand_over(kernel) and widest > 64:
             yield _Option(2, 64, 4, 1, lag=True, registers=240)
         yield _Option(2, 64, 3, 1, self_fed=True)

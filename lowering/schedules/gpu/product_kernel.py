@@ -83,16 +83,18 @@ class ProductKernel:
         last = self.products[-1]
         return any({self.m, last.k} <= bound.symbols for bound in last.contraction.stage.mask)
 
-    def _longest_first(self, batch: list[Symbol]) -> tuple[list[Symbol], int | None]:
+    def _longest_first(self, batch: list[Symbol], tiles: Tiles) -> tuple[list[Symbol], int | None]:
         """The grid's order and its strip, such that long blocks start first and short ones fill the tail.
 
-        The matrices of the batch are then under way together, as many as the L2 cache holds.
+        The matrices of the batch are then under way together, as many as the L2 cache holds, but enough for
+        their short blocks to fill the gaps between their long ones.
         """
         shape, last = self.shape, self.products[-1]
         loads = (load for each in self.products for load in each.contraction.stage.body.find(Load))
         revisited = {access.buffer for access in (*loads, *self.scatters) if last.k in access.symbols}
         total = sum(shape.hint(buffer.tensor.numel) * buffer.dtype.bytes for buffer in revisited)
         fitting = CACHED_BYTES * shape.volume(batch) // max(total, 1)
+        fitting = max(fitting, ceil_div(2 * self.gpu.multiprocessors, shape.tile_count([self.m], tiles)))
         outer = next(n for n in range(len(batch) + 1) if shape.volume(batch[n:]) <= max(fitting, 1))
         strip = None
         if batch and outer == len(batch) and shape.is_fixed(batch[-1]):
@@ -108,7 +110,7 @@ class ProductKernel:
         batch = [axis for axis in shape.free if axis not in sides]
         grid = batch + sorted(sides, key=lambda axis: (-shape.size[axis], axis is not m))
         if self.is_causal:
-            grid, more["strip"] = self._longest_first(batch)
+            grid, more["strip"] = self._longest_first(batch, tiles)
             grid += sides - {m}
         elif len(sides) == 2 and not is_chain(self.products):
             more["strip"] = self.strip(grid[-1], tiles[grid[-1]] * (CLUSTER if cluster is grid[-1] else 1))

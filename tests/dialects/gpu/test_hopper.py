@@ -14,6 +14,7 @@ from support.lowered import (
     compile_recording,
     device_of,
     lower_text,
+    lowered_kernels,
     run_and_check,
 )
 
@@ -21,6 +22,7 @@ import stepwell
 from stepwell.backends.compile.driver import compile_module
 from stepwell.backends.cuda import toolchain
 from stepwell.dialects.gpu.passes import PASSES
+from stepwell.dialects.tile.ops import Store
 from stepwell.lowering.settings import Settings
 
 CHAINED = (Path(__file__).parents[2] / "lowering/chained_products.sw").read_text()
@@ -97,6 +99,13 @@ def test_tma_fetches_pixels_if_a_tile_is_whole_lines_of_them(target, batch, heig
     )
     record = run_and_check(lambda x, weight: F.conv2d(x, weight, padding=1), [x, weight], target)
     assert ("gpu.copy_async" in record.text["gpu"]) == (width == 10)
+
+
+def test_a_tile_of_a_channels_first_result_lies_in_one_image():
+    x, weight = halves((32, 64, 28, 28), (64, 64, 3, 3))
+    kernels = lowered_kernels(lambda x, weight: F.conv2d(x, weight, padding=1), x, weight)
+    (kernel,) = (kernel for kernel in kernels if kernel.label.startswith("convolution"))
+    assert {store.run for store in kernel.body.find(Store)} == {8}
 
 
 @pytest.mark.parametrize("target", TARGETS)

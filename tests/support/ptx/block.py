@@ -235,6 +235,11 @@ class Block:
     def do_cp(self, words, *operands):
         if words[2] == "mbarrier":
             self.do_mbarrier(["mbarrier", "arrive"], "_", *operands)
+        elif words[1] == "reduce":
+            number, *start = (self.read(each, "s32").item() for each in _listed(operands[0]))
+            self.parameters[number].move(
+                start, self.shared, self.address(operands[1]).item(), False, adds=True
+            )
         elif words[2] == "bulk":
             self.move_box(words[5] != "global", *operands)
         else:

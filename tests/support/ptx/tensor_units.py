@@ -25,7 +25,7 @@ class TensorMap(NamedTuple):
     box: tuple[int, ...]
     rounds_to_tf32: bool
 
-    def move(self, start, shared, address, loads):
+    def move(self, start, shared, address, loads, adds=False):
         """Copies one box, and gives its bytes."""
         row_bytes, element = self.box[0] * self.element, self.element
         if np.prod(self.box[1:]) == 1:
@@ -41,6 +41,9 @@ class TensorMap(NamedTuple):
             data = self.memory[there]
             shared[here] = 0
             shared[here[inside]] = rounded_to_tf32(data).view(np.uint8) if self.rounds_to_tf32 else data
+        elif adds:
+            sums = self.memory[there].view(np.float32) + shared[here[inside]].view(np.float32)
+            self.memory[there] = sums.view(np.uint8)
         else:
             self.memory[there] = shared[here[inside]]
         return here.size
