@@ -80,9 +80,15 @@ def operand_bytes(kernel: Kernel, stages: int) -> int:
     transfers = [op for op in kernel.body.walk() if isinstance(op, Transfer)]
     cycling = [each for each in transfers if kernel.schedule.resident_blocks or _repeats(each) > 1]
     cycling = [each for each in cycling if not _is_from_consumers(each)]
-    # Only in a pipeline do transfers share a matrix.
-    allocated = _distinct(transfers) if cycling else transfers
-    return sum(slot_bytes(each.type) * (_slots(each, stages) if each in cycling else 1) for each in allocated)
+    return _bytes_taken(kernel, transfers, cycling, stages)
+
+
+def _bytes_taken(kernel: Kernel, transfers: list[Transfer], cycling: list[Transfer], stages: int) -> int:
+    """Only those that go through a ring share a matrix. Where there is a producer, all do."""
+    once = [each for each in transfers if each not in cycling]
+    once = _distinct(once) if cycling and not kernel.schedule.self_fed else once
+    repeated = (slot_bytes(each.type) * _slots(each, stages) for each in _distinct(cycling))
+    return sum(slot_bytes(each.type) for each in once) + sum(repeated)
 
 
 @dataclass
@@ -213,9 +219,8 @@ def _decline_pipeline(kernel: Kernel, reason: str) -> None:
 
 
 def _stages_that_fit(kernel: Kernel, transfers: list[Transfer], cycling: list[Transfer]) -> int:
-    room = shared_budget(kernel) - sum(slot_bytes(t.type) for t in _distinct(transfers) if t not in cycling)
-    fitting = kernel.schedule.stages
-    while fitting > 1 and sum(slot_bytes(t.type) * _slots(t, fitting) for t in _distinct(cycling)) > room:
+    room, fitting = shared_budget(kernel), kernel.schedule.stages
+    while fitting > 1 and _bytes_taken(kernel, transfers, cycling, fitting) > room:
         fitting -= 1
     if fitting < kernel.schedule.stages:
         decline(kernel, "stages", f"shared memory holds {fitting} of the {kernel.schedule.stages}")

@@ -1,5 +1,7 @@
 """Attention's backward pass as one kernel of five products, and the heads that it sums on the way."""
 
+from unittest.mock import patch
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -11,6 +13,7 @@ from support.ptx import thread_by_thread
 from stepwell.dialects.loop.fusion import crossed
 from stepwell.frontend.aten import attention
 from stepwell.frontend.aten.builder import OpBuilder
+from stepwell.lowering.schedules.gpu import chain
 
 HOPPER = GPU_TARGETS[:2]
 
@@ -58,6 +61,16 @@ def test_any_batch(target):
         return attending(True)(*xs)
 
     assert scatters(check_training(attend, arguments, target, dynamic=True)) == 1
+
+
+@pytest.mark.parametrize("target", HOPPER)
+def test_a_mask_and_consumers_that_feed_themselves(target):
+    def attend(q, k, v, mask):
+        return F.scaled_dot_product_attention(q, k, v, mask)
+
+    *tensors, upstream = operands(1, 1, 312, 200, 128)
+    with patch.object(chain, "_can_hand_over", lambda kernel: False):
+        assert scatters(check_training(attend, [*tensors, torch.rand(1, 200) < 0.7, upstream], target))
 
 
 def test_thread_by_thread():

@@ -18,6 +18,7 @@ from support.hopper import halves
 from support.lowered import GPU_TARGETS, check_training, run_and_check
 
 from stepwell.dialects.graph import unfolding
+from stepwell.dialects.loop.fusion import crossed
 from stepwell.lowering.schedules import choose
 from stepwell.lowering.schedules.gpu.scheduler import gpu_candidates
 
@@ -37,18 +38,18 @@ def sizes(low, high):
 
 
 @st.composite
-def products(draw):
-    m, n, k, name = (
-        draw(sizes(130, 700)),
-        draw(sizes(64, 520)),
-        draw(sizes(16, 300)),
-        draw(st.sampled_from([*EPILOGUES])),
-    )
+def products(draw, ranges=((130, 700), (64, 520), (16, 300))):
+    (m, n, k), name = (draw(sizes(*each)) for each in ranges), draw(st.sampled_from([*EPILOGUES]))
 
     def layer(x, weight, bias, other):
         return EPILOGUES[name](F.linear(x, weight, bias), other)
 
     return name, layer, [(m, k), (n, k), (n,), (m, n)]
+
+
+def deep_products():
+    """With few rows and a long K, the tile's rows lie along N, and clusters divide K."""
+    return products(((2, 70), (16, 130), (600, 2600)))
 
 
 @st.composite
@@ -85,8 +86,10 @@ def candidate(shape, gpu, multiprocessors, rank):
 
 
 @pytest.mark.parametrize("target", GPU_TARGETS[:2])
-@pytest.mark.parametrize("layers", [products, attentions, convolutions])
+@pytest.mark.parametrize("layers", [products, deep_products, attentions, convolutions])
 def test_a_layer_agrees_with_eager(layers, target, monkeypatch):
+    monkeypatch.setattr(crossed, "FEWEST_TERMS", 64)
+    is_deep = layers is deep_products
     monkeypatch.setattr(unfolding, "WORTH_UNFOLDING", 0)
 
     @seed(SEED)
@@ -97,7 +100,13 @@ def test_a_layer_agrees_with_eager(layers, target, monkeypatch):
         phases=[Phase.generate],
         suppress_health_check=list(HealthCheck),
     )
-    @given(layers(), st.sampled_from([2, 1, 4]), st.integers(0, 2), st.booleans(), st.booleans())
+    @given(
+        layers(),
+        st.sampled_from([32, 8] if is_deep else [2, 1, 4]),
+        st.integers(0, 2),
+        st.booleans(),
+        st.booleans(),
+    )
     def agrees(layer, multiprocessors, rank, trains, is_half):
         _, function, shapes = layer
         operands = halves(*shapes, dtype=torch.float16 if is_half else torch.bfloat16)
@@ -108,6 +117,6 @@ def test_a_layer_agrees_with_eager(layers, target, monkeypatch):
                 upstream = torch.randn(function(*(x.float() for x in operands)).shape)
                 check_training(function, [*operands, upstream.to(operands[0])], target)
             else:
-                run_and_check(function, operands, target)
+                run_and_check(function, operands, target, ["split-products"] * is_deep)
 
     agrees()
