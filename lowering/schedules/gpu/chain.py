@@ -48,8 +48,9 @@ def chain_candidates(kernel: ProductKernel) -> Iterator[Schedule]:
             continue
         own = tiles | {kernel.m: warpgroups * WGMMA.m, kernel.products[-1].k: step}
         # With dependent launch, blocks pile up on the first multiprocessors that come free. Taking all
-        # of the shared memory gives each block its own.
-        if gpu.has(Feature.DEPENDENT_LAUNCH) and shape.tile_count(shape.free, own) <= gpu.multiprocessors:
+        # of the shared memory gives each block its own. A scattered product already takes it.
+        are_few = shape.tile_count(shape.free, own) <= gpu.multiprocessors
+        if gpu.has(Feature.DEPENDENT_LAUNCH) and are_few and not kernel.scatters:
             stages, occupancy = 8, 1
         yield kernel.schedule(
             own,
