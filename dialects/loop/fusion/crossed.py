@@ -21,7 +21,7 @@ from stepwell.dialects.loop.ops import Load, Nest, Read, Stage, Store, nests_by_
 from stepwell.dialects.scalar.functions import Combiner
 from stepwell.dialects.scalar.ops import Bind, ScalarBuilder
 
-FEWEST_TERMS = 1024
+FEWEST_TERMS = 2048
 """With fewer terms in a sum on average, the passes over the buffer cost more than is saved."""
 
 

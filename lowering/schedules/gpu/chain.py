@@ -99,6 +99,9 @@ def _mma_sync_options(kernel: ProductKernel, tiles: Tiles) -> list[_Option]:
         if len(kernel.products) > 2:
             # Beside producer warps, two results do not fit in the registers.
             options.insert(0, _Option(2, 64 if widest <= 64 else 32, 2, 1, self_fed=len(kernel.products) > 3))
+        elif widest <= 64 and _has_light_links(kernel):
+            # Without producer warps, two blocks fit in the registers.
+            options.insert(0, _Option(2, 64, 2, 2, self_fed=True))
     return [*options, _Option(1, 64, 3, 1), _Option(1, 32, 3, 2)]
 
 

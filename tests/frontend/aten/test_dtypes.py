@@ -1,5 +1,6 @@
 """8-bit floats, wide unsigned integers, and products of 8-bit operands."""
 
+import re
 from functools import partial
 
 import pytest
@@ -138,7 +139,7 @@ def test_hopper_multiplies_bytes_that_come_by_tma():
     compiled, record = compile_recording(run, "emulator")
     assert torch.equal(compiled(a, b).double(), a.double() @ b.double().T)
     (ptx,) = record.code["ptx"]
-    assert "k32.s32.s8.s8" in ptx and record.text["gpu"].count("gpu.tma_load") == 2
+    assert "k32.s32.s8.s8" in ptx and len(set(re.findall(r"gpu.tma_load (%\d+)", record.text["gpu"]))) == 2
     assert "serialized" not in assembler_log(ptx)
 
 
