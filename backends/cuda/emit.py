@@ -241,9 +241,9 @@ class _KernelEmitter(ProductEmitter):
 
     @contextmanager
     def sparing_registers(self, op: Op) -> Iterator[None]:
-        """In a loop of products, addresses are worked out anew, or LLVM would keep each in a register."""
+        """A loop of products that also writes shared memory has no registers for hoisted addresses."""
         thread, loop = self.thread, next(op.ancestors())
-        if isinstance(loop, tile.For) and loop.initial and loop.body.find(gpu.Wgmma):
+        if isinstance(loop, tile.For) and loop.initial and all(map(loop.body.find, (gpu.Wgmma, gpu.Write))):
             (number,) = ptx.instruction(self.code, "mov.b32 $0, $1;", self.thread_number, results=[I32])
             self.thread = Symbol(f"{thread} as {number.name}", thread.size)
             self.indices.bind(self.thread, number)

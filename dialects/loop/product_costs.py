@@ -65,6 +65,8 @@ class Rates(NamedTuple):
     tile: float = 240
     start: float = 2200
     cluster_start: float = 500
+    lockstep: float = 0.08
+    """The share of its time that a pair loses in waiting for each other, if it has only one tile."""
     exchange: float = 1100
     exchanged_bytes: float = 10
     """Between the blocks of a cluster that divides K."""
@@ -230,10 +232,7 @@ class ProductSize:
                 even = [
                     n
                     for n, (s, tile) in enumerate(sides)
-                    if s.is_fixed
-                    and ceil_div(s.length, tile) % CLUSTER == 0
-                    # In one wave, what a pair saves the L2 cache is lost in waiting for each other.
-                    and self.waves(plain) > 1
+                    if s.is_fixed and ceil_div(s.length, tile) % CLUSTER == 0
                 ]
                 hands_over = self.can_hand_over and self.waves(plain) > 1 and height <= 2 * WGMMA.m
                 for warps in (0, WARPGROUP, 2 * WARPGROUP) if hands_over else (0,):
@@ -367,7 +366,8 @@ class ProductSize:
             ops += tiling.is_swapped * rates.swapped_ops * (self.result_bytes + self.loaded_bytes)
             busy = waves * (loop + area * ops / rates.ops + stores + loads)
         is_clustered = tiling.paired is not None or tiling.parts > 1
-        return rates.start + is_clustered * rates.cluster_start + _slowest(busy, self._memory_cycles())
+        cycles = rates.start + is_clustered * rates.cluster_start + _slowest(busy, self._memory_cycles())
+        return cycles * (1 + (tiling.paired is not None and waves == 1) * rates.lockstep)
 
     @property
     def multiplying_cycles(self) -> float:
