@@ -5,7 +5,7 @@ import math
 from stepwell.dialects.core.ir import Builder, substituted
 from stepwell.dialects.core.masks import Bound, needed
 from stepwell.dialects.tile.layout import register_positions
-from stepwell.dialects.tile.ops import For, Kernel, Load, Prefetch, Reduce, Store, width
+from stepwell.dialects.tile.ops import For, Kernel, Load, Prefetch, Reduce, Store, volume
 
 SPARE_REGISTERS = 6
 NARROWEST_PREFETCH = 8
@@ -28,14 +28,14 @@ def load_before_reducing(kernel: Kernel) -> None:
         last_load = next((op for op in reversed(earlier) if isinstance(op, Load) or op.declared), None)
         ahead = Builder.after(last_load) if last_load else Builder.ahead_of(first)
         declared = {symbol for op in later for symbol in op.declared}
-        points: int | None = math.prod(map(width, first.x.axes))
+        points: int | None = volume(first.x.axes)
         spare = SPARE_REGISTERS
         for op in later:
             if isinstance(op, For | Store):
                 points = None
             if not isinstance(op, Load) or op.symbols & declared:
                 continue
-            if math.prod(map(width, op.axes)) == points:
+            if volume(op.axes) == points:
                 ahead.insert(op)
             elif (registers := math.prod(held[axis] for axis in op.axes)) <= spare:
                 ahead.insert(op)

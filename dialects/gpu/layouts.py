@@ -29,7 +29,7 @@ from stepwell.dialects.tile.layout import (
     thread_bits,
     threads,
 )
-from stepwell.dialects.tile.ops import Access, Axis, Dot, Kernel, Load, Scan, Sort, Store, width
+from stepwell.dialects.tile.ops import Access, Axis, Dot, Kernel, Load, Scan, Sort, Store, volume, width
 
 LONGEST_RUN = 8
 SMALL_TABLE = 2048
@@ -44,7 +44,7 @@ def assign_layouts(kernel: Kernel) -> None:
     conflicts: nx.Graph[Symbol] = nx.Graph()
     conflicts.add_nodes_from(declarations)
     thread_count = dict.fromkeys(declarations, 1)
-    volume = dict.fromkeys(declarations, 1)
+    largest = dict.fromkeys(declarations, 1)
     for op in kernel.body.walk():
         tiles = [result.type.axes for result in op.results if isinstance(result.type, Tile)]
         for axes in [(*op.result.axes, *op.over)] if isinstance(op, Dot) else tiles:
@@ -52,13 +52,13 @@ def assign_layouts(kernel: Kernel) -> None:
             for axis in axes:
                 # Digits are powers of two, so of three warpgroups two hold copies.
                 thread_count[axis] = WARP * math.gcd(gpu.warps_running(op), WARP)
-                volume[axis] = max(volume[axis], math.prod(map(width, axes)))
+                largest[axis] = max(largest[axis], volume(axes))
     traffic, runs = _contiguity(kernel)
     for scan in kernel.body.find(Scan):
         length = width(scan.along)
         kernel.require(length.bit_count() == 1, "a scan's tile must be a power of two")
         # It stays within one warp, whose lanes each hold a run.
-        share = max(volume[scan.along] // thread_count[scan.along], 1)
+        share = max(largest[scan.along] // thread_count[scan.along], 1)
         run = max(length // WARP, math.gcd(runs.get(scan.along, 1), length, share))
         declarations[scan.along].layout = layout_of(threads(length // run, 1), registers(run))
 
@@ -80,7 +80,7 @@ def assign_layouts(kernel: Kernel) -> None:
         ]
         waiting = [a for a in conflicts[axis] if declarations[a].layout is None]
         free = (thread_count[axis] - 1) & ~thread_bits(assigned)
-        share = max(volume[axis] // thread_count[axis], 1) // math.prod(map(run_length, assigned))
+        share = max(largest[axis] // thread_count[axis], 1) // math.prod(map(run_length, assigned))
         run = math.gcd(runs.get(axis, 1), width(axis), max(share, 1))
         most = width(axis) // run
         if any(4 * traffic[other] >= traffic[axis] > 0 for other in waiting):
@@ -101,7 +101,7 @@ def _contiguity(kernel: Kernel) -> tuple[Counter[Symbol], dict[Symbol, int]]:
     for access in kernel.body.find(Access):
         for axis in access.axes:
             if is_consecutive(access, axis, 2, gathered):
-                traffic[axis] += math.prod(map(width, access.axes)) * access.buffer.dtype.bytes
+                traffic[axis] += volume(access.axes) * access.buffer.dtype.bytes
                 run = longest_run(access, axis, _widest_run(kernel, access, LONGEST_RUN), gathered)
                 runs[axis] = max(runs.get(axis, 1), run)
                 if isinstance(access, Store) and access.combiner:

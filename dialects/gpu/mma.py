@@ -13,7 +13,7 @@ from stepwell.dialects.gpu import ops as gpu
 from stepwell.dialects.targets.gpu import MMA_SYNC, WGMMA
 from stepwell.dialects.tile.declining import Declined, declining
 from stepwell.dialects.tile.layout import WARP, Digit, layout_of, registers, threads
-from stepwell.dialects.tile.ops import Axis, Copy, Dot, For, Kernel, Load, Shared, axes_of, width
+from stepwell.dialects.tile.ops import Axis, Copy, Dot, For, Kernel, Load, Shared, axes_of, volume, width
 from stepwell.dialects.tile.passes import simplify
 
 COLUMN_THREADS = 16
@@ -187,6 +187,6 @@ def load_during_products(kernel: Kernel) -> None:
                 break
             declared_since.update(op.declared)
             if isinstance(op, Load) and not op.symbols & declared_since:
-                registers_held = math.prod(map(width, op.axes)) // (WARP * kernel.schedule.warps)
+                registers_held = volume(op.axes) // (WARP * kernel.schedule.warps)
                 if registers_held <= MOST_REGISTERS_LOADED_AHEAD:
                     result.parent.insert(op, result)

@@ -6,7 +6,7 @@ Every thread of a role runs every op, apart from those that say that one thread 
 from dataclasses import dataclass, field
 
 from stepwell.dialects.core.index import Index, Symbol, round_up
-from stepwell.dialects.core.ir import Block, Declared, Effect, Op, OpT, Value, op, symbols_in
+from stepwell.dialects.core.ir import Block, Declared, Effect, Op, OpT, Value, op
 from stepwell.dialects.core.masks import Mask
 from stepwell.dialects.core.parser import TYPE_SYNTAX, Parser
 from stepwell.dialects.core.types import DType, Tile, Type
@@ -368,10 +368,6 @@ class TmaLoad(Op):
     index: Index
     mask: Mask = ()
     multicast: bool = False
-
-    @property
-    def start_symbols(self) -> set[Symbol]:
-        return set(symbols_in(self.start))
 
 
 @op("gpu.tma_prefetch", "$map[$start] columns $columns", "if $mask", effect=Effect.WRITE)

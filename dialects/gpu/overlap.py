@@ -1,7 +1,5 @@
 """Passes that keep a pipeline's warps from waiting on work that they have only just started."""
 
-import math
-
 from stepwell.dialects.core.index import Index, Symbol, fresh_symbol, is_multiple
 from stepwell.dialects.core.ir import Builder, Yield, yielded
 from stepwell.dialects.core.masks import Bound, Mask, needed
@@ -11,7 +9,7 @@ from stepwell.dialects.scalar.ops import Bind
 from stepwell.dialects.targets.gpu import Feature
 from stepwell.dialects.tile.accesses import descends
 from stepwell.dialects.tile.layout import WARP
-from stepwell.dialects.tile.ops import For, Kernel, Let, Load, Shared, Store, width
+from stepwell.dialects.tile.ops import For, Kernel, Let, Load, Shared, Store, volume
 from stepwell.dialects.tile.unrolling import unrolled
 
 MOST_STEPS, ADDRESS_REGISTERS = 4, 64
@@ -76,8 +74,7 @@ def batch_loads(kernel: Kernel) -> None:
             continue
         threads = WARP * gpu.warps_running(loop)
         held = sum(
-            math.prod(map(width, load.axes)) / threads * max(load.buffer.dtype.bytes / 4, 1 / load.run)
-            for load in loads
+            volume(load.axes) / threads * max(load.buffer.dtype.bytes / 4, 1 / load.run) for load in loads
         )
         room = registers_of(kernel.schedule, gpu.warps_running(loop)).producer - ADDRESS_REGISTERS
         fitting = (

@@ -4,13 +4,11 @@ The tiler emits `residual + product` from left to right. That hides the latency 
 behind the loop over K, but a large tile would be spilled, and the assembler may then serialise `wgmma`.
 """
 
-import math
-
 from stepwell.dialects.core.ir import Effect, Op
 from stepwell.dialects.gpu import ops as gpu
 from stepwell.dialects.gpu.registers import registers_of
 from stepwell.dialects.tile.layout import WARP
-from stepwell.dialects.tile.ops import For, Kernel, Load, Store, width
+from stepwell.dialects.tile.ops import For, Kernel, Load, Store, volume
 
 LOOP_REGISTERS = 24
 """What the loop over K needs beside its accumulators."""
@@ -34,7 +32,7 @@ def sink_epilogue(kernel: Kernel) -> None:
             early.insert(0, op)
             later.add(op)
     held = [*loop.results, *(op.result for op in early if isinstance(op, Load))]
-    held_bytes = sum(math.prod(map(width, x.axes)) * x.dtype.bytes for x in held)
+    held_bytes = sum(volume(x.axes) * x.dtype.bytes for x in held)
     registers = registers_of(schedule, producer_warps=0 if schedule.self_fed else 1).consumer
     if held_bytes / (4 * WARP * schedule.warps) + LOOP_REGISTERS > registers:
         for op in early:

@@ -4,7 +4,6 @@ In registers, a transposition fills whole sectors only if each thread moves a sq
 access that goes against the kernel's grain gets axes of its own, and so a layout that suits it.
 """
 
-import math
 from collections import Counter
 from itertools import takewhile
 
@@ -13,7 +12,19 @@ from stepwell.dialects.core.ir import Builder, Op, Value
 from stepwell.dialects.core.types import Tile
 from stepwell.dialects.gpu import ops as gpu
 from stepwell.dialects.tile.accesses import gathered_axes, is_consecutive
-from stepwell.dialects.tile.ops import Access, Axis, Dot, For, Kernel, Load, Shared, Sort, Store, width
+from stepwell.dialects.tile.ops import (
+    Access,
+    Axis,
+    Dot,
+    For,
+    Kernel,
+    Load,
+    Shared,
+    Sort,
+    Store,
+    volume,
+    width,
+)
 
 SHORTEST_SIDE = 16
 MOST_BYTES = 40 << 10
@@ -46,7 +57,7 @@ def transpose_in_shared(kernel: Kernel) -> None:
 
 
 def _bytes(access: Access) -> int:
-    return math.prod(map(width, access.axes)) * access.buffer.dtype.bytes
+    return volume(access.axes) * access.buffer.dtype.bytes
 
 
 def _transpose(kernel: Kernel, access: Access, inner: Symbol, grain: Symbol) -> None:

@@ -228,15 +228,11 @@ class _Tiler:
 
     def scatter_in_loop(self, sink: loop.Stage, scope: Scope) -> bool:
         """If the sink adds a product to memory, let a reduction over the same points do that at each step."""
-        store = scattered_product(sink)
-        for stage in self.stages if store else ():
-            is_alike = store and set(stage.declared) == set(sink.parallel) and stage.mask == store.mask
-            if (
-                is_alike
-                and stage.reduce
-                and not stage.stop
-                and scope.key(stage, stage.kept) not in scope.known
-            ):
+        if not (store := scattered_product(sink)):
+            return False
+        for stage in (each for each in self.stages if each.reduce and not each.stop):
+            is_alike = set(stage.declared) == set(sink.parallel) and stage.mask == store.mask
+            if is_alike and scope.key(stage, stage.kept) not in scope.known:
                 with lowering(stage):
                     self.reduce(self.group(stage, scope), scope, partial(self.scatter, sink, stage))
                 return True

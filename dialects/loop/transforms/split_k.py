@@ -110,12 +110,18 @@ def _best_parts(contraction: Contraction, count: int, most: int, program: Progra
 
     operands = {load.buffer for each in stages_of(nest.body) if each.reduce for load in each.body.find(Load)}
     operand_bytes = sum(program.hint(buffer.tensor.numel) * buffer.dtype.bytes for buffer in operands)
+    tiled_bytes = program.hint(contraction.k_axis(program.hint).size) * element_bytes
 
     whole = ProductSize(
-        *(rows, columns, k * element_bytes // 2, batch, count, gpu, stage.precise),
+        rows,
+        columns,
+        k * element_bytes // 2,
+        batch,
+        count,
+        gpu,
+        stage.precise,
         bytes=operand_bytes,
-        steps=ceil_div(program.hint(contraction.k_axis(program.hint).size) * element_bytes, 2 * PRODUCT_STEP)
-        or 1,
+        steps=max(ceil_div(tiled_bytes, 2 * PRODUCT_STEP), 1),
         is_plain=is_plain(stages_of(nest.body)),
     )
 
@@ -124,8 +130,8 @@ def _best_parts(contraction: Contraction, count: int, most: int, program: Progra
         return parts * m * n * batch * count * 4 / gpu.memory_bytes / 2 + launches * LAUNCH_CYCLES
 
     def cycles(parts: int) -> float:
-        split = replace(whole, k=whole.k // parts, batch=batch * parts, stored_bytes=4 * count)
-        split = replace(split, steps=ceil_div(whole.steps, parts))
+        steps = ceil_div(whole.steps, parts)
+        split = replace(whole, k=whole.k // parts, batch=batch * parts, stored_bytes=4 * count, steps=steps)
         return least_cycles(whole) if parts == 1 else least_cycles(split) + adding_up(parts)
 
     few = range(1, max(min(most, k // SHORTEST_K, MOST_PARTS), 1) + 1)
