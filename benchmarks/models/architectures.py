@@ -63,6 +63,18 @@ def whisper(device, batch=4, length=64):
     )
 
 
+def whisper_decoder(device, batch=1, length=16):
+    config = hf.WhisperConfig(d_model=512, decoder_layers=6, decoder_attention_heads=8, decoder_ffn_dim=2048)
+    config.use_cache = False
+    return _inference(
+        hf.WhisperForCausalLM,
+        config,
+        device,
+        input_ids=_tokens(config, device, batch, length),
+        encoder_outputs=torch.randn(1, batch, 1500, 512, device=device),
+    )
+
+
 def deberta(device, batch=16, length=384):
     config = hf.DebertaV2Config(
         hidden_size=768,
@@ -130,7 +142,7 @@ def qwen3_loss(device, batch=4, length=1024):
 
 
 if __name__ == "__main__":
-    for build in swin, segformer, dinov2, whisper, deberta, vae_decoder:
+    for build in swin, segformer, dinov2, whisper, whisper_decoder, deberta, vae_decoder:
         print(f"{__file__}:{build.__name__}")
     for build in convnext_loss, mobilenet_loss, regnet_loss, vit_loss, bart_loss, qwen3_loss:
         print(f"{__file__}:{build.__name__}:train")

@@ -16,7 +16,7 @@ from stepwell.cli.benchmark.measure import _Draws, _warm_results
 from stepwell.cli.benchmark.steps import Decoding, Training, Workload
 from stepwell.cli.benchmark.workloads import WORKLOADS
 
-ROUNDS = 9
+ROUNDS, GROUP = 9, 128
 COMPILERS = {
     "eager": lambda model: model,
     "inductor": torch.compile,
@@ -37,16 +37,40 @@ def resnet50(dtype):
     return Workload("", model.model.to(dtype), {"pixel_values": model.inputs["pixel_values"].to(dtype)})
 
 
-def llama(length, bits=None):
+class PackedLinear(torch.nn.Module):
+    """Its int4 weights lie two in a byte, where torchao's take a byte each."""
+
+    def __init__(self, linear):
+        super().__init__()
+        groups = linear.weight.detach().unflatten(1, (-1, GROUP))
+        scales = groups.abs().amax(2, keepdim=True) / 7
+        codes = (groups / scales).round().add(8).to(torch.uint8).flatten(1)
+        self.scales = torch.nn.Buffer(scales)
+        self.packed = torch.nn.Buffer(codes[:, ::2] | codes[:, 1::2] << 4)
+
+    def forward(self, x):
+        codes = torch.stack([self.packed & 15, self.packed >> 4], -1).view(len(self.packed), -1, GROUP)
+        return torch.nn.functional.linear(x, ((codes.to(x.dtype) - 8) * self.scales).flatten(1))
+
+
+def quantise(model, weights):
+    if weights == "packed":
+        for name, module in list(model.named_modules()):
+            if isinstance(module, torch.nn.Linear):
+                model.set_submodule(name, PackedLinear(module))
+    elif weights:
+        from torchao import quantization as ao
+
+        int4 = partial(ao.IntxWeightOnlyConfig, torch.int4, ao.PerGroup(GROUP))
+        ao.quantize_(model, ao.Int8WeightOnlyConfig() if weights == "int8" else int4())
+
+
+def llama(length, weights):
     """Four layers of TinyLlama. One token follows 64 in a static cache."""
     sizes = {"hidden_size": 2048, "intermediate_size": 5632, "num_key_value_heads": 4}
     model = hf.LlamaForCausalLM(hf.LlamaConfig(vocab_size=8000, num_hidden_layers=4, **sizes))
     model = model.eval().bfloat16()
-    if bits:
-        from torchao import quantization as ao
-
-        int4 = partial(ao.IntxWeightOnlyConfig, torch.int4, ao.PerGroup(128))
-        ao.quantize_(model, ao.Int8WeightOnlyConfig() if bits == 8 else int4())
+    quantise(model, weights)
     if length > 1:
         return Workload("", model, {"input_ids": tokens(1, length), "use_cache": False, "logits_to_keep": 1})
     inputs = {"input_ids": tokens(1, 1), "position_ids": torch.full((1, 1), 64)}
@@ -77,9 +101,9 @@ MODELS = {
     "bert_bf16": partial(bert, torch.bfloat16),
     "resnet50_bf16": partial(resnet50, torch.bfloat16),
     **{
-        f"llama_{length}{suffix}": partial(llama, length, bits)
+        f"llama_{length}_{weights}".rstrip("_"): partial(llama, length, weights)
         for length in (1, 128)
-        for suffix, bits in (("", None), ("_int8", 8), ("_int4", 4))
+        for weights in ("", "int8", "int4", "packed")
     },
     "transformer_training": transformer_training,
     "resnet_training": resnet_training,
