@@ -11,6 +11,7 @@ import torch
 from torch._decomp import _core_aten_decompositions_post_autograd, get_decompositions
 from torch._decomp.decompositions import upsample_compute_output_size
 from torch._dynamo.convert_frame import compile_lock
+from torch._higher_order_ops.out_dtype import out_dtype, out_dtype_fallback
 from torch._library.custom_ops import CustomOpDef
 from torch._ops import OpOverload, OpOverloadPacket
 
@@ -28,9 +29,18 @@ def named_decompositions(names: Iterable[str]) -> Decompositions:
     return {**get_decompositions([getattr(aten, name) for name in names if hasattr(aten, name)])}
 
 
+def _with_result_dtype(operator: OpOverload, dtype: torch.dtype, *args: Any) -> Any:
+    """Quantised models write their int8 products so. Widening the factors would lose the tensor cores."""
+    is_product = operator is torch.ops.aten.mm.default and dtype is torch.int32
+    if is_product and all(x.dtype is torch.int8 for x in args):
+        return torch._int_mm(*args)
+    return out_dtype_fallback(operator, dtype, *args)  # type: ignore[no-untyped-call]
+
+
 def stock_decompositions(beyond_core: Iterable[str]) -> Decompositions:
     """torch's decompositions into core ATen, and those that it has for the named operators."""
-    return {**_core_aten_decompositions_post_autograd(), **named_decompositions(beyond_core)}
+    core = _core_aten_decompositions_post_autograd()
+    return {**core, **named_decompositions(beyond_core), out_dtype: _with_result_dtype}
 
 
 @contextmanager

@@ -7,6 +7,7 @@ import pytest
 import torch
 from support.hopper import assembler_log
 from support.lowered import TARGETS, compile_recording, device_of, run_and_check
+from torch._higher_order_ops.out_dtype import out_dtype
 from torch.nn import functional as F
 
 E4M3, E5M2, BF16 = torch.float8_e4m3fn, torch.float8_e5m2, torch.bfloat16
@@ -76,6 +77,18 @@ def test_int8_products_are_exact(m, n, k, target):
     a[0], b[0], b[1, 1:] = -128, -128, 127
     compiled, record = compile_recording(lambda a, b: torch._int_mm(a, b.T), target)
     assert torch.equal(compiled(a, b).double(), a.double() @ b.double().T)
+    assert target == "cpu" or "mma" in record.text["gpu"]
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_an_operator_that_is_given_its_result_s_dtype(target):
+    def run(a, b):
+        product, scaled = torch.ops.aten.mm.default, torch.ops.aten.mul.Scalar
+        return out_dtype(product, torch.int32, a, b.T), out_dtype(scaled, torch.int32, a, 2.5)
+
+    torch.manual_seed(0)
+    operands = [torch.randint(-128, 128, (rows, 72), dtype=torch.int8) for rows in (24, 40)]
+    record = assert_same_bits(run, operands, target, "cpu")
     assert target == "cpu" or "mma" in record.text["gpu"]
 
 
