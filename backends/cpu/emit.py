@@ -4,6 +4,8 @@ It is `status kernel(i64 *arguments, i32 threads)`, where the arguments are its 
 buffers.
 """
 
+from functools import partial
+
 from llvmlite import ir
 
 from stepwell.backends.cpu import matrix
@@ -24,7 +26,7 @@ from stepwell.backends.llvm.code import (
 )
 from stepwell.backends.llvm.indices import Indices
 from stepwell.backends.llvm.tiles import Point
-from stepwell.dialects.core.index import Symbol, product
+from stepwell.dialects.core.index import Index, Symbol, ceil_div, highest, product, substitute
 from stepwell.dialects.core.ir import Op, Value
 from stepwell.dialects.core.types import DType, unflatten
 from stepwell.dialects.loop.transforms.strides import CACHE_LINE_BYTES
@@ -77,8 +79,7 @@ class _Worker(VectorAccesses):
         _bind_sizes(kernel, self.indices, arguments)
         for n, buffer in enumerate(kernel.body.arguments, len(kernel.sizes)):
             self.handles[buffer] = code.load(code.element_at(arguments, n, I64), typ=POINTER)
-        products = kernel.body.find(tile.MultiplyPanels)
-        if has_tiles := any(MATRIX_INSTRUCTIONS[op.instruction].has_tiles for op in products):
+        if has_tiles := any(op.has_tiles for op in kernel.body.find(tile.MultiplyPanels)):
             matrix.configure_tiles(code)
         scratch = [op.result for op in kernel.body.find(tile.Scratch)]
         for buffer in scratch:
@@ -108,8 +109,7 @@ class _Worker(VectorAccesses):
 
     def op(self, op: Op) -> None:
         if isinstance(op, tile.Prefetch):
-            address = self.indices.address(self.handles[op.buffer], op.offset, memory_type(op.buffer.dtype))
-            self.code.external("llvm.prefetch.p0", VOID, address, *map(I32, _READ_DATA_INTO_L2))
+            self.prefetch(op.buffer, op.offset)
         elif isinstance(op, tile.Sort):
             self.sort(op)
         elif isinstance(op, tile.Scan):
@@ -122,6 +122,10 @@ class _Worker(VectorAccesses):
             self.interleaved(op)
         elif not isinstance(op, tile.Scratch):
             super().op(op)
+
+    def prefetch(self, buffer: Value, offset: Index) -> None:
+        address = self.indices.address(self.handles[buffer], offset, memory_type(buffer.dtype))
+        self.code.external("llvm.prefetch.p0", VOID, address, *map(I32, _READ_DATA_INTO_L2))
 
     def element(self, op: Op, point: Point) -> Register:
         if isinstance(op, Cast) and (op.x.dtype, op.dtype) == (DType.F32, DType.BF16):
@@ -160,12 +164,21 @@ class _Worker(VectorAccesses):
     def multiply_panels(self, op: tile.MultiplyPanels) -> None:
         sums, rows, columns = (
             self.indices.address(self.handles[x], offset, memory_type(x.dtype))
-            for x, offset in zip(op.operands, (op.sums_at, op.rows_at, 0), strict=True)
+            for x, offset in ((op.sums, op.sums_at), (op.rows, op.rows_at), (op.columns, 0))
         )
         own, adds = MATRIX_INSTRUCTIONS[op.instruction], self.indices.holds(op.adds) or I1(1)
         steps = self.indices.value(op.steps)
         pitch = op.pitch // own.group
-        matrix.Panels(self.code, own, sums, rows, columns, *op.shape, pitch, steps, adds).multiply()
+        ahead = partial(self.prefetch_share, op)
+        matrix.Panels(self.code, own, sums, rows, columns, *op.shape, pitch, steps, adds, ahead).multiply()
+
+    def prefetch_share(self, op: tile.MultiplyPanels, step: Register) -> None:
+        """One step's part of the lines."""
+        if op.line and op.ahead:
+            count = ceil_div(highest(op.line.size), max(highest(op.steps), 1))
+            self.indices.bind(number := Symbol(f"{op.line} step", op.steps), step)
+            for n in range(count):
+                self.prefetch(op.ahead, substitute(op.ahead_at, {op.line: count * number + n}))
 
     def interleaved(self, op: Apply) -> None:
         """LLVM splits each step of a wide vector into registers, so their long chains overlap."""

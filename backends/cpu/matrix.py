@@ -57,6 +57,8 @@ class Panels:
     pitch: int
     steps: Register
     adds: Register
+    prefetch: Callable[[Register], None]
+    """Emits the prefetches of the step with this number."""
 
     def multiply(self) -> None:
         """Two vectors of columns at a time."""
@@ -71,7 +73,10 @@ class Panels:
         return self.code.element_at(moved, words, I32)
 
     def _in_tiles(self, starts: range) -> None:
-        """Tiles 0 to 3 hold the sums, 4 and 5 the rows, and 6 and 7 the columns."""
+        """Tiles 0 to 3 hold the sums, 4 and 5 the rows, and 6 and 7 the columns.
+
+        The rows are loaded as data that is used once, so that they leave the columns in the L1 cache.
+        """
         code, n, side = self.code, self.width, TILE_ROWS
         quarters = {2 * i + j: (i, j) for i, j in product((0, 1), range(len(starts)))}
 
@@ -85,15 +90,12 @@ class Panels:
         def step(number: Register, _: list[Register]) -> list[Register]:
             for tile, (i, j) in quarters.items():
                 if j == 0:
-                    move(
-                        "tileloadd",
-                        4 + i,
-                        self._at(self.rows, side * i * self.pitch, number, side),
-                        self.pitch,
-                    )
+                    rows = self._at(self.rows, side * i * self.pitch, number, side)
+                    move("tileloaddt1", 4 + i, rows, self.pitch)
                 if i == 0:
                     move("tileloadd", 6 + j, self._at(self.columns, starts[j], number, side * n), n)
                 code.external(f"llvm.x86.{self.instruction.name}", VOID, I8(tile), I8(4 + i), I8(6 + j))
+            self.prefetch(number)
             return []
 
         with code.if_else(self.adds) as (later, first):

@@ -20,11 +20,12 @@ from stepwell.dialects.core.index import (
     substitute,
     symbols_of,
 )
-from stepwell.dialects.core.ir import Block, Builder, Op
+from stepwell.dialects.core.ir import Block, Builder, Op, Value
 from stepwell.dialects.core.slicing import backward_slice
 from stepwell.dialects.core.types import row_major_strides, unflatten
 from stepwell.dialects.cpu.cache_blocking import most_steps
 from stepwell.dialects.cpu.prologues import packs
+from stepwell.dialects.cpu.vectorise import unclamped
 from stepwell.dialects.loop.transforms.strides import CACHE_LINE_BYTES
 from stepwell.dialects.scalar.ops import Bind
 from stepwell.dialects.tile.accesses import gathered_axes, repeats_along
@@ -84,10 +85,13 @@ def _line_starts(kernel: Kernel, access: Access) -> list[Index]:
 
 
 def prefetch_epilogue(kernel: Kernel) -> None:
-    """While a tile is multiplied, the lines that its epilogue reads and writes are on their way."""
+    """While a tile is multiplied, the lines that its epilogue reads and writes are on their way.
+
+    Not with AMX, whose tiles would wait for them.
+    """
     if kernel.schedule.deferred or kernel.schedule.rolled or gathered_axes(kernel):
         return
-    panels = kernel.body.find(MultiplyPanels)
+    panels = [op for op in kernel.body.find(MultiplyPanels) if not op.has_tiles]
     for access in kernel.body.find(Access):
         loop = next(access.ancestors())
         if not isinstance(loop, For) or not _is_streamed(kernel, access):
@@ -133,10 +137,11 @@ def _prefetch(kernel: Kernel, load: Load, packing: For, using: For) -> None:
     limits = [most_steps(loop.counter) for loop in loops]
     if not isinstance(steps, int) or not following or not all(isinstance(n, int) and n for n in limits):
         return
-    axes = [axis for axis in load.axes if repeats_along(load.offset, axis) in (None, 1)]
-    if any(stride_along(load.offset, axis) is None for axis in axes):
+    offset = unclamped(load)
+    axes = [axis for axis in load.axes if repeats_along(offset, axis) in (None, 1)]
+    if any(stride_along(offset, axis) is None for axis in axes):
         return  # Working out each lane's address again would take longer than the product.
-    lines = _lines(load, {packing.counter: steps} | {axis: width(axis) for axis in axes})
+    lines = _lines(load.buffer, offset, {packing.counter: steps} | {axis: width(axis) for axis in axes})
     counts = [count for count, _ in lines.values()]
     counters = [loop.counter for loop in loops]
     sizes = [highest(limit or 0) for limit in limits]
@@ -146,9 +151,12 @@ def _prefetch(kernel: Kernel, load: Load, packing: For, using: For) -> None:
     number = linear_offset(counters, row_major_strides([*sizes, share.size]))
     positions = unflatten(number % math.prod(counts), counts)
     within = {symbol: n * lines[symbol][1] for symbol, n in zip(lines, positions, strict=True)}
-    first = dict.fromkeys(load.axes, 0)
-    loop = Builder(loops[-1].body, loops[-1].body.first).insert(For(share, Block()))
-    loop.body.insert(Prefetch(load.buffer, substitute(load.offset, first | within | following)))
+    offset = substitute(offset, dict.fromkeys(load.axes, 0) | within | following)
+    if isinstance(product := loops[-1].body.last, MultiplyPanels) and product.has_tiles:
+        product.update(line=share, ahead=load.buffer, ahead_at=offset)
+    else:
+        loop = Builder(loops[-1].body, loops[-1].body.first).insert(For(share, Block()))
+        loop.body.insert(Prefetch(load.buffer, offset))
 
 
 def _following(packing: For) -> dict[Symbol, Index]:
@@ -160,10 +168,10 @@ def _following(packing: For) -> dict[Symbol, Index]:
     return moved
 
 
-def _lines(load: Load, extents: dict[Symbol, int]) -> dict[Symbol, tuple[int, int]]:
+def _lines(buffer: Value, offset: Index, extents: dict[Symbol, int]) -> dict[Symbol, tuple[int, int]]:
     """For each symbol, how many of its values reach new lines, and how far apart. The closest come last."""
-    line = CACHE_LINE_BYTES // load.buffer.dtype.bytes
-    strides = {symbol: stride_along(load.offset, symbol) for symbol in extents}
+    line = CACHE_LINE_BYTES // buffer.dtype.bytes
+    strides = {symbol: stride_along(offset, symbol) for symbol in extents}
     near = {symbol: n if isinstance(n, int) and 0 < n <= line else line + 1 for symbol, n in strides.items()}
     gaps = {symbol: max(line // near[symbol], 1) for symbol in sorted(near, key=lambda s: -near[s])}
     return {symbol: (ceil_div(extents[symbol], gap), gap) for symbol, gap in gaps.items()}

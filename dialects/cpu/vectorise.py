@@ -1,6 +1,15 @@
 """Laying a tile's axes along a CPU's vectors, and keeping its edges inside their buffers."""
 
-from stepwell.dialects.core.index import minimum, stride_along, symbols_of
+from stepwell.dialects.core.index import (
+    Call,
+    Index,
+    minimum,
+    product,
+    stride_along,
+    symbols_of,
+    terms_of,
+    total,
+)
 from stepwell.dialects.core.ir import substituted
 from stepwell.dialects.tile.layout import lane_count, lanes, layout_of, registers
 from stepwell.dialects.tile.ops import Axis, Kernel, Load, Store, width
@@ -35,3 +44,13 @@ def clamp_edges(kernel: Kernel) -> None:
                 clamped = {axis: minimum(axis, edge.limit - 1 - (edge.index - axis))}
                 load.offset, load.mask = substituted((load.offset, load.mask), clamped)
                 load.edges = tuple(other for other in load.edges if other != edge)
+
+
+def unclamped(load: Load) -> Index:
+    """Its offset as it was before `clamp_edges`."""
+
+    def plain(atom: Index) -> Index:
+        sides = (atom.left, atom.right) if isinstance(atom, Call) and atom.function == "min" else ()
+        return next((side for side in sides if side in load.axes), atom)
+
+    return total(n * product(map(plain, atoms)) for atoms, n in terms_of(load.offset).items())

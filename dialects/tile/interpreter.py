@@ -106,7 +106,7 @@ class Interpreter:
             case tile.Dot():
                 return self.dot(*operands)
             case tile.MultiplyPanels():
-                self.multiply_panels(op, *operands)
+                self.multiply_panels(op, *operands[:3])
             case tile.Axis() | tile.Prefetch() | Yield():
                 pass
             case _:

@@ -346,6 +346,7 @@ class Dot(Op):
     "tile.multiply_panels",
     "$instruction $sums[$sums_at], $rows[$rows_at], $columns, $steps",
     "adding if $adds",
+    "for $line prefetch $ahead[$ahead_at]",
     effect=Effect.WRITE,
 )
 class MultiplyPanels(Op):
@@ -354,6 +355,7 @@ class MultiplyPanels(Op):
     The `rows` lie `pitch` apart. In `columns`, the neighbours along K that fill 32 bits come together, then
     N, and then the rest of K. The earlier sums are added where `adds` holds. Subnormal floats count as zero.
     N is `width`, or else two vectors. M is as many rows as the instruction's registers hold at that width.
+    With AMX, its steps share out the prefetches of an element of `ahead` for each `line`.
     """
 
     instruction: str
@@ -366,6 +368,13 @@ class MultiplyPanels(Op):
     sums_at: Index = 0
     rows_at: Index = 0
     width: int | None = None
+    line: Declared | None = None
+    ahead: Value | None = None
+    ahead_at: Index = 0
+
+    @property
+    def has_tiles(self) -> bool:
+        return MATRIX_INSTRUCTIONS[self.instruction].has_tiles
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -379,8 +388,9 @@ class MultiplyPanels(Op):
         )
         own = MATRIX_INSTRUCTIONS[self.instruction]
         dtypes = [own.sums, own.operands, own.operands]
-        self.require([x.dtype for x in self.operands] == dtypes, f"takes buffers of {dtypes}")
+        self.require([x.dtype for x in self.operands[:3]] == dtypes, f"takes buffers of {dtypes}")
         self.require(self.pitch % own.group == 0, "its rows must be whole 32-bit words apart")
+        self.require(not self.line or isinstance(self.line.limit, int), "prefetches a fixed number of lines")
         vectors, rest = divmod(own.n if self.width is None else self.width, own.lanes)
         self.require(1 <= vectors <= 8 and not rest, f"its width must be 1 to 8 vectors of {own.lanes}")
         return ()

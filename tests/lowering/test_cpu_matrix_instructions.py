@@ -181,6 +181,25 @@ def test_a_few_rows_pair_their_terms(rows, monkeypatch):
     assert "instruction = vdpbf16ps" in record.text["cpu"] and "tile.scratch" not in record.text["cpu"]
 
 
+def test_a_few_rows_do_not_narrow_whole_numbers_to_pair_them(monkeypatch):
+    torch.manual_seed(0)
+    function, arguments = PRODUCTS["int8 weights"][0], (halves(1, 301), codes(9, 301), halves(9))
+    compiled, record = compile_for(SAPPHIRE_RAPIDS, function, monkeypatch)
+    assert_as_accurate_as_eager(compiled, function, arguments)
+    assert "deferred" in record.text["cpu"] and "instruction" not in record.text["cpu"]
+
+
+@pytest.mark.usefixtures("emitted")
+def test_the_next_panel_is_prefetched_between_the_steps_of_the_tiles(monkeypatch):
+    torch.manual_seed(0)
+    compiled, record = compile_for(SAPPHIRE_RAPIDS, F.linear, monkeypatch)
+    assert_as_accurate_as_eager(compiled, F.linear, (halves(40, 600), halves(130, 600)))
+    assert "for line < " in record.text["cpu"] and "tile.prefetch" not in record.text["cpu"]
+    assert str(stepwell.parse(record.text["cpu"])) == record.text["cpu"]
+    (step,) = (block for block in record.code["llvm"][0].split(":\n") if 'call void @"llvm.x86.tdp' in block)
+    assert "llvm.prefetch" in step
+
+
 def test_each_expert_multiplies_its_own_rows(monkeypatch):
     torch.manual_seed(0)
     x, w = ((codes(*shape) // 64).bfloat16() for shape in ((20, 32), (3, 32, 40)))

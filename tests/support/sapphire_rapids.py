@@ -22,7 +22,7 @@ _SIGNATURES = {
     "ldtilecfg": [_POINTER],
     "tilerelease": [],
     "tilezero": [_TILE],
-    **{name: [_TILE, _POINTER, _STRIDE] for name in ("tileloadd64", "tilestored64")},
+    **{name: [_TILE, _POINTER, _STRIDE] for name in ("tileloadd64", "tileloaddt164", "tilestored64")},
     **{name: [_TILE] * 3 for name in ("tdpbf16ps", "tdpbssd")},
     **{name: [_POINTER] for name in ("dpbf16ps", "cvtne2ps2bf16", "pmaddw", "vpdpbusd")},
 }
@@ -58,6 +58,8 @@ class _Instructions:
     def tileloadd64(self, tile, address, stride):
         for n, row in enumerate(self.tiles[tile]):
             row[:] = _memory(address + n * stride, len(row))
+
+    tileloaddt164 = tileloadd64
 
     def tilestored64(self, tile, address, stride):
         for n, row in enumerate(self.tiles[tile]):

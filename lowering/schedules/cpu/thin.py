@@ -99,9 +99,12 @@ def thin_product(
 
 
 def _pairing(found: list[Contraction], lanes: int, cpu: Cpu) -> MatrixInstruction | None:
-    """One that multiplies neighbouring bfloat16s in a vector."""
+    """One that multiplies neighbouring bfloat16s in a vector.
+
+    Whole numbers are decoded to float32, and narrowing them again would take longer than it saves.
+    """
     factors = [factor.value for each in found for factor in each.factors]
-    if not all(is_exact_in(x, DType.BF16) for x in factors):
+    if not all(is_exact_in(x, DType.BF16) and not is_exact_in(x, DType.I8) for x in factors):
         return None
     usable = (each for each in cpu.matrix_instructions if not each.has_tiles and each.lanes == lanes)
     return next((each for each in usable if each.factors is DType.BF16), None)
