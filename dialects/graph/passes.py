@@ -26,6 +26,7 @@ from stepwell.dialects.graph.sorting.expand import expand_sorts
 from stepwell.dialects.graph.sparse_sums import sum_sparse_rows
 from stepwell.dialects.graph.stored_scores import store_scores
 from stepwell.dialects.graph.unfolding import unfold_images
+from stepwell.dialects.graph.uploads import upload_numbers_together
 from stepwell.dialects.graph.widening import widen_bytes
 from stepwell.dialects.targets.gpu import Gpu
 
@@ -68,6 +69,7 @@ PASSES: PassManager[Module] = PassManager(
             before=("share-buffers",),
         ),
         Pass("count-loops", count_loops, after=("dead-code",)),
+        Pass("upload-numbers", _on_functions(upload_numbers_together), after=("count-loops",)),
         Pass("share-buffers", _on_functions(share_buffers, remove_dead_code), after=("dead-code",)),
     ],
 )

@@ -6,7 +6,7 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
-from support.backends import Interpreted, compiled
+from support.backends import Interpreted, compiled, on_each_device
 from support.eager import EXACT, LOOSE, agree, both_refuse, check, same
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -186,6 +186,17 @@ def test_tensor_literals(on):
         ).signbit()
 
     check(compiled, function, lambda: (on.whole(3),))
+
+
+@on_each_device
+def test_each_call_brings_its_own_python_floats(device):
+    def function(x, epsilon, scale):
+        return (x + epsilon) * scale
+
+    x, run = torch.arange(8.0, device=device), compiled(function, dynamic=True)
+    floats = [(n + 0.5, 2.0 - n) for n in range(6)]
+    for result, pair in zip([run(x, *pair) for pair in floats], floats, strict=True):
+        assert torch.equal(result, function(x, *pair))
 
 
 def test_cpu_tensors_in_a_gpu_graph_move_once_and_first():
