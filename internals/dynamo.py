@@ -10,8 +10,7 @@ import torch
 from torch._dynamo import config as dynamo_config
 from torch._dynamo import convert_frame, exc
 from torch._dynamo import utils as dynamo_utils
-from torch._dynamo.exc import TensorifyScalarRestartAnalysis
-from torch._dynamo.symbolic_convert import InstructionTranslator, TensorifyState
+from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._functorch import config as aot_config
 from torch._functorch._aot_autograd import runtime_wrappers
 from torch._guards import TracingContext
@@ -23,14 +22,6 @@ FunctionT = TypeVar("FunctionT", bound=Callable[..., Any])
 mark_likely_dynamic: Callable[[torch.Tensor, set[int]], None] = getattr(
     runtime_wrappers, "mark_dynamo_propagated_dynamic_indices", None
 ) or getattr(runtime_wrappers, "maybe_mark_dynamic_helper")  # noqa: B009
-
-Restart = TensorifyScalarRestartAnalysis
-"""Tracing raises it to have Dynamo start again, with constants for the floats that cannot stay symbolic."""
-
-
-def constant_floats() -> set[str]:
-    """Their names, in Dynamo's own set."""
-    return TensorifyState.force_specializations
 
 
 def first_call_is_fake() -> bool:

@@ -34,7 +34,7 @@ def _with_result_dtype(operator: OpOverload, dtype: torch.dtype, *args: Any) -> 
     is_product = operator is torch.ops.aten.mm.default and dtype is torch.int32
     if is_product and all(x.dtype is torch.int8 for x in args):
         return torch._int_mm(*args)
-    return out_dtype_fallback(operator, dtype, *args)  # type: ignore[no-untyped-call]
+    return out_dtype_fallback(operator, dtype, *args)
 
 
 def stock_decompositions(beyond_core: Iterable[str]) -> Decompositions:

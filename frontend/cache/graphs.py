@@ -30,7 +30,7 @@ from stepwell.frontend.diagnostics.watchers import WATCHERS
 from stepwell.frontend.importer.imported import Imported
 from stepwell.frontend.options import Options
 from stepwell.internals.boundary import Assumptions, Boundary
-from stepwell.internals.dynamo import Restart, constant_floats
+from stepwell.internals.floats import Restart, constant_floats, restart_with_constants
 from stepwell.internals.symbols import SizeGuards
 from stepwell.internals.tracing import is_plain_call
 from stepwell.lowering import extensions
@@ -88,9 +88,8 @@ class TracingEntry:
         """Does to Dynamo what tracing would have done: gives it guards, or has it start again."""
         entry = self.key and GRAPHS.read(self.key)
         match pickle.loads(entry) if entry else None:
-            case set() as floats if floats - constant_floats():
-                constant_floats().update(floats)
-                raise Restart
+            case set() as floats:
+                restart_with_constants(floats)
             case Tracing() as tracing if self.guards.install(tracing.guards):
                 return tracing
         return None

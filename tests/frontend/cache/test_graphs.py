@@ -154,6 +154,22 @@ def test_floats_stay_symbolic_or_constant_as_tracing_decided(on, work):
     assert counts[0] == counts[1] and counts[0][1] == 2
 
 
+def normed(x, scale, eps):
+    return F.layer_norm(F.embedding(x.long().abs(), x.T, norm_type=eps + 1), [4], eps=eps) * (scale / 2)
+
+
+def by_a_method(x, scale, eps):
+    return F.layer_norm(x, [5], eps=eps).mul(scale)
+
+
+@pytest.mark.parametrize(("function", "traces"), [(normed, 1), (by_a_method, 2)])
+def test_floats_that_must_be_constants_cost_no_second_trace_if_that_is_plain(on, work, function, traces):
+    run = compiled(function, dynamic=True)
+    for scale in (2.0, 3.0):
+        agree(run, function, lambda scale=scale: (on.whole(4, 5).clamp(-4, 4), scale, 0.5), **LOOSE)
+        assert work() == (traces, 1)
+
+
 def test_a_patched_function_of_torch_is_not_served_from_the_cache(on, monkeypatch):
     attention, x, softmax = torch.nn.MultiheadAttention(8, 2).to(on.device), on.randn(3, 2, 8), F.softmax
 
