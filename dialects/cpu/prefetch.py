@@ -8,6 +8,7 @@ import itertools
 import math
 from functools import partial
 from operator import is_not
+from typing import TypeGuard
 
 from stepwell.dialects.core.index import (
     Index,
@@ -52,9 +53,14 @@ def prefetch_panels(kernel: Kernel) -> None:
             _prefetch_weights(kernel, dot)
         return
     for packing in kernel.body.find(For):
-        loads = [op for op in packing.body if isinstance(op, Load) and not op.buffer.defined_by(Scratch)]
-        if packs(packing) and loads and isinstance(packing.next, For) and not gathered_axes(kernel):
+        loads = [op for op in packing.body.find(Load) if not op.buffer.defined_by(Scratch)]
+        if packs(packing) and loads and _only_multiplies(packing.next) and not gathered_axes(kernel):
             _prefetch(kernel, max(loads, key=_size), packing, packing.next)
+
+
+def _only_multiplies(op: Op | None) -> TypeGuard[For]:
+    """Whether it is a loop that packs no panel of its own."""
+    return isinstance(op, For) and not any(map(packs, op.body.find(For)))
 
 
 def _size(load: Load) -> int:
@@ -130,18 +136,19 @@ def _insert(access: Access, starts: list[Index], before: Op) -> None:
 
 def _prefetch(kernel: Kernel, load: Load, packing: For, using: For) -> None:
     """Each turn of the innermost loop that uses the panel asks for its share of the next."""
-    steps, following = most_steps(packing.counter), _following(packing)
-    loops = [using]
+    nest = [loop.counter for loop in (packing, *packing.body.find(For)) if load in loop.body.find(Load)]
+    steps = {counter: n for counter in nest if isinstance(n := most_steps(counter), int)}
+    loops, following = [using], _following(packing)
     while inner := next((op for op in loops[-1].body if isinstance(op, For)), None):
         loops.append(inner)
     limits = [most_steps(loop.counter) for loop in loops]
-    if not isinstance(steps, int) or not following or not all(isinstance(n, int) and n for n in limits):
+    if len(steps) < len(nest) or not following or not all(isinstance(n, int) and n for n in limits):
         return
     offset = unclamped(load)
     axes = [axis for axis in load.axes if repeats_along(offset, axis) in (None, 1)]
     if any(stride_along(offset, axis) is None for axis in axes):
         return  # Working out each lane's address again would take longer than the product.
-    lines = _lines(load.buffer, offset, {packing.counter: steps} | {axis: width(axis) for axis in axes})
+    lines = _lines(load.buffer, offset, steps | {axis: width(axis) for axis in axes})
     counts = [count for count, _ in lines.values()]
     counters = [loop.counter for loop in loops]
     sizes = [highest(limit or 0) for limit in limits]
