@@ -1,13 +1,14 @@
 """Where a CPU's arithmetic differs from a GPU's.
 
-Functions that `approximations` lacks come from SLEEF, the vector library in torch's x86 builds, or else
-a lane at a time from C's library.
+Functions that `approximations` and `ranged` lack come from SLEEF, the vector library in torch's x86
+builds, or else a lane at a time from C's library.
 """
 
 import math
 
 from llvmlite import ir
 
+from stepwell.backends.cpu.ranged import RANGED
 from stepwell.backends.llvm import approximations
 from stepwell.backends.llvm.arithmetic import Arithmetic
 from stepwell.backends.llvm.code import I8, I16, I32, Code, Register, number_like, register_type, shaped_like
@@ -78,7 +79,19 @@ class CpuArithmetic(Arithmetic):
     def apply(self, function: str, dtype: DType, *operands: Register) -> Register:
         if function == "exp" and dtype is DType.F32:
             return approximations.exp(self.code, operands[0])
+        if function in RANGED and dtype is DType.F32:
+            return self._ranged(function, *operands)
         return super().apply(function, dtype, *operands)
+
+    def _ranged(self, function: str, x: Register) -> Register:
+        """A lane's result does not depend on whether its neighbours need the library."""
+        code = self.code
+        usual, is_right = RANGED[function](code, x)
+        return code.either(
+            code.in_all_lanes(is_right),
+            lambda: [usual],
+            lambda: [code.select(is_right, usual, self.library(function, DType.F32, x))],
+        )[0]
 
     def library(self, name: str, dtype: DType, *operands: Register) -> Register:
         code, is_single = self.code, dtype is DType.F32

@@ -15,8 +15,8 @@ _LOG2_E = float(np.float32(math.log2(math.e)))
 _LOG2_E_REST = math.log2(math.e) - _LOG2_E
 # 2**x on [-1/2, 1/2]
 _EXP2 = (1, 0.693147203, 0.240226479, 0.0555033242, 0.00961843598, 0.00133988941, 0.00015353867)
-_LOG_2 = float(np.float32(math.log(2)))
-_LOG_2_REST = math.log(2) - _LOG_2
+LOG_2 = float(np.float32(math.log(2)))
+LOG_2_REST = math.log(2) - LOG_2
 # exp(x) on [-log(2)/2, log(2)/2]
 _EXP = tuple(coefficient / math.log(2) ** power for power, coefficient in enumerate(_EXP2))
 # tanh(x)/x - 1 in x*x, on [0, 5/8]
@@ -45,7 +45,7 @@ class Primitives(Protocol):
     def reciprocal(self, x: Register) -> Register: ...
 
 
-def _polynomial(code: Code, x: Register, coefficients: Sequence[float]) -> Register:
+def polynomial(code: Code, x: Register, coefficients: Sequence[float]) -> Register:
     result = number_like(x, coefficients[-1])
     for coefficient in reversed(coefficients[:-1]):
         result = (
@@ -69,7 +69,7 @@ def exp2(code: Code, x: Register, flush: bool) -> Register:
     # Adding this leaves the nearest integer in the low bits.
     shifter = number_like(x, 1.5 * 2**23)
     shifted = code.fadd(x, shifter)
-    result = _polynomial(code, code.fsub(x, code.fsub(shifted, shifter)), _EXP2)
+    result = polynomial(code, code.fsub(x, code.fsub(shifted, shifter)), _EXP2)
     power = code.sub(*(code.bitcast(value, shaped_like(x, I32)) for value in (shifted, shifter)))
     half = code.ashr(power, number_like(power, 1))
     for part in [power] if flush else [half, code.sub(power, half)]:  # two steps reach the subnormals
@@ -83,12 +83,12 @@ def exp(code: Code, x: Register) -> Register:
     x = _clamped(code, x, -105, 89)
     shifter = number_like(x, 1.5 * 2**23 + 2 * 127)
     shifted = code.intrinsic("fma", x, number_like(x, _LOG2_E), shifter)
-    for part in (_LOG_2, _LOG_2_REST):
+    for part in (LOG_2, LOG_2_REST):
         x = code.intrinsic("fma", code.fsub(shifted, shifter), number_like(x, -part), x)
     # Two scales reach the subnormals. The low bits hold the sum of their biased exponents.
     both = code.bitcast(shifted, shaped_like(x, I32))
     first = code.shl(code.lshr(both, number_like(both, 1)), number_like(both, 23))
-    result = _polynomial(code, x, _EXP)
+    result = polynomial(code, x, _EXP)
     for scale in (first, code.sub(code.shl(both, number_like(both, 23)), first)):
         result = code.fmul(result, code.bitcast(scale, x.type))
     return result
@@ -101,14 +101,14 @@ def _exp(machine: Primitives, x: Register) -> Register:
     exponent = code.fmul(x, number_like(x, _LOG2_E))
     lost = code.intrinsic("fma", x, number_like(x, _LOG2_E), code.fneg(exponent))
     lost = code.intrinsic("fma", x, number_like(x, _LOG2_E_REST), lost)
-    return code.fmul(machine.exp2(exponent, flush=False), _polynomial(code, lost, (1, math.log(2))))
+    return code.fmul(machine.exp2(exponent, flush=False), polynomial(code, lost, (1, math.log(2))))
 
 
 def _odd(
     code: Code, x: Register, near_zero: Sequence[float], reach: float, beyond: Callable[[Register], Register]
 ) -> Register:
     magnitude = code.intrinsic("fabs", x)
-    near = code.intrinsic("fma", magnitude, _polynomial(code, code.fmul(x, x), near_zero), magnitude)
+    near = code.intrinsic("fma", magnitude, polynomial(code, code.fmul(x, x), near_zero), magnitude)
     far = beyond(magnitude)
     return code.intrinsic(
         "copysign", code.select(code.fcmp_ordered("<", magnitude, number_like(x, reach)), near, far), x
@@ -120,7 +120,7 @@ def _tanh(machine: Primitives, x: Register) -> Register:
 
     def beyond(magnitude: Register) -> Register:
         growth = machine.exp2(code.fmul(magnitude, number_like(x, 2 * _LOG2_E)), flush=True)
-        return _polynomial(code, machine.reciprocal(code.fadd(growth, number_like(x, 1))), (1, -2))
+        return polynomial(code, machine.reciprocal(code.fadd(growth, number_like(x, 1))), (1, -2))
 
     return _odd(code, x, _TANH, 0.625, beyond)
 
@@ -129,7 +129,7 @@ def _erf(machine: Primitives, x: Register) -> Register:
     code = machine.code
 
     def beyond(magnitude: Register) -> Register:
-        tail = machine.exp2(_polynomial(code, _clamped(code, magnitude, None, 4), _LOG_ERFC), flush=True)
+        tail = machine.exp2(polynomial(code, _clamped(code, magnitude, None, 4), _LOG_ERFC), flush=True)
         return code.fsub(number_like(x, 1), tail)
 
     return _odd(code, x, _ERF, 1, beyond)

@@ -117,7 +117,7 @@ FUNCTIONS: dict[str, Signature] = {
     "select": Signature(3, frozenset(DType), np.where),
 }
 
-LONG_FUNCTIONS = frozenset({"exp", "exp2", "exp2_flush", "tanh", "erf"})
+LONG_FUNCTIONS = frozenset({"exp", "exp2", "exp2_flush", "tanh", "erf", "sin", "cos", "log", "log1p"})
 """Those that a CPU computes inline, as a polynomial."""
 
 COSTLY_FUNCTIONS = frozenset({*_FLOAT_UNARY, "pow", "atan2", "hypot", "philox"}).difference(

@@ -83,6 +83,21 @@ def test_own_approximations_are_within_a_few_ulps(function, target):
     assert ((got - exact).abs() / torch.from_numpy(np.spacing(exact.abs().float().numpy()))).max() <= 4
 
 
+def test_a_cpu_s_ranged_functions_are_within_two_ulps_on_both_sides_of_their_range():
+    def functions(x):
+        return x.sin(), x.cos(), x.log(), x.log1p()
+
+    any_bits = torch.randint(-(2**31), 2**31, (100_000,), generator=torch.Generator().manual_seed(0))
+    turns, edges = torch.arange(90_000.0).double() * torch.pi / 2, [0.0, -0.0, 1, -1, 1e-45, torch.inf]
+    parts = turns.float(), torch.linspace(-8, 8, 200_001), torch.tensor(edges)
+    x = torch.cat([any_bits.int().view(torch.float32), *parts])
+    for got, exact in zip(compile_recording(functions, "cpu")[0](x), functions(x.double()), strict=True):
+        finite, spacing = exact.isfinite(), torch.from_numpy(np.spacing(exact.abs().float().numpy()))
+        assert ((got - exact).abs() / spacing)[finite].max() <= 2
+        assert torch.equal(got.signbit()[finite], exact.signbit()[finite])
+        torch.testing.assert_close(got[~finite], exact[~finite].float(), equal_nan=True)
+
+
 @pytest.mark.parametrize("target", NATIVE)
 def test_division_and_root_after_a_product_round_as_eager_does(target):
     def epilogue(a, b, x, y):
