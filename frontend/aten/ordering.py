@@ -8,14 +8,14 @@ from stepwell.dialects.core.ir import Value
 from stepwell.dialects.core.types import SIGNED, DType
 from stepwell.dialects.graph.algebra import Scan
 from stepwell.dialects.graph.movement import Iota
-from stepwell.dialects.graph.sorting.expand import CPU_SHORT_ROW
 from stepwell.dialects.graph.sorting.ops import ArgSort
+from stepwell.dialects.graph.sorting.rows import picked
 from stepwell.dialects.scalar.functions import Combiner, Fault
 from stepwell.dialects.scalar.networks import network_length
 from stepwell.dialects.scalar.ops import Bitcast, Cast, applied, constant_of
 from stepwell.frontend.aten.builder import OpBuilder, Operand, dim_of, promoted
 from stepwell.frontend.aten.indexing import by_element, by_slice
-from stepwell.frontend.aten.selection import position_by_bits, position_of_rank
+from stepwell.frontend.aten.selection import least_by_bits, position_by_bits, position_of_rank
 from stepwell.frontend.aten.table import lowers
 
 _MEAN, _MAX = 1, 2
@@ -28,10 +28,10 @@ _FEW_ON_CPU, _FEW_ON_GPU = 64, 8
 """Up to this many of the best are picked one by one, at a pass over the row each. A GPU sorts cheaply."""
 _PAIRS_IN_A_PICK = 8
 """For each element, such a pass costs as much as comparing it with this many others."""
+_PICKS_IN_A_COUNT = 16
+"""So many such passes cost as much as counting for each bit of the keys."""
 _WORTH_GROUPING, _SMALLEST_GROUP = range(3, _SHORT_ROW + 1), 4
 """For a top-k of a long row with k up to this, the best groups of neighbours are picked first."""
-_WORTH_SMALL_GROUPS = range(17, CPU_SHORT_ROW // _SMALLEST_GROUP + 1)
-"""On a CPU, the k for which the candidates are few enough to be ranked by pairs, and too many to pick."""
 
 
 def sort_keys(b: OpBuilder, x: Value, descending: bool) -> Value:
@@ -54,13 +54,22 @@ def _first_by_groups(b: OpBuilder, keys: Value, count: int, group: int) -> Value
     padded = b.pad(keys, last, 0, groups * group, fill=Combiner.MIN.identity(keys.dtype))
     grouped = b.reshape(padded, (*rows, groups, group))
     least = b.reshape(b.reduce(Combiner.MIN, grouped, [last + 1]), (*rows, groups))
-    chosen = first_in_order(b, least, count)
-    # Back in the row's order, so that equal elements keep theirs, and the padding loses every tie.
-    chosen = by_element(b, chosen, last, b.emit(ArgSort(b.cast(chosen, DType.I32)))).read(chosen)
+    # In the row's order, so that equal elements keep theirs, and the padding loses every tie.
+    if _counts_bits(b, least, count):
+        chosen = least_by_bits(b, least, count)
+    else:
+        chosen = first_in_order(b, least, count)
+        chosen = picked(b, chosen, b.emit(ArgSort(b.cast(chosen, DType.I32))))
     candidates = b.add(b.mul(b.unsqueeze(chosen, last + 1), group), b.iota(group))
     candidates = b.reshape(candidates, (*rows, count * group))
-    best = first_in_order(b, by_element(b, padded, last, candidates).read(padded), count)
-    return by_element(b, candidates, last, best).read(candidates)
+    return picked(b, candidates, first_in_order(b, picked(b, padded, candidates), count))
+
+
+def _counts_bits(b: OpBuilder, keys: Value, count: Index) -> bool:
+    """Whether a CPU finds the least keys by a pass for each bit, and so has only those to sort."""
+    length, wanted = map(b.memory.sizes.hint, (keys.shape[-1], count))
+    is_worth_it = wanted > _PICKS_IN_A_COUNT and length >= max(2 * wanted, _SHORT_ROW_ON_CPU // 2)
+    return b.on_cpu and is_worth_it and highest(keys.shape[-1]) < 1 << 31
 
 
 def first_in_order(b: OpBuilder, keys: Value, count: Index) -> Value:
@@ -68,11 +77,11 @@ def first_in_order(b: OpBuilder, keys: Value, count: Index) -> Value:
     last, length = keys.rank - 1, keys.shape[-1]
     if isinstance(length, int) and isinstance(count, int) and count in _WORTH_GROUPING:
         group = math.isqrt(length // count)  # It makes the two shorter searches equally long.
-        if b.on_cpu and group >= 2 and count in _WORTH_SMALL_GROUPS:
-            # Launches cost little there, and comparing all pairs much, so more and shorter searches win.
-            return _first_by_groups(b, keys, count, min(group, _SMALLEST_GROUP))
         if length > (_SHORT_ROW_ON_CPU if b.on_cpu else _SHORT_ROW) and group >= _SMALLEST_GROUP:
             return _first_by_groups(b, keys, count, group)
+    if _counts_bits(b, keys, count):
+        chosen = least_by_bits(b, keys, count)
+        return picked(b, chosen, b.emit(ArgSort(picked(b, keys, chosen))))
     most = min(_FEW_ON_CPU if b.on_cpu else _FEW_ON_GPU, highest(length) // _PAIRS_IN_A_PICK)
     if not isinstance(count, int) or count > most or keys.dtype is DType.I64:
         return b.slice(b.emit(ArgSort(keys)), last, 0, count)

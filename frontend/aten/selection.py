@@ -4,6 +4,7 @@ from stepwell.dialects.core.index import Index, highest
 from stepwell.dialects.core.ir import Value
 from stepwell.dialects.core.types import DType
 from stepwell.dialects.graph.algebra import Scan
+from stepwell.dialects.graph.movement import Scatter
 from stepwell.dialects.graph.sorting.rows import histogram, in_chunks
 from stepwell.dialects.scalar.functions import Combiner
 from stepwell.frontend.aten.builder import OpBuilder
@@ -21,16 +22,40 @@ def _position_among_equals(b: OpBuilder, keys: Value, found: Value, rest: Value)
     return b.cast(b.sum(b.cast(b.apply("le", equals, rest), rest.dtype), [last]), DType.I64)
 
 
-def position_by_bits(b: OpBuilder, keys: Value, rank: Index) -> Value:
-    """As `position_of_rank`, with digits of one bit. Counting needs no histogram, so it runs in vectors."""
-    last, sign = keys.rank - 1, Combiner.MAX.identity(keys.dtype)
-    found, below = b.full(sign, keys.dtype, (*keys.shape[:-1], 1)), b.full(0, DType.I32)
+def _key_by_bits(b: OpBuilder, keys: Value, rank: Index) -> tuple[Value, Value]:
+    """The key at `rank`, and its rank among equals. Counting needs no histogram, so it runs in vectors."""
+    sign = Combiner.MAX.identity(keys.dtype)
+
+    def below(limit: Value) -> Value:
+        return b.sum(b.cast(b.less(keys, limit), DType.I32), [keys.rank - 1])
+
+    found = b.full(sign, keys.dtype, (*keys.shape[:-1], 1))
     for bit in (sign, *(1 << n for n in reversed(range(8 * keys.dtype.bytes - 1)))):
         tried = b.apply("xor", found, bit)
-        count = b.sum(b.cast(b.less(keys, tried), DType.I32), [last])
-        fits = b.apply("le", count, rank)
-        found, below = b.where(fits, tried, found), b.where(fits, count, below)
-    return _position_among_equals(b, keys, found, b.sub(b.operand(rank, DType.I32), below))
+        # Stored, or each pass would repeat the choices of all those before it.
+        found = b.memory.stored(b.where(b.apply("le", below(tried), rank), tried, found))
+    return found, b.sub(b.operand(rank, DType.I32), below(found))
+
+
+def position_by_bits(b: OpBuilder, keys: Value, rank: Index) -> Value:
+    """As `position_of_rank`, with digits of one bit."""
+    return _position_among_equals(b, keys, *_key_by_bits(b, keys, rank))
+
+
+def least_by_bits(b: OpBuilder, keys: Value, count: Index) -> Value:
+    """The positions of each row's `count` least keys, in the row's order."""
+    keys = b.memory.stored(keys)  # Or each pass would gather them again.
+    *rows, length = keys.shape
+    last, (found, rest) = len(rows), _key_by_bits(b, keys, count - 1)
+
+    def so_far(flags: Value) -> Value:
+        return b.sub(b.emit(Scan(Combiner.ADD, b.cast(flags, DType.I32), last)), 1)
+
+    is_equal = b.equal(keys, found)
+    is_taken = b.where(is_equal, b.apply("le", so_far(is_equal), rest), b.less(keys, found))
+    places = b.cast(b.where(is_taken, so_far(is_taken), count), DType.I64)  # The others share a spare place.
+    blank, positions = b.full(0, DType.I64, (*rows, count + 1)), b.broadcast(b.iota(length), keys.shape)
+    return b.slice(b.emit(Scatter(blank, (places,), (*range(last), None), positions)), last, 0, count)
 
 
 def position_of_rank(b: OpBuilder, keys: Value, rank: Index) -> Value:

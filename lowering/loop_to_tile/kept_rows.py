@@ -14,6 +14,9 @@ from stepwell.dialects.tile.ops import Load, Scratch, Store, width
 from stepwell.lowering.loop_to_tile.bodies import BodyEmitter
 from stepwell.lowering.loop_to_tile.scope import Scope
 
+_WORTH_KEEPING = 32
+"""Cheap ops for each element, counted in all the later loops that would repeat them."""
+
 
 def _worth_keeping(group: Sequence[Stage], stages: list[Stage]) -> list[Stage]:
     """The costly stages that the loop of these reductions computes whole, and that a later loop needs."""
@@ -33,8 +36,9 @@ def _worth_keeping(group: Sequence[Stage], stages: list[Stage]) -> list[Stage]:
         return found
 
     def is_costly(stage: Stage) -> bool:
-        ops = (op for each in computed_with([stage]) for op in each.body.find(Apply))
-        return any(op.function in COSTLY_FUNCTIONS for op in ops)
+        ops = [op for each in computed_with([stage]) for op in each.body.find(Apply)]
+        loops = sum(1 for each in waiting if each.combiner and stage in computed_with([each]))
+        return any(op.function in COSTLY_FUNCTIONS for op in ops) or loops * len(ops) >= _WORTH_KEEPING
 
     here = computed_with(group)[len(group) :]
     waiting = [s for s in stages if axis in s.declared and set(group) & set(stages_behind(s.body))]

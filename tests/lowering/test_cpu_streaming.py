@@ -155,10 +155,13 @@ def test_any_number_of_threads_takes_each_block_once(threads):
         torch.set_num_threads(before)
 
 
-@pytest.mark.parametrize(("length", "count"), [(40, 17), (700, 20), (3001, 112)])
-def test_a_top_k_in_small_groups_keeps_the_order_of_ties(length, count):
+@pytest.mark.parametrize(
+    ("length", "count", "dtype"), [(40, 17, torch.int32), (301, 150, torch.int64), (3001, 112, torch.int8)]
+)
+def test_a_long_top_k_keeps_the_order_of_ties(length, count, dtype):
     torch.manual_seed(0)
-    x = torch.randint(90, (3, length), dtype=torch.int32)
+    x = torch.randint(-40, 40, (3, length), dtype=dtype)
+    x[0], x[1, ::3] = torch.iinfo(dtype).min, torch.iinfo(dtype).max
     got, want = compile_recording(lambda x: x.topk(count), "cpu")[0](x), x.sort(descending=True, stable=True)
     assert all(torch.equal(ours, all_of_them[:, :count]) for ours, all_of_them in zip(got, want, strict=True))
 

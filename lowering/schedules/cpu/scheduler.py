@@ -7,11 +7,11 @@ from typing import NamedTuple
 from stepwell.dialects.core.index import Symbol, ceil_div, round_up, symbols_of
 from stepwell.dialects.core.ir import Op, symbols_in
 from stepwell.dialects.loop.analysis import axes_behind, reusing_contractions
-from stepwell.dialects.loop.ops import Access, Store
+from stepwell.dialects.loop.ops import Access, Stage, Store
 from stepwell.dialects.loop.schedule import Schedule
 from stepwell.dialects.loop.transforms.axes import FEWEST_ROWS
 from stepwell.dialects.loop.windows import as_window
-from stepwell.dialects.scalar.functions import LONG_FUNCTIONS
+from stepwell.dialects.scalar.functions import LONG_FUNCTIONS, Combiner
 from stepwell.dialects.scalar.ops import Apply, Bind
 from stepwell.dialects.targets.cpu import Cpu, MatrixInstruction
 from stepwell.lowering.schedules.cpu.products import (
@@ -134,7 +134,8 @@ def _completed(shape: KernelShape, tiling: _Tiling, cores: int) -> Schedule:
         blocks = {a: block for a, block in tiling.blocks.items() if a in (*grid, rows, *shape.reduced)}
     # A matrix instruction keeps one sum for its panels, as the tensor cores do.
     has_panels = tiling.instruction and vectors[0] not in shape.reduced
-    summed = [] if has_panels else [axis for axis in shape.reduced if axis not in blocks]
+    is_exact = not rows and not tiling.strips and not any(map(_rounds, shape.combining))
+    summed = [] if has_panels or is_exact else [axis for axis in shape.reduced if axis not in blocks]
     for axis in summed:
         steps = (
             ceil_div(tiling.run * tiling.strips[axis], tiles[axis]) if axis in tiling.strips else tiling.run
@@ -154,6 +155,11 @@ def _completed(shape: KernelShape, tiling: _Tiling, cores: int) -> Schedule:
         rolled=by_name(tiling.strips),
         instruction=tiling.instruction.name if tiling.instruction else None,
     )
+
+
+def _rounds(stage: Stage) -> bool:
+    """Whether the order of its terms matters, so that partial sums make it more accurate."""
+    return stage.result.dtype.is_float and stage.combiner not in (Combiner.MIN, Combiner.MAX)
 
 
 def _run_length(shape: KernelShape, rows: Symbol, products: list[Product]) -> int:
