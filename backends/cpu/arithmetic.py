@@ -53,25 +53,22 @@ def looked_up(code: Code, table: Register, positions: Register) -> Register:
         return code.bitcast(found, ir.VectorType(table.type.element, lanes))
     if positions.type != ir.VectorType(I8, 32) or not host_cpu().has("avx2"):
         return code.from_lanes([code.extract_element(table, each) for each in code.lanes_of(positions)])
-    # Interleaving works within each half of a register, so the positions go where it will fetch them from.
-    fetched = [16 * (lane % 8 // 4) + 4 * (lane // 8) + lane % 4 for lane in range(lanes)]
-    positions, as_bytes = (
-        code.picked(positions, [*map(fetched.index, range(lanes))]),
-        code.bitcast(table, positions.type),
-    )
+    # Bytes are interleaved within each half of a register, and each word then holds two entries. The
+    # positions go where that leaves the entries in order.
+    order = [16 * (at % 16 // 8) + 8 * (at % 2) + 4 * (at // 16) + at % 8 // 2 for at in range(lanes)]
+    positions, as_bytes = code.picked(positions, order), code.bitcast(table, positions.type)
     halves = (code.picked(as_bytes, [*range(n, lanes, 2)] * 2) for n in (0, 1))
     both = code.joined(
         [code.external("llvm.x86.avx2.pshuf.b", half.type, half, positions) for half in halves]
     )
-    # Each entry lands in the upper half of a word, where widening a bfloat16 will want it.
-    order = [16 * (lane % 16 // 8) + 8 * (lane // 16) + lane % 8 for lane in range(lanes)]
-    pairs = code.bitcast(
-        code.picked(both, [n for at in order for n in (at, lanes + at)]), ir.VectorType(I16, lanes)
-    )
-    words = code.bitcast(
-        code.picked(pairs, [n for at in fetched for n in (lanes, order.index(at))]), ir.VectorType(I32, lanes)
-    )
-    entries = code.trunc(code.lshr(words, number_like(words, 16)), ir.VectorType(I16, lanes))
+    words = []
+    for first in (0, 8):
+        pairs = [n for at in range(16) for n in (first + at + at // 8 * 8 + half for half in (0, lanes))]
+        two = code.bitcast(code.picked(both, pairs), ir.VectorType(I32, 8))
+        words += [code.shl(two, number_like(two, 16)), code.and_(two, number_like(two, -1 << 16))]
+    # Each entry is in the upper half of a word, where widening a bfloat16 will want it.
+    joined = code.joined(words)
+    entries = code.trunc(code.lshr(joined, number_like(joined, 16)), ir.VectorType(I16, lanes))
     return code.bitcast(entries, ir.VectorType(table.type.element, lanes))
 
 

@@ -76,7 +76,8 @@ def thin_product(
         return None
     if packing > 1 and lanes != ENTRIES:
         lanes = LOOKUP_LANES  # Bytes that hold several weights are unpacked a whole register at a time.
-    spare = cpu.vector_registers // (2 if packing > 1 else 4)
+    # Unpacking takes registers, and one row also keeps a partial sum for each group of weights.
+    spare = cpu.vector_registers * (1 if packing == 1 else 2 if rows else 3) // 4
     sums = max((cpu.vector_registers - spare) * cpu.vector_bytes // (4 * lanes * len(found)), 1)
     tall = ceil_div(height, ceil_div(height, min(TALLEST_TILE, sums)))
     column, more = max(columns, key=shape.size.__getitem__), min(sums // tall, TALLEST_TILE * min(packing, 2))
