@@ -39,12 +39,12 @@ def foreseen_constants(graph: fx.GraphModule) -> set[str]:
     context = TracingContext.try_get()
     sizes = context.fake_mode.shape_env if context and context.fake_mode else None
     constants = {each for each in (sizes.var_to_sources if sizes else ()) if symbol_is_type(each, SymT.FLOAT)}
-    uses: dict[fx.Node, set[object]] = {}  # The functions that get a float, or one that follows from it.
-    for node in reversed(graph.graph.nodes) if constants else ():
-        if isinstance(number := node.meta.get("example_value"), torch.SymFloat):
-            uses[node] = {use for user in node.users for use in uses.get(user, [user.target])} - _IGNORING
-            if uses[node] and (symbols := number.node.expr.free_symbols):
-                if not uses[node] <= _ARITHMETIC:
-                    return set()
-                constants -= symbols
-    return set(map(str, constants))
+    kept = set()
+    for node in graph.graph.nodes if constants else ():
+        number, uses = node.meta.get("example_value"), {user.target for user in node.users} - _IGNORING
+        if isinstance(number, torch.SymFloat) and uses and number.node.expr.free_symbols & constants:
+            # torch 2.11 does not keep a float that reaches a tensor only through another float.
+            if not (number.node.expr.is_Symbol and uses <= _ARITHMETIC):
+                return set()
+            kept.add(number.node.expr)
+    return set(map(str, constants - kept))

@@ -36,6 +36,7 @@ def experts(sizes, n=24, k=40):
     return x, weights, torch.tensor(sizes).cumsum(0).int(), torch.randn(sum(sizes), n).to(BF16)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("sizes", "target"),
     [*product([(0, 150, 1, 0, 65), (2,) + (0,) * 20 + (1, 5)], TARGETS), ((9, 0, 7, 8), "emulator_sm_80")],

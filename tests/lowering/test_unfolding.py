@@ -21,6 +21,7 @@ CASES = {
 }
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("target", GPU_TARGETS)
 @pytest.mark.parametrize(("case", "dynamic"), [*((case, False) for case in CASES), ("overlapping", True)])
 def test_results_and_gradients_match_eager(case, dynamic, target, monkeypatch):

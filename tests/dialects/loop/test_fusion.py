@@ -85,6 +85,7 @@ def test_a_static_cache_is_updated_in_place(target):
     assert max(alloc.type.numel for alloc in stepwell.parse(record.text["loop"]).find(Alloc)) <= 32
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("target", GPU_TARGETS)
 @pytest.mark.parametrize("dynamic", [False, True])
 @pytest.mark.parametrize(("dtype", "height"), [(torch.float16, 37), (torch.float32, 7)])

@@ -70,6 +70,7 @@ def test_top_few_of_a_long_row(on):
     same(compiled(lambda x: x.topk(5), fullgraph=True)(x), x.topk(5), **EXACT)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.int32], ids=str)
 @pytest.mark.parametrize(("length", "count"), [(1031, 3), (30_011, 50), (5003, 150)])
 def test_the_top_of_a_very_long_row_is_the_start_of_a_stable_sort(on, length, count, dtype):

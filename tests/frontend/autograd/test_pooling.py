@@ -16,6 +16,7 @@ def gradient(function, shape, device):
     return torch.autograd.grad(y, x, torch.randint(9, y.shape).to(y))[0], [each.dtype for each in saved]
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize(
     ("pool", "shape", "dtype", "scatters"),

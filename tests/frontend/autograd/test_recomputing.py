@@ -56,6 +56,7 @@ def test_what_is_saved(name, monkeypatch):
     assert sum(storages.values()) <= (most + 0.05) * x.nbytes
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("dynamic", [False, pytest.param(True, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("name", [*PROGRAMS, "causal"])
 def test_gradients(on, name, dynamic):

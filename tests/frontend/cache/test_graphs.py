@@ -155,7 +155,7 @@ def test_floats_stay_symbolic_or_constant_as_tracing_decided(on, work):
 
 
 def normed(x, scale, eps):
-    return F.layer_norm(F.embedding(x.long().abs(), x.T, norm_type=eps + 1), [4], eps=eps) * (scale / 2)
+    return F.layer_norm(F.embedding(x.long().abs(), x.T, norm_type=eps), [4], eps=eps) * scale
 
 
 def by_a_method(x, scale, eps):
