@@ -25,6 +25,7 @@ from stepwell.frontend.cache import carriers  # noqa: F401  (it joins the cache 
 from stepwell.frontend.cache.graphs import Portable, TracingEntry, cached_program, is_usable
 from stepwell.frontend.cache.variants import Variant, specialised, tf32_flags
 from stepwell.frontend.calls.admission import admitting
+from stepwell.frontend.calls.unwrapping import Unwrapper
 from stepwell.frontend.diagnostics.crashes import leaving_script_on_crash
 from stepwell.frontend.diagnostics.watchers import compile_watched
 from stepwell.frontend.importer import fallback
@@ -145,9 +146,12 @@ def _without_autocast(call: BoxedCall) -> BoxedCall:
     return run
 
 
-def _joined(traced: Traced, calls: Mapping[str, BoxedCall]) -> Callable[..., Any]:
+def _joined(traced: Traced, calls: Mapping[str, BoxedCall], examples: Sequence[Any]) -> Callable[..., Any]:
     for kind, call in calls.items():
         traced.calls[kind] = refusing_double_backward(call) if kind == "backward" else call
+    if traced.inner_boundary:
+        unwrap, inner = Unwrapper(examples), callable_of(traced.inner_boundary, calls)
+        return lambda *inputs: inner(*unwrap(inputs))
     return traced.wrapped if traced.boundary is None else callable_of(traced.boundary, calls)
 
 
@@ -167,7 +171,7 @@ def aten_backend(options: Options, compile_aten: Callable[[fx.GraphModule, str],
         graphs = traced.graphs.items()
         calls = {kind: when_needed(kind, partial(compile_aten, aten, kind)) for kind, aten in graphs}
         calls = {kind: _without_autocast(call) for kind, call in calls.items()}
-        return _after_fake_call(traced, _joined(traced, calls))
+        return _after_fake_call(traced, _joined(traced, calls, example_inputs))
 
     return stepwell
 
@@ -211,7 +215,7 @@ class Compiler:
                 entry.write(traced.boundary, traced.assumptions, importers)
             if entry and "backward" in importers and len(graph.graph.nodes) <= LARGEST_COMPILED_AHEAD:
                 self._compile_ahead(importers["backward"])
-        return traced, _joined(traced, calls)
+        return traced, _joined(traced, calls, inputs)
 
     def _compile_ahead(self, importer: Callable[[], Portable]) -> None:
         with suppress(Exception):  # What is wrong with a backward graph is raised if it is ever needed.

@@ -29,12 +29,17 @@ def first_call_is_fake() -> bool:
     return bool(getattr(TracingContext.try_get(), "fakify_first_call", False))
 
 
-def _is_tracing_for_stepwell() -> bool:
-    """In this thread. Dynamo calls a backend by its registered name, or else by its function's."""
+def traced_frame() -> Any:
+    """The `OutputGraph` of the frame that Dynamo is tracing in this thread, or None."""
     try:
-        backend = InstructionTranslator.current_tx().output.compiler_fn
+        return InstructionTranslator.current_tx().output
     except AttributeError:
-        return False
+        return None
+
+
+def _is_tracing_for_stepwell() -> bool:
+    """Dynamo calls a backend by its registered name, or else by its function's."""
+    backend = getattr(traced_frame(), "compiler_fn", None)
     return "stepwell" in getattr(backend, "__name__", "")
 
 

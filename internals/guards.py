@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from torch._dynamo.guards import install_guard
 from torch._dynamo.source import GlobalStateSource, LocalSource
-from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._guards import Guard
 
+from stepwell.internals.dynamo import traced_frame
 from stepwell.internals.tensors import matcher
 
 _IS_GUARDED = "stepwell_guards_weights"
@@ -49,11 +49,7 @@ def _is_plain(x: Any) -> bool:
 
 def guard_weights_too() -> None:
     """For the frame that is being compiled, if there is one."""
-    if torch.__version__ >= "2.13":
-        return
-    try:
-        frame = InstructionTranslator.current_tx().output
-    except AttributeError:
+    if torch.__version__ >= "2.13" or (frame := traced_frame()) is None:
         return
     held: Iterable[Any] = (
         each.example for each in frame.graphargs if not isinstance(each.source, LocalSource)

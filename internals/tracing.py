@@ -20,7 +20,8 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from stepwell.internals.boundary import Assumptions, Boundary
 from stepwell.internals.metadata import assumptions_of, boundary_of, misplaces_an_input
 from stepwell.internals.operators import Decompositions
-from stepwell.internals.tensors import leaves
+from stepwell.internals.subclasses import is_wrapped_weight
+from stepwell.internals.tensors import dynamo_example_of, inner_tensors, leaves
 from stepwell.internals.views import (
     forget_detached_steps,
     has_plain_results,
@@ -36,6 +37,8 @@ Partition = Callable[..., tuple[fx.GraphModule, fx.GraphModule]]
 
 stock_partition: Partition = min_cut_rematerialization_partition
 
+_PLAIN = Tensor, torch.nn.Parameter, FakeTensor, int, float, torch.SymInt
+
 
 @dataclass
 class Traced:
@@ -43,6 +46,8 @@ class Traced:
     """An "inference" graph, or a "forward" and a "backward"."""
     boundary: Boundary | None = None
     """None where it takes more than a `Boundary` can say, as for tensor subclasses."""
+    inner_boundary: Boundary | None = None
+    """Where only wrapped weights stand in the way, that of the inputs with those unwrapped."""
     assumptions: Assumptions = field(default_factory=Assumptions)
     misplaced: list[fx.Node] = field(default_factory=list)
     """The nodes that would address other elements than in eager."""
@@ -113,11 +118,33 @@ def trace_to_aten(
         traced.assumptions = assumptions_of(found, example_inputs, traced.graphs)
     if found and is_plain_call(graph, example_inputs):
         traced.boundary = boundary_of(found, example_inputs, traced.graphs)
+    elif found and "inference" in traced.graphs:
+        traced.inner_boundary = _inner_boundary(found, graph, example_inputs, traced.graphs)
     if traced.boundary and traced.boundary.saving:
         resave(traced.graphs["forward"], traced.graphs["backward"], traced.boundary.saving.results)
         traced.boundary = boundary_of(found, example_inputs, traced.graphs)
         assert traced.boundary is not None
     return traced
+
+
+def _inner_boundary(
+    metadata: Any, graph: fx.GraphModule, inputs: Sequence[Any], graphs: dict[str, fx.GraphModule]
+) -> Boundary | None:
+    """AOTAutograd describes a graph of subclasses by their inner tensors. That is all there is to know if the
+    subclasses are weights, which the graph only reads, and none comes out."""
+    examples = map(dynamo_example_of, graph.graph.find_nodes(op="placeholder"))
+    unwrapped, inner = list[Any](), set[int]()
+    for given, example in zip(inputs, examples, strict=False):
+        parts = inner_tensors(given) if is_wrapped_weight(given, example) else [given]
+        inner |= {len(unwrapped) + n for n, part in enumerate(parts) if part is not given}
+        unwrapped += parts
+    results = map(dynamo_example_of, graph.graph.output_node().all_input_nodes)
+    if not (inner and is_plain_call(graph, unwrapped) and all(type(x) in _PLAIN for x in results)):
+        return None
+    if (boundary := boundary_of(metadata, unwrapped, graphs)) is None:
+        return None
+    changed = {n for n, record in enumerate(metadata.input_info) if record.mutates_data}
+    return None if inner & (changed | {view.base for view in boundary.views if view.of_input}) else boundary
 
 
 @contextmanager
@@ -170,9 +197,8 @@ def trace_decomposed(node: fx.Node, decompositions: Decompositions, function: An
 
 def is_plain_call(graph: fx.GraphModule, inputs: Sequence[Any]) -> bool:
     """Whether the graph gets plain tensors and numbers, holds no weights, and is run by plain autograd."""
-    kinds = Tensor, torch.nn.Parameter, FakeTensor, int, float, torch.SymInt
     return not (
-        any(type(given) not in kinds for given in inputs)
+        any(type(given) not in _PLAIN for given in inputs)
         or [*graph.parameters(), *graph.buffers()]
         or hasattr(graph, "saved_tensors_hooks_pack_0")
         or torch._C._are_functorch_transforms_active()

@@ -15,7 +15,6 @@ from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 from itertools import combinations
-from operator import attrgetter
 from typing import Any, NamedTuple, NoReturn
 
 import torch
@@ -26,13 +25,14 @@ from stepwell.backends.runtime.overlaps import extent, lie_apart, overlap
 from stepwell.backends.runtime.picking import picker
 from stepwell.dialects.core.errors import StepwellError
 from stepwell.dialects.core.index import Index, Symbol, evaluate
+from stepwell.frontend.calls.unwrapping import Unwrapper
 from stepwell.internals.boundary import Assumptions
 from stepwell.internals.guards import guard_weights_too
+from stepwell.internals.subclasses import guard_wrapped_weights_cheaply
 from stepwell.internals.symbols import traced_value
 from stepwell.internals.tensors import (
     base_of,
     has_tangents,
-    inner_paths,
     inner_tensors,
     is_batched,
     is_plain_memory,
@@ -208,27 +208,26 @@ def _refuse_overlap(cause: str) -> NoReturn:
     )
 
 
+def _tensor_positions(inputs: Sequence[Any]) -> list[int]:
+    return [n for n, each in enumerate(inputs) if storage_id(each) is not None]
+
+
 class _InnerTensors:
-    """`inner_tensors` without a search, as Dynamo's guards keep each subclass built as its example is."""
+    """`inner_tensors` without a search."""
 
     def __init__(self, examples: Sequence[Any]) -> None:
-        self._places = [
-            (position, path and attrgetter(path))
-            for position, example in enumerate(examples)
-            for path in inner_paths(example) or [""] * len(inner_tensors(example))
-        ]
+        self._unwrap = Unwrapper(examples)
+        self._pick = picker(_tensor_positions(self._unwrap(examples)))
 
-    def __call__(self, inputs: Sequence[Any]) -> list[Tensor]:
-        return [
-            part_of(inputs[position]) if part_of else inputs[position] for position, part_of in self._places
-        ]
+    def __call__(self, inputs: Sequence[Any]) -> Sequence[Tensor]:
+        return self._pick(self._unwrap(inputs))
 
 
 class _Variants:
     """One graph of Dynamo's, compiled for each way in which its inputs have lain in memory."""
 
     def __init__(self, examples: Sequence[Any], assumptions: Assumptions) -> None:
-        positions = [n for n, example in enumerate(examples) if storage_id(example) is not None]
+        positions = _tensor_positions(examples)
         self._tensors: Callable[[Any], Sequence[Tensor]] = inner_tensors
         self._numbers = picker([n for n, example in enumerate(examples) if isinstance(example, torch.SymInt)])
         self._updated, self._anchored = set(assumptions.updated), assumptions.anchored
@@ -333,4 +332,5 @@ class Admission:
 def admitting(first: Call, examples: Sequence[Any], assumptions: Assumptions, trace: Trace) -> Call:
     """What Dynamo calls."""
     guard_weights_too()
+    guard_wrapped_weights_cheaply()
     return Admission(examples, assumptions).ahead_of(first, trace)
