@@ -114,6 +114,8 @@ def test_a_recipe_of_torchao(recipe, device, monkeypatch):
     from torchao.quantization import quant_api, quantize_
 
     monkeypatch.setattr(quant_api, "_check_hardware_support", lambda *_: None)  # A CPU has `_scaled_mm` too.
+    # Held to AVX2 on a processor with VNNI, oneDNN saturates the sums of `_int_mm`.
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
     model, ids = build("llama", device, BF16), tokens(device)
     whole = logits(model, model, ids).float()
     quantize_(model, recipes()[recipe])
