@@ -50,8 +50,8 @@ from stepwell.frontend.rewrites.overrides import (
 from stepwell.frontend.rewrites.regions import graphs_in, rewrite_regions
 from stepwell.frontend.rewrites.resampling import keeping_resamplings_whole
 from stepwell.frontend.values.memory import main_device
+from stepwell.internals import floats  # noqa: F401  (it changes how Dynamo takes floats)
 from stepwell.internals.dynamo import first_call_is_fake
-from stepwell.internals.floats import foreseen_constants, restart_with_constants
 from stepwell.internals.modes import outside_tracing, seen_as_compiling, without_autocast
 from stepwell.internals.tracing import BoxedCall, Traced, trace_to_aten
 from stepwell.lowering.settings import EMULATORS, Settings
@@ -188,7 +188,6 @@ class Compiler:
 
     def stepwell(self, graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         """Dynamo's messages call a backend by its function's name."""
-        restart_with_constants(foreseen_constants(graph))
         entry = TracingEntry(graph, inputs, self.options) if self._caches() else None
         again = partial(self._traced_again, graph)
         if entry and (found := entry.read()):

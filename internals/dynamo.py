@@ -37,7 +37,7 @@ def traced_frame() -> Any:
         return None
 
 
-def _is_tracing_for_stepwell() -> bool:
+def is_tracing_for_stepwell() -> bool:
     """Dynamo calls a backend by its registered name, or else by its function's."""
     backend = getattr(traced_frame(), "compiler_fn", None)
     return "stepwell" in getattr(backend, "__name__", "")
@@ -46,7 +46,7 @@ def _is_tracing_for_stepwell() -> bool:
 def register_own_fake(overload: Any, fake: Callable[..., Any]) -> None:
     """As `torch.library.register_fake`, but other backends and meta tensors go on without it."""
 
-    @register_op_impl(lambda called: called is overload and _is_tracing_for_stepwell())
+    @register_op_impl(lambda called: called is overload and is_tracing_for_stepwell())
     def run(fake_mode: Any, _: Any, *args: Any, **kwargs: Any) -> Any:
         with fake_mode:
             return fake(*args, **kwargs)

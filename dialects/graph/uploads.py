@@ -1,6 +1,6 @@
 """One copy for all the numbers that a function moves from the CPU to the GPU.
 
-With dynamic shapes each Python float is such a number, and a model has one for the epsilon of every norm.
+A symbolic Python float is such a number.
 A plain copy waits until the GPU is idle. One of a few new bytes does not, as the driver takes them at once.
 """
 

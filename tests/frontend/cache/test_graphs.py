@@ -154,20 +154,30 @@ def test_floats_stay_symbolic_or_constant_as_tracing_decided(on, work):
     assert counts[0] == counts[1] and counts[0][1] == 2
 
 
-def normed(x, scale, eps):
-    return F.layer_norm(F.embedding(x.long().abs(), x.T, norm_type=eps), [4], eps=eps) * scale
+def test_a_float_of_a_module_is_a_constant_until_it_changes(on, work):
+    model = torch.nn.LayerNorm(5).to(on.device).requires_grad_(False)
+    model.scale = 2.0
+
+    def function(x, shift):
+        return model(x) * model.scale + shift
+
+    run, lowered = compiled(function, dynamic=True), []
+    for rows, model.scale, shift in ((4, 2.0, 0.5), (6, 2.0, 1.5), (4, 3.0, 0.5), (7, 4.0, 2.5)):
+        agree(run, function, lambda rows=rows, shift=shift: (on.whole(rows, 5), shift), **LOOSE)
+        lowered.append(work())
+    assert lowered == [(1, 1), (1, 1), (2, 2), (2, 2)]
 
 
-def by_a_method(x, scale, eps):
-    return F.layer_norm(x, [5], eps=eps).mul(scale)
+def test_other_backends_get_the_floats_of_a_module_as_inputs():
+    model, counts = torch.nn.Identity(), []
+    model.scale = 2.0
 
+    def counting(graph, inputs):
+        counts.append(len(inputs))
+        return graph
 
-@pytest.mark.parametrize(("function", "traces"), [(normed, 1), (by_a_method, 2)])
-def test_floats_that_must_be_constants_cost_no_second_trace_if_that_is_plain(on, work, function, traces):
-    run = compiled(function, dynamic=True)
-    for scale in (2.0, 3.0):
-        agree(run, function, lambda scale=scale: (on.whole(4, 5).clamp(-4, 4), scale, 0.5), **LOOSE)
-        assert work() == (traces, 1)
+    torch.compile(lambda x: x * model.scale, backend=counting, dynamic=True)(torch.ones(()))
+    assert counts == [2]
 
 
 def test_a_patched_function_of_torch_is_not_served_from_the_cache(on, monkeypatch):
