@@ -42,6 +42,7 @@ from stepwell.dialects.loop.transforms.outline import outline_kernels
 from stepwell.dialects.loop.transforms.recomputing import recompute_in_readers
 from stepwell.dialects.loop.transforms.split_k import split_products
 from stepwell.dialects.loop.transforms.split_reductions import split_reductions, sum_columns_beside_rows
+from stepwell.dialects.loop.transforms.statistics import spread_statistics
 from stepwell.dialects.loop.transforms.strides import (
     align_scatters,
     choose_strides,
@@ -77,6 +78,7 @@ PASSES = PassManager[Module](
 )
 
 CPU_ONLY: list[Pass[Module]] = [
+    Pass("repack-factors", on_each(Program, partial(repack_factors, on_cpu=True)), ("remove-dead-stores",)),
     Pass("order-taps", on_each(Program, partial(order_taps, of_small_groups=True)), ("choose-strides",)),
     Pass("align-scatters", on_each(Program, align_scatters), ("choose-strides",), ("merge-axes",)),
     Pass("stagger-rows", on_each(Program, stagger_rows), ("align-scatters",), ("merge-axes",)),
@@ -88,6 +90,7 @@ CPU_ONLY: list[Pass[Module]] = [
         ("merge-summed-axes",),
         ("split-reductions",),
     ),
+    Pass("spread-statistics", on_each(Program, spread_statistics), ("split-reductions",), ("fuse-readers",)),
     Pass("split-pairs", on_each(Program, split_pairs), ("fuse-readers",), ("outline-kernels",)),
     Pass("order-sums", on_each(Program, order_sums), ("merge-product-axes",), ("outline-kernels",)),
 ]

@@ -2,6 +2,7 @@
 
 A part that follows from a product then becomes that product's epilogue, and is never copied. Likewise a part
 fuses with the values that are stored only for its sake, such as the corners of an interpolation.
+On a CPU, a part that gathers is stored by itself too, as under a mask each lane would check its own position.
 """
 
 from collections.abc import Callable, Container, Iterator
@@ -10,7 +11,7 @@ from typing import NamedTuple
 from stepwell.dialects.core.index import Index, Symbol, stride_along
 from stepwell.dialects.core.ir import Value
 from stepwell.dialects.core.types import Shape, Tensor, index_over
-from stepwell.dialects.graph.movement import Concat, Reshape, Transpose
+from stepwell.dialects.graph.movement import Concat, Gather, Reshape, Transpose
 from stepwell.dialects.scalar.ops import Elementwise
 from stepwell.lowering.graph_to_loop.storage import reused_operands
 
@@ -37,14 +38,14 @@ def parts_of(op: Concat, whole: Part | None = None) -> Iterator[Part]:
         start += x.shape[dim]
 
 
-def with_epilogues(value: Value, type: Tensor, stored: Container[Value]) -> list[Part] | None:
+def with_epilogues(value: Value, type: Tensor, stored: Container[Value], on_gpu: bool) -> list[Part] | None:
     """The parts of a value that is to have this type, if it has several and other nests can store some."""
-    parts = _down_to_nests(Part(value, tuple), stored)
+    parts = _down_to_nests(Part(value, tuple), stored, on_gpu)
     is_worthwhile = len(parts) > 1 and all(_has_contiguous_rows(part, type) for part in parts)
     return parts if is_worthwhile else None
 
 
-def _down_to_nests(part: Part, stored: Container[Value]) -> list[Part]:
+def _down_to_nests(part: Part, stored: Container[Value], on_gpu: bool) -> list[Part]:
     """It looks through permutations and concatenations only as far as that finds an epilogue."""
     op = None if part.value in stored else part.value.op
     if isinstance(op, Concat):
@@ -52,17 +53,17 @@ def _down_to_nests(part: Part, stored: Container[Value]) -> list[Part]:
     elif isinstance(op, Reshape | Transpose):
         inner = [part.within(op.x, op.result_index)]
     else:
-        return [part._replace(is_epilogue=_follows_a_nest(part.value, stored))]
-    found = [leaf for each in inner for leaf in _down_to_nests(each, stored)]
+        return [part._replace(is_epilogue=_follows_a_nest(part.value, stored, on_gpu))]
+    found = [leaf for each in inner for leaf in _down_to_nests(each, stored, on_gpu)]
     return found if any(leaf.is_epilogue for leaf in found) else [part]
 
 
-def _follows_a_nest(value: Value, stored: Container[Value]) -> bool:
+def _follows_a_nest(value: Value, stored: Container[Value], on_gpu: bool) -> bool:
     pending, seen = [value], {value}
     for each in pending:
         if each.op is None or (each in stored and len(each.users) > 1):
             continue
-        if reused_operands(each.op):
+        if reused_operands(each.op) or (isinstance(each.op, Gather) and not on_gpu and each not in stored):
             return True
         if isinstance(each.op, Elementwise | Reshape):
             pending += [x for x in each.op.operands if x not in seen]

@@ -188,7 +188,7 @@ class _Lowering:
         return buffer
 
     def epilogues(self, value: Value, type: Tensor) -> list[Part] | None:
-        return with_epilogues(value, type, self.buffers) if self.on_gpu else None
+        return with_epilogues(value, type, self.buffers, self.on_gpu)
 
     def make_operands_strided(self, op: Op) -> None:
         for operand in reused_operands(op):

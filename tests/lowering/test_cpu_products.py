@@ -147,3 +147,21 @@ def test_a_panel_stays_small_however_long_k_is():
     compiled, record = compile_recording(torch.mm, "cpu")
     assert torch.equal(compiled(a, b), a @ b)
     assert max(map(int, re.findall(r"tile.scratch : f32\[(\d+)\]", record.text["cpu"]))) < 1 << 16
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(("filters", "channels", "stride"), [(3, 37, 1), (7, 64, 2)])
+def test_a_few_filters_take_vectors_along_the_channels(filters, channels, stride, dtype):
+    torch.manual_seed(0)
+    x = torch.randn(2, channels, 19, 21, dtype=dtype).contiguous(memory_format=torch.channels_last)
+    weight = torch.randn(filters, channels, 3, 3, dtype=dtype)
+    record = run_and_check(lambda x, w: F.conv2d(x, w, stride=stride, padding=1), (x, weight), "cpu")
+    assert "deferred" in record.text["loop"]
+
+
+@pytest.mark.parametrize(("layout", "launches"), [(torch.contiguous_format, 2), (torch.channels_last, 1)])
+def test_filters_are_copied_and_not_gathered(layout, launches):
+    torch.manual_seed(0)
+    x = torch.randn(1, 48, 5, 5).contiguous(memory_format=torch.channels_last)
+    weight = torch.randn(40, 48, 3, 3).contiguous(memory_format=layout)
+    assert run_and_check(lambda x, w: F.conv2d(x, w, padding=1), (x, weight), "cpu").launches == launches

@@ -223,3 +223,29 @@ def test_a_result_on_huge_pages_is_an_ordinary_tensor():
     x = torch.arange(3 << 19, dtype=torch.int32)
     got = torch.compile(lambda x: x + 1, backend="stepwell")(x)
     assert torch.equal(got, x + 1) and got.resize_(2 * len(x))[len(x) - 1] == len(x)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_group_norm_takes_vectors_along_channels_that_are_last(dynamic):
+    torch.manual_seed(0)
+    x = (torch.randn(2, 40, 90, 92) + 3).contiguous(memory_format=torch.channels_last)
+    arguments = x, torch.randn(40), torch.randn(40)
+
+    def function(x, weight, bias):
+        return F.silu(F.group_norm(x, 8, weight, bias))
+
+    compiled, record = compile_recording(function, "cpu", dynamic=dynamic)
+    assert_as_accurate_as_eager(compiled, function, arguments)
+    assert dynamic or "// 5" not in record.text["cpu"].split("tile.kernel")[-1].split("host.program")[0]
+
+
+@pytest.mark.parametrize("mode", ["nearest", "bilinear"])
+def test_an_interpolation_is_stored_straight_into_a_concatenation(mode):
+    def function(coarse, fine):
+        return torch.cat([F.interpolate(coarse, scale_factor=2, mode=mode), fine], 1)
+
+    images = (torch.randint(9, (2, 20, side, side)).float() for side in (8, 16))
+    record = assert_equal_to_eager(
+        function, *(x.contiguous(memory_format=torch.channels_last) for x in images)
+    )
+    assert "masked" not in record.text["loop"]

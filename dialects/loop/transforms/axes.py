@@ -74,22 +74,20 @@ def merge_product_axes(program: Program) -> None:
 
 
 def merge_summed_axes(program: Program) -> None:
-    """Fill a CPU's vectors with several short rows, such as groups of channels that have their own sums."""
     for nest in program.body.find(Nest):
-        stages = stages_of(nest.body)
-        if not reusing_contractions(stages):
+        if not reusing_contractions(stages_of(nest.body)):
             _merge(nest, program, _Rule.SUMS)
 
 
-def merge_mapped_axes(nest: Nest, program: Program) -> None:
-    """The same for what is left of a nest once its sums have moved out. Their results are only loaded."""
+def merge_groups(nest: Nest, program: Program) -> None:
+    """Fill a CPU's vectors with several short rows, such as groups of channels that have their own sums."""
     stages = stages_of(nest.body)
     domains = {stage.parallel for stage in stages if stage.effects}
     if len(domains) == 1 and not any(stage.combiner for stage in stages):
         (domain,) = domains
         for stage in stages:
             stage.run_over(domain)
-        _merge(nest, program, _Rule.SUMS)
+    _merge(nest, program, _Rule.SUMS)
 
 
 def split_pairs(program: Program) -> None:
@@ -307,7 +305,8 @@ def _is_worth_dividing(
         is_contiguous = any(stride_along(op.offset, inner) == 1 for op in passed)
         is_steady = all(isinstance(op, Load) and not op.symbols & reduced for op in dividing)
         is_short = length < FILLS_VECTORS and length % LANES > 0 and inner not in reduced
-        return small and is_short and is_steady and is_contiguous
+        is_merged = length > LANES and any(inner in c.symbols for op in dividing for c in calls_in(op.offset))
+        return small and is_short and is_steady and is_contiguous and not is_merged
     return small and length < FILLS_VECTORS and not any(stage.combiner for stage in stages)
 
 

@@ -20,7 +20,6 @@ from stepwell.dialects.loop.costs import CLEAR_GAIN, LAUNCH_CYCLES, Bounds, Timi
 from stepwell.dialects.loop.dead_code import remove_dead_stages, remove_dead_stores
 from stepwell.dialects.loop.fusion.driver import fuse_columns
 from stepwell.dialects.loop.ops import Access, Load, Nest, Read, Stage, Store, stages_of
-from stepwell.dialects.loop.transforms.axes import merge_mapped_axes
 from stepwell.dialects.loop.transforms.parts import PART_ALIGNMENT, Parts, outer_parts, split_in_parts
 from stepwell.dialects.targets.gpu import CACHE_LINE_BYTES
 
@@ -52,8 +51,6 @@ def split_reductions(program: Program, timing: Timing | None = None) -> None:
             if stage.reduce and stage in waiting and stage is (group := sharing_a_loop(stage, waiting))[0]:
                 _split_if_narrow(nest, group, program, timing)
         remove_dead_stages(nest.body)
-        if not timing and len(stages) > 1:
-            merge_mapped_axes(nest, program)
 
 
 def _size(axes: Iterable[Symbol], program: Program) -> int:

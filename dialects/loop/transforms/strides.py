@@ -26,6 +26,8 @@ FACTOR_WEIGHT, WRITER_WEIGHT = 8, 0.5
 WORTH_REPACKING = 1 << 27
 """In a product with fewer multiplications, gathering a factor costs less than a launch to copy it."""
 REUSE_WORTH_A_COPY = 96
+SHORTEST_PRODUCT, LEAST_REUSE = 1 << 18, 4
+"""The same two, for a factor that a CPU would gather. That takes it ten times as long as a copy."""
 WORTH_A_VECTOR = 16
 CACHE_LINE_BYTES = 64
 ALIASING_BYTES = 2048
@@ -186,15 +188,30 @@ def _staggered(type: Tensor) -> Tensor | None:
     return type.with_strides([n // pitch * wider if is_multiple(n, pitch) else n for n in strides])
 
 
-def repack_factors(program: Program) -> None:
+def _is_gathered(load: Load, k: Symbol, stage: Stage, program: Program) -> bool:
+    """Whether its elements lie apart along K and along M or N, as in filters whose taps come last."""
+    steps = (
+        stride_along(load.offset, axis)
+        for axis in stage.parallel
+        if program.hint(axis.size) >= MIN_CONTIGUOUS
+    )
+    return stride_along(load.offset, k) not in (None, 1) and not {None, 1, 2} & set(steps)
+
+
+def repack_factors(program: Program, on_cpu: bool = False) -> None:
     """Copy a factor whose strides are not ours to choose, if they suit a large contraction badly."""
     written = {store.buffer for store in program.body.find(Store)}
     copies: dict[Value, Value] = {}
     for nest in program.body.find(Nest):
         for load, usable in list(factor_loads(nest, program)):
-            buffer, type = load.buffer, load.buffer.tensor
-            work = program.hint(product(axis.size for axis in next(load.ancestors()).declared))
-            if is_private(buffer) or work < max(WORTH_REPACKING, REUSE_WORTH_A_COPY * _size(load, program)):
+            buffer, type, stage = load.buffer, load.buffer.tensor, next(load.ancestors())
+            assert isinstance(stage, Stage)
+            work = program.hint(product(axis.size for axis in stage.declared))
+            is_slow = on_cpu and _is_gathered(load, usable[0], stage, program)
+            least, reuse = (
+                (SHORTEST_PRODUCT, LEAST_REUSE) if is_slow else (WORTH_REPACKING, REUSE_WORTH_A_COPY)
+            )
+            if is_private(buffer) or work < max(least, reuse * _size(load, program)):
                 continue
             current, *others = (
                 _is_vectorisable(load, usable, t, program) for t in _arrangements(type, pad=True)

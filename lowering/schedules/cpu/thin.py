@@ -55,18 +55,27 @@ def thin_product(
     shape: KernelShape, lanes: int, cpu: Cpu, for_panels: MatrixInstruction | None
 ) -> Thin | None:
     found = reusing_contractions(shape.stages)
-    if not found or len(found) != len(shape.combining) or len(shape.reduced) != 1:
+    if not found or len(found) != len(shape.combining):
         return None
-    (k,), first = shape.reduced, found[0]
+    first, (*taps, k) = found[0], shape.reduced
+    if taps and not (first.is_product and list(first.stage.reduce) == shape.reduced):
+        return None
     wide = max((0, 1), key=lambda side: shape.volume(first.own_axes(side)))
     columns, others = first.own_axes(wide), first.own_axes(1 - wide)
     packing = _per_element(_largest_load(shape, first, wide), k)
-    if len(others) > 1 or not packing or shape.size[k] < SHORTEST_K * lanes:
+    if (
+        len(others) > 1
+        or not packing
+        or shape.volume(shape.reduced) < SHORTEST_K * lanes
+        or shape.size[k] < lanes
+    ):
         return None
     rows, height = others[0] if others else None, shape.volume(others)
     instruction = _pairing(found, lanes, cpu)
     is_outrun = for_panels and for_panels is not instruction
     most = MOST_ROWS_BESIDE_A_PANEL if is_outrun else MOST_THIN_ROWS
+    if taps:
+        most = min(most, lanes // 2)  # More filters fill a vector well enough themselves.
     if packing > 1:
         most = min(most, MOST_ROWS_BESIDE_A_PANEL * (2 if instruction else 1))
     if rows and (len(found) > 1 or height > (most if shape.is_fixed(rows) else FEWEST_ROWS - 1)):
@@ -80,7 +89,10 @@ def thin_product(
     spare = cpu.vector_registers * (1 if packing == 1 else 2 if rows else 3) // 4
     sums = max((cpu.vector_registers - spare) * cpu.vector_bytes // (4 * lanes * len(found)), 1)
     tall = ceil_div(height, ceil_div(height, min(TALLEST_TILE, sums)))
-    column, more = max(columns, key=shape.size.__getitem__), min(sums // tall, TALLEST_TILE * min(packing, 2))
+    column, more = (
+        max(reversed(columns), key=shape.size.__getitem__),
+        min(sums // tall, TALLEST_TILE * min(packing, 2)),
+    )
     if instruction:
         lanes = instruction.k  # Their sums still take one register.
     calls = (c for load in first.stage.body.find(Load) for c in calls_in(load.offset) if c.left is k)

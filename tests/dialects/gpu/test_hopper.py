@@ -87,7 +87,9 @@ def test_loop_text_alone_reproduces_the_ptx():
 def test_a_padded_conv1d_is_one_wgmma_kernel(target, geometry):
     arguments = halves((2, 48, 101), (40, 48 // geometry.get("groups", 1), 5), (40,))
     record = run_and_check(lambda x, w, b: F.conv1d(x, w, b, **geometry).relu(), arguments, target)
-    assert record.launches == 1
+    assert record.launches == (
+        2 if target == "cpu" else 1
+    )  # A CPU copies the filters, to read them in vectors.
     if target in ("emulator", "sm_90"):
         assert "wgmma.mma_async" in record.code["ptx"][0]
 
