@@ -16,6 +16,7 @@ from stepwell.dialects.loop.analysis import (
 )
 from stepwell.dialects.loop.fusion.legality import SHORT_VECTOR
 from stepwell.dialects.loop.ops import Access, Kernel, Nest, Store, stages_of
+from stepwell.dialects.loop.transforms.axes import FILLS_TILES
 
 Tiles = dict[Symbol, int]
 
@@ -107,13 +108,17 @@ class KernelShape:
         if not contractions or not all(contraction.is_product for contraction in contractions):
             return None
         last = contractions[-1]
-        candidates = [max(last.own_axes(side), key=self.size.__getitem__) for side in (0, 1)]
+        candidates = [self._tiled(last.own_axes(side)) for side in (0, 1)]
         # Accumulators hold neighbours along N, so N should be the axis along which stores are contiguous.
         for m in [wanted] if wanted else sorted(candidates, key=self.stored_contiguously):
             found = [self._as_product(contraction, m) for contraction in contractions]
             if m in self.free and all(m in stage.parallel for stage in self.combining) and all(found):
                 return m, [product for product in found if product]
         return None
+
+    def _tiled(self, axes: list[Symbol]) -> Symbol:
+        """Of one factor's own: the longest, or a long one that is contiguous, as a large image's width is."""
+        return max(axes, key=lambda a: (a in self.contiguous and self.size[a] >= FILLS_TILES, self.size[a]))
 
     def stored_contiguously(self, axis: Symbol) -> bool:
         stores = (store for stage in self.stages for store in stage.body.find(Store))
@@ -122,6 +127,6 @@ class KernelShape:
     def _as_product(self, contraction: Contraction, m: Symbol) -> Product | None:
         for side in (0, 1):
             if m in contraction.own_axes(side):
-                n = max(contraction.own_axes(1 - side), key=self.size.__getitem__)
+                n = self._tiled(contraction.own_axes(1 - side))
                 return Product(contraction, n, contraction.k_axis(self.hint))
         return None

@@ -8,7 +8,9 @@ import torch.nn.functional as F
 from support.eager import check_gradients
 from support.lowered import GPU_TARGETS, TARGETS, device_of, lowered_kernels, run_and_check
 
+from stepwell.dialects.core.index import stride_along
 from stepwell.dialects.gpu import ops as gpu
+from stepwell.dialects.loop.ops import Store as LoopStore
 from stepwell.dialects.tile.ops import Load
 from stepwell.frontend.autograd import saved_tensors
 
@@ -124,3 +126,12 @@ def test_tma_moves_the_tiles_of_padded_images_whose_width_divides_none(target):
     )
     record = run_and_check(partial(F.conv2d, padding=1), [image, filters], target)
     assert "gpu.wgmma" in record.text["gpu"] and "gpu.copy_async" not in record.text["gpu"]
+
+
+@pytest.mark.parametrize("target", ["cpu", "sm_80", "sm_90"])
+def test_a_large_image_with_channels_first_is_stored_along_its_rows(target):
+    x, weight = (torch.empty(shape, dtype=torch.float16) for shape in ((1, 32, 384, 256), (32, 32, 3, 3)))
+    *_, kernel = lowered_kernels(partial(F.conv2d, padding=1), x, weight, target=target, level="loop")
+    (store,) = kernel.body.find(LoopStore)
+    tiled = [axis for axis in store.symbols if kernel.schedule.tile.get(axis.name, 1) > 1]
+    assert 1 in [stride_along(store.offset, axis) for axis in tiled]

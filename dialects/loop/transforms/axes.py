@@ -294,7 +294,9 @@ def _is_worth_dividing(
             return False
         sides = (contraction.own_axes(side) for contraction in contractions for side in (0, 1))
         neighbours = any([outer, inner] == side[-2:] for side in sides)
-        return len(contractions) == 1 and neighbours and length < FILLS_TILES
+        # Tiles take the longest axis, and a CPU's would otherwise run down a large image's columns.
+        is_outdone = rule is _Rule.PACKED and length <= program.hint(outer.size)
+        return len(contractions) == 1 and neighbours and (length < FILLS_TILES or is_outdone)
     measured = next((stage for stage in stages if stage.reduce and rule is _Rule.SUMS), stages[-1])
     points = program.hint(product(axis.size for axis in measured.declared))
     small = all(program.hint(access.buffer.tensor.numel) * FILLS_VECTORS <= points for access in dividing)
